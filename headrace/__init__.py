@@ -1,0 +1,1 @@
+"""Headrace, an LLM serving engine."""

@@ -1,0 +1,30 @@
+"""The server's flags, each with its default and its range."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Positive = Annotated[int, Meta(ge=1)]
+Dtype = Literal["bfloat16", "float16", "float32"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
+class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None leaves a value to the process that knows the model and the device."""
+
+    model: str = DEFAULT_MODEL
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    socket: str | None = None
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Dtype | Literal["auto"] = "auto"
+    served_model_name: str | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=2048)] = 256
+    max_num_batched_tokens: Positive | None = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
+    kv_cache_tokens: Annotated[int, Meta(ge=16)] | None = None
+    chat_template: str | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"

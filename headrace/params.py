@@ -1,0 +1,70 @@
+"""What a caller asks for. These types only carry values; the frontend validates them all."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class StructuredOutputs(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A constraint on the reply. Set exactly one field."""
+
+    json: Any = None
+    """A JSON schema, as a dict or as text. The client also takes a type that describes one."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """A Lark grammar."""
+
+
+class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How to continue a prompt. None means the model's default, or else no effect."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
+    """A prompt made by rendering messages through the model's chat template."""
+
+    messages: list[dict[str, Any]]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class PromptEmbeds(Struct, tag="embeds", forbid_unknown_fields=True):
+    """A prompt given as embeddings: safetensors bytes holding one [tokens, hidden] tensor."""
+
+    data: bytes
+
+
+Prompt = str | list[int] | Chat | PromptEmbeds

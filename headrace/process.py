@@ -1,0 +1,60 @@
+"""What every child process does around its own work. No child outlives the launcher.
+
+The launcher writes the assignment to the child's standard input and keeps that pipe open, so the
+pipe's end means that the launcher is gone, however it died.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from headrace.errors import StartupError
+from headrace.protocol import Assignment, Role, StartupFailed, ToLauncher
+
+
+def run_child(role: Role, main: Callable[[Assignment], None]) -> None:
+    """Run `main`, which should do the slow imports, and report a failed start to the launcher."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher decides when to stop.
+    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    configure_logging(role)
+    try:
+        main(assignment)
+    except StartupError as error:
+        report(assignment.report_address, StartupFailed(role, str(error)))
+        sys.exit(1)
+
+
+def configure_logging(role: Role) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {role}: %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("headrace")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def report(address: str, message: ToLauncher) -> None:
+    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+        socket.linger = 2000
+        socket.connect(address)
+        socket.send(msgspec.msgpack.encode(message))
+
+
+def make_lossless(socket: zmq.Socket) -> None:  # type: ignore[type-arg]
+    """Set up a socket between our own processes. By default ZeroMQ drops what it cannot queue."""
+    socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    if socket.type == zmq.ROUTER:
+        socket.router_mandatory = 1
+
+
+def _exit_with_launcher() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os._exit(1)

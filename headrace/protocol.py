@@ -1,0 +1,341 @@
+"""Every message between processes. Each is one ZeroMQ frame of msgpack; nothing is pickled.
+
+    client ── ToFrontend ──► frontend ── ToScheduler ──► scheduler ── ToWorker ──► worker
+           ◄── ToClient ───           ◄─ FromScheduler ─           ◄─ FromWorker ─
+
+Structs marked `array_like` travel with every step or token, so they leave their field names out.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from headrace.config import Dtype, ServerConfig
+from headrace.model_config import ModelConfig
+from headrace.params import Prompt, SamplingParams
+from headrace.results import Completion, Logprobs
+
+BLOCK_SIZE = 16
+MAX_LOGPROBS = 128
+# A request's bad words, plus its stop ids under min_tokens, must fit the worker's row.
+MAX_BANS = 1024
+MAX_BAN_TOKENS = 4096
+
+Role = Literal["launcher", "frontend", "scheduler", "worker"]
+
+
+class Process(Struct):
+    role: Role
+    pid: int
+
+
+# Launcher and children
+
+
+class Assignment(Struct):
+    """All that a child is told; it arrives as one line of JSON on standard input."""
+
+    config: ServerConfig
+    model: ModelConfig
+    client_address: str
+    """The frontend binds a ROUTER here."""
+    http_fds: list[int]
+    """Bound TCP sockets that the frontend inherits."""
+    request_address: str
+    """The scheduler binds a ROUTER here, for frontends."""
+    step_address: str
+    """The scheduler binds a ROUTER here, for workers."""
+    report_address: str
+    """The launcher binds a PULL here."""
+
+
+class Serving(Struct, tag=True):
+    """From the frontend: a request sent now succeeds."""
+
+    engine: "EngineInfo"
+
+
+class StartupFailed(Struct, tag=True):
+    role: Role
+    message: str
+
+
+# Client and frontend. A client numbers its calls, and each reply repeats the number.
+
+
+class Generate(Struct, tag=True, forbid_unknown_fields=True):
+    """Answered by `Pieces` until one is `done`, or by a `Failure`, which ends every choice."""
+
+    call: int
+    prompts: list[Prompt]
+    params: list[SamplingParams]
+    """One for all prompts, or one for each. Choices are numbered through the prompts in order."""
+    stream: bool
+    """If false, each choice comes whole, as soon as it finishes."""
+
+
+class Cancel(Struct, tag=True, forbid_unknown_fields=True):
+    """Finish the open choices of a `Generate` with the reason "abort". Unknown calls are fine."""
+
+    call: int
+
+
+class Tokenize(Struct, tag=True, forbid_unknown_fields=True):
+    call: int
+    prompt: Prompt
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+
+
+class Detokenize(Struct, tag=True, forbid_unknown_fields=True):
+    call: int
+    token_ids: list[int]
+    skip_special_tokens: bool = False
+
+
+class Ping(Struct, tag=True, forbid_unknown_fields=True):
+    call: int
+
+
+class Pieces(Struct, tag=True):
+    call: int
+    pieces: list[Completion]
+    done: bool
+
+
+class Tokenized(Struct, tag=True):
+    call: int
+    token_ids: list[int]
+
+
+class Detokenized(Struct, tag=True):
+    call: int
+    text: str
+
+
+class Pong(Struct, tag=True):
+    call: int
+    model: str
+    ready: bool
+
+
+class Failure(Struct, tag=True):
+    call: int | None
+    """None if the frame was too broken to tell."""
+    kind: Literal["invalid", "generation", "unavailable"]
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+# Frontend and scheduler
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A request's controls, validated and resolved: no defaults are left to look up."""
+
+    max_tokens: int
+    """With the prompt, never more than the context. Zero only when scoring a prompt."""
+    seed: int = 0
+    """A signed 64-bit integer."""
+    temperature: float = 0.0
+    top_k: int = 0
+    """Zero for no limit."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop_token_ids: tuple[int, ...] = ()
+    """Every id that ends the request, the model's EOS ids included."""
+    min_tokens: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] | None = None
+    grammar: str | None = None
+    """In llguidance's form, and known to compile."""
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Embeds(Struct, frozen=True):
+    """A prompt's embeddings, row-major. The prompt's token ids are all -1."""
+
+    dtype: Dtype
+    data: bytes
+
+
+class Hello(Struct, tag=True):
+    """Answered by `EngineInfo` once the worker can take steps."""
+
+
+class Submit(Struct, tag=True, omit_defaults=True):
+    id: int
+    """Minted by the frontend, and never used again."""
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = []
+    """Tokens generated earlier, to resume after. They count towards `max_tokens`."""
+    embeds: Embeds | None = None
+    priority: int = 0
+    """Lower is served first and preempted last."""
+    cache_salt: str | None = None
+
+
+class Abort(Struct, tag=True):
+    """Not answered. Ids that have already finished are fine."""
+
+    ids: list[int]
+
+
+class AskStats(Struct, tag=True):
+    """Answered by `Stats`, in order."""
+
+
+class EngineInfo(Struct, tag=True, array_like=True):
+    device: str
+    dtype: Dtype
+    max_model_len: int
+    kv_cache_tokens: int
+    processes: list[Process]
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: int
+    offset: int
+    """How many output tokens precede these."""
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0
+    """Only in a request's first output, like `prompt_logprobs`."""
+    prompt_logprobs: list[Logprobs] | None = None
+    """For each prompt token but the first."""
+    error: str | None = None
+
+
+class Outputs(Struct, tag=True, array_like=True):
+    outputs: list[Output]
+
+
+class Stats(Struct, tag=True, array_like=True, kw_only=True):
+    running: int
+    waiting: int
+    kv_blocks_used: int
+    kv_blocks_total: int
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    failed_requests: int
+    nan_requests: int
+    worker_restarts: int
+
+
+# Scheduler and worker
+
+
+class CacheGroup(Struct, frozen=True):
+    """Layers that attend alike. Each group has its own pool of blocks."""
+
+    window: int | None
+    """How many positions a token attends to, itself included; None for all."""
+    blocks: int
+    """Ids run from 1 to this; block 0 absorbs the writes of padding."""
+
+
+class WorkerReady(Struct, tag=True, array_like=True):
+    pid: int
+    device: str
+    dtype: Dtype
+    max_model_len: int
+    """One request of this length fits every group."""
+    max_num_seqs: int
+    """The most slots in a step, and no more than `max_num_batched_tokens`."""
+    max_num_batched_tokens: int
+    rows: int
+    """Ids run from 1 to this, a few more than slots for requests that are draining."""
+    groups: list[CacheGroup]
+
+
+class Admission(Struct, array_like=True):
+    """Overwrites a whole row, before the step that carries it."""
+
+    row: int
+    tokens: list[int]
+    """The prompt, then any output so far."""
+    prompt_length: int
+    kv_length: int
+    """Tokens whose KV is already in the row's blocks: the prefix hit."""
+    sampling: Sampling
+    score_prompt: bool = False
+    """Whether to return prompt logprobs as the prompt is computed. `kv_length` is then zero."""
+    embeds: Embeds | None = None
+
+
+class NewBlocks(Struct, array_like=True, gc=False):
+    """Entries of a row's block table. Entry i holds the positions from i * BLOCK_SIZE on."""
+
+    row: int
+    group: int
+    first: int
+    blocks: list[int]
+
+
+class Step(Struct, tag=True, array_like=True, frozen=True):
+    """One forward pass. `rows` and `widths` are the whole slot table, in order."""
+
+    rows: list[int]
+    widths: list[int]
+    """Tokens to compute for each slot: one for a decode, zero or more for a prefill."""
+    decodes: int
+    """This many leading slots are decodes, and each draws a token."""
+    finishing: list[int]
+    """The prefill slots, ascending, that reach their last token here and draw the next."""
+    admissions: list[Admission]
+    new_blocks: list[NewBlocks]
+
+
+class Flush(Struct, tag=True, array_like=True):
+    """No step follows for now. Without this, a worker may hold its newest step's result."""
+
+
+class CompileGrammar(Struct, tag=True, array_like=True):
+    """Compile beside the step loop and answer `GrammarCompiled`, so that no step waits for it."""
+
+    grammar: str
+
+
+class GrammarCompiled(Struct, tag=True, array_like=True):
+    """Comes from a second socket of the worker, in no order with step results."""
+
+    grammar: str
+    error: str | None
+
+
+class DrawFailure(Struct, array_like=True, frozen=True):
+    kind: Literal["nan", "no_token", "grammar"]
+    message: str
+
+
+class StepResult(Struct, tag=True, array_like=True):
+    """One for each step, in order. Draws are the step's decodes, then its finishing slots."""
+
+    tokens: list[int]
+    """For each draw."""
+    logprobs: dict[int, Logprobs] = {}
+    """By slot."""
+    prompt_logprobs: dict[int, list[Logprobs]] = {}
+    """By slot: for the prompt token after each token computed."""
+    failures: dict[int, DrawFailure] = {}
+    """By slot. The request fails, and its entry in `tokens`, if it has one, means nothing."""
+
+
+ToLauncher = Serving | StartupFailed
+ToFrontend = Generate | Cancel | Tokenize | Detokenize | Ping
+ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
+ToScheduler = Hello | Submit | Abort | AskStats
+FromScheduler = EngineInfo | Outputs | Stats
+ToWorker = Step | Flush | CompileGrammar
+FromWorker = WorkerReady | StepResult | GrammarCompiled
