@@ -1,0 +1,7 @@
+"""The scheduler process, as the launcher starts it."""
+
+from headrace.process import run_child
+from headrace.scheduler.server import serve
+
+if __name__ == "__main__":
+    run_child("scheduler", serve)

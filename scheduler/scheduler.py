@@ -1,0 +1,352 @@
+"""The state machine: add, abort, plan a step, commit its result. It does no I/O.
+
+Only `commit` advances a request's tokens and KV length. Every request gives up its row and blocks
+through `_leave`, and only once the steps that name its row have been committed.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+from typing import Literal
+
+from headrace.protocol import (
+    BLOCK_SIZE,
+    Admission,
+    DrawFailure,
+    GrammarCompiled,
+    NewBlocks,
+    Output,
+    Stats,
+    Step,
+    StepResult,
+    Submit,
+    WorkerReady,
+)
+from headrace.results import Logprobs
+from headrace.scheduler.cache import Cache
+from headrace.scheduler.grammars import GrammarGate
+from headrace.scheduler.prefix import Promises, reusable_hashes
+from headrace.scheduler.request import Request
+from headrace.scheduler.slots import SlotTable
+from headrace.scheduler.waiting import WaitingQueue
+
+DEFAULT_DEPTH = 2
+
+_by_rank = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class _Plan:
+    """A step while it is being put together."""
+
+    budget: int
+    chunks: dict[int, int] = field(default_factory=dict)
+    """Prefill widths, by row."""
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, worker: WorkerReady, depth: int = DEFAULT_DEPTH) -> None:
+        self.slots = SlotTable()
+        self.cache = Cache(worker.groups, worker.max_model_len)
+        self.grammars = GrammarGate()
+        self.in_flight: deque[tuple[Step, list[Request]]] = deque()
+        """Each step with its requests by slot, oldest first."""
+        self._worker = worker
+        self._depth = depth
+        self._requests: dict[tuple[bytes, int], Request] = {}  # Those that are not done.
+        self._arrivals = count()
+        self._waiting = WaitingQueue()
+        self._promises = Promises()
+        self._refused: Request | None = None  # Did not fit, and nothing has made room since.
+        self._rows: dict[int, Request] = {}
+        self._free_rows = list(range(worker.rows, 0, -1))
+        self._draining: deque[tuple[int, Request]] = deque()  # With the step count that frees it.
+        self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
+
+        self._steps = self._preemptions = self._failed_requests = self._nan_requests = 0
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+
+    # Requests come and go.
+
+    def add(self, frontend: bytes, submit: Submit) -> None:
+        if (frontend, submit.id) in self._requests:
+            raise ValueError(f"request id {submit.id} is already in use")
+        request = Request(frontend, submit, next(self._arrivals))
+        self._requests[frontend, submit.id] = request
+        context = self._worker.max_model_len
+        if submit.output and submit.output[-1] in request.stop_token_ids:
+            self._end(request, "stop")
+        elif submit.output and len(request.tokens) >= request.max_length:
+            self._end(request, "length")
+        elif not submit.prompt:
+            self._end(request, "error", "the prompt is empty")
+        elif request.max_length > context:
+            self._end(request, "error", f"prompt and max_tokens exceed the context of {context}")
+        elif not self.grammars.park(request):
+            self._waiting.extend([request])
+
+    def grammar_compiled(self, answer: GrammarCompiled) -> None:
+        parked = self.grammars.answer(answer.grammar, compiled=answer.error is None)
+        if answer.error is None:
+            self._waiting.extend(parked)
+            return
+        for request in parked:
+            self._end(request, "error", f"the grammar does not compile: {answer.error}")
+
+    def abort(self, frontend: bytes, ids: list[int]) -> None:
+        for request_id in ids:
+            if request := self._requests.get((frontend, request_id)):
+                self._retire(request)
+        self._release_drained()
+        if len(self._waiting) > 2 * len(self._requests):
+            self._waiting.sweep()
+
+    def abort_all(self, frontend: bytes) -> None:
+        self.abort(frontend, [key[1] for key in self._requests if key[0] == frontend])
+
+    def take_outputs(self) -> dict[bytes, list[Output]]:
+        """All that has been emitted since the last call, by frontend."""
+        outputs, self._outputs = self._outputs, defaultdict(list)
+        return outputs
+
+    def stats(self) -> Stats:
+        running = sum(not request.done for request in self._rows.values())
+        return Stats(
+            running=running,
+            waiting=len(self._requests) - running,
+            kv_blocks_used=sum(group.pool.used for group in self.cache.groups),
+            kv_blocks_total=sum(group.pool.size for group in self.cache.groups),
+            steps=self._steps,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=self._preemptions,
+            failed_requests=self._failed_requests,
+            nan_requests=self._nan_requests,
+            worker_restarts=0,
+        )
+
+    # Planning
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is none before another message arrives."""
+        if len(self.in_flight) == self._depth:
+            return None
+        while (step := self._try_plan()) is None:
+            # Short of blocks, drain first: a commit may free some, and a victim's cannot be
+            # handed on any sooner.
+            if self.in_flight or not self.slots:
+                return None
+            self._preempt(max(self._rows.values(), key=_by_rank))
+        return step
+
+    def _try_plan(self) -> Step | None:
+        """Plan a step from the blocks that are available. Returning None, it has used none."""
+        rows, count = self._rows, self.slots.decodes
+        requests = [rows[row] for row in self.slots.rows]
+        decodes = requests[:count]
+        growing = [request for request in decodes if not request.planned % BLOCK_SIZE]
+        if growing and len(growing) > self.cache.available:
+            return None
+        plan = _Plan(self._worker.max_num_batched_tokens - count)
+        for request in growing:
+            plan.new_blocks += self.cache.grow(request, 1)
+        self._plan_prefills(plan, requests[count:])
+        if not decodes and not plan.chunks:
+            return None
+
+        requests += [rows[admission.row] for admission in plan.admissions]
+        widths, finishing, leaving = [1] * count, [], []
+        for request in decodes:
+            request.planned += 1
+            if request.planned + 1 == request.max_length:
+                leaving.append(request)
+        for slot, request in enumerate(requests[count:], count):
+            widths.append(plan.chunks.get(request.row, 0))
+            if request.planned == len(request.tokens):
+                if request.planned < request.max_length:
+                    finishing.append(slot)
+                if request.planned + 1 >= request.max_length:
+                    leaving.append(request)
+        step = Step(self.slots.rows[:], widths, count, finishing, plan.admissions, plan.new_blocks)
+        self.in_flight.append((step, requests))
+
+        for slot in finishing:
+            self.slots.promote(step.rows[slot])
+        for request in leaving:  # Its last draw is in this step, so the next can use its slot.
+            self._leave(request)
+        return step
+
+    def _plan_prefills(self, plan: _Plan, prefills: list[Request]) -> None:
+        """Spend the budget on running prefills and waiting requests alike, in order of rank."""
+        prefills.sort(key=_by_rank, reverse=True)
+        admitting = True
+        while plan.budget:
+            head = self._waiting.peek() if admitting else None
+            if head is not None and not (prefills and prefills[-1].rank < head.rank):
+                admitting = self._admit(plan, head)
+            elif prefills:
+                # What an earlier prefill still needs must not be promised to a newcomer.
+                admitting &= self._plan_chunk(plan, prefills.pop())
+            else:
+                return
+
+    def _admit(self, plan: _Plan, request: Request) -> bool:
+        """Start or park the head of the queue. Returns whether the next one may follow."""
+        full = len(self.slots) == self._worker.max_num_seqs or not self._free_rows
+        if full or request is self._refused:
+            return False
+        hashes = reusable_hashes(request)
+        hit = self.cache.longest_hit(hashes)
+        if self._promises.wait(request, hashes[hit:]):
+            self._waiting.pop()
+            return True
+        # With no block to spare for each running request, the newcomer would be evicted at once.
+        if not self.cache.admit(request, hit, spare=len(self.slots)):
+            self._refused = request
+            return False
+
+        self._waiting.pop()
+        self._promises.make(request)
+        request.row = self._free_rows.pop()
+        self._rows[request.row] = request
+        self.slots.add(request.row)
+        if request.cached_tokens is None:
+            request.cached_tokens = min(request.kv_length, request.prompt_length)
+            self._cached_tokens += request.cached_tokens
+            self._prompt_tokens += request.prompt_length
+        if score_prompt := request.score_prompt:
+            request.prompt_logprobs = []
+        plan.admissions.append(
+            Admission(
+                row=request.row,
+                tokens=request.tokens[:],
+                prompt_length=request.prompt_length,
+                kv_length=request.kv_length,
+                sampling=request.sampling,
+                score_prompt=score_prompt,
+                embeds=request.embeds,
+            )
+        )
+        return self._plan_chunk(plan, request, admitted=True)
+
+    def _plan_chunk(self, plan: _Plan, request: Request, *, admitted: bool = False) -> bool:
+        """Give a prefill as many tokens as fit. Returns whether that completes it."""
+        remaining = len(request.tokens) - request.planned
+        if width := min(remaining, plan.budget, self.cache.room(request)):
+            plan.new_blocks += self.cache.grow(request, width, admitted=admitted)
+            plan.chunks[request.row] = width
+            plan.budget -= width
+            request.planned += width
+        return width == remaining
+
+    # Committing
+
+    def commit(self, result: StepResult) -> None:
+        """Apply the result of the oldest step in flight."""
+        step, requests = self.in_flight.popleft()
+        self._steps += 1
+        for slot, failure in result.failures.items():
+            self._fail(requests[slot], failure)
+
+        for slot in range(step.decodes):
+            request = requests[slot]
+            if not request.done:
+                request.kv_length += 1
+                if not request.kv_length % BLOCK_SIZE:
+                    self.cache.publish(request, 1)
+                    self.cache.trim(request)
+                self._emit(request, result.tokens[slot], result.logprobs.get(slot))
+
+        for slot in range(step.decodes, len(requests)):
+            if step.widths[slot] and not requests[slot].done:
+                self._commit_chunk(requests[slot], step.widths[slot], result, slot)
+        for draw, slot in enumerate(step.finishing, step.decodes):
+            if not requests[slot].done:
+                self._emit(requests[slot], result.tokens[draw], result.logprobs.get(slot))
+        self._release_drained()
+
+    def _commit_chunk(self, request: Request, width: int, result: StepResult, slot: int) -> None:
+        request.kv_length += width
+        self._waiting.extend(self._promises.settle(request, self.cache.publish(request, width)))
+        self.cache.trim(request)
+        self._refused = None
+        if request.prompt_logprobs is not None:
+            request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
+        if request.kv_length == request.max_length:  # It only scores its prompt.
+            self._report_prompt(request, self._end(request, "length"))
+
+    def _emit(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
+        tokens = request.tokens
+        output = Output(request.id, len(tokens) - request.prompt_length, [token])
+        self._outputs[request.frontend].append(output)
+        self._generated_tokens += 1
+        tokens.append(token)
+        if logprobs is not None:
+            output.logprobs = [logprobs]
+        if not output.offset:
+            self._report_prompt(request, output)
+        if token in request.stop_token_ids:
+            output.finish_reason = "stop"
+            self._retire(request)
+        elif len(tokens) == request.max_length:
+            output.finish_reason = "length"
+            self._retire(request)
+
+    def _report_prompt(self, request: Request, first: Output) -> None:
+        first.cached_tokens = request.cached_tokens or 0
+        first.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None
+
+    def _fail(self, request: Request, failure: DrawFailure) -> None:
+        if failure.kind == "nan":
+            # NaN shows only in logits, so it may sit in a block that was published long before.
+            self.cache.forget(request)
+        if not request.done:
+            self._nan_requests += failure.kind == "nan"
+            self._end(request, "error", failure.message)
+
+    # The one exit
+
+    def _end(
+        self, request: Request, reason: Literal["stop", "length", "error"], error: str | None = None
+    ) -> Output:
+        """Finish a request with an output that holds no token."""
+        offset = len(request.tokens) - request.prompt_length
+        output = Output(request.id, offset, [], reason, error=error)
+        self._outputs[request.frontend].append(output)
+        self._failed_requests += reason == "error"
+        self._retire(request)
+        return output
+
+    def _retire(self, request: Request) -> None:
+        request.done = True
+        del self._requests[request.frontend, request.id]
+        if request.row in self.slots:
+            self._leave(request)
+
+    def _preempt(self, request: Request) -> None:
+        self._preemptions += 1
+        self._leave(request)
+        self._release_drained()
+
+    def _leave(self, request: Request) -> None:
+        """Stop scheduling a request. Every step planned since its admission names its row."""
+        self.slots.remove(request.row)
+        self._draining.append((self._steps + len(self.in_flight), request))
+        self._refused = None
+
+    def _release_drained(self) -> None:
+        while self._draining and self._draining[0][0] <= self._steps:
+            _, request = self._draining.popleft()
+            unpublished = request.hashes[request.kv_length // BLOCK_SIZE :]
+            self._waiting.extend(self._promises.settle(request, unpublished))
+            self.cache.release(request)
+            del self._rows[request.row]
+            self._free_rows.append(request.row)
+            request.row = 0
+            self._refused = None
+            if not request.done:  # It was preempted.
+                self._waiting.extend([request])

@@ -1,0 +1,173 @@
+"""A worker whose every token depends on each KV cell that it reads through the block tables.
+
+The model has a layer in each cache group, each fed by the one before, as in a real model.
+`reference` computes the same model one token at a time, with no blocks at all.
+"""
+
+import zlib
+from dataclasses import dataclass, field
+
+from headrace.protocol import (
+    BLOCK_SIZE,
+    Admission,
+    CacheGroup,
+    DrawFailure,
+    StepResult,
+    WorkerReady,
+)
+from headrace.results import Logprobs
+
+VOCABULARY = 40
+EMBED_BYTES = 4
+
+
+def worker_ready(groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, spare_rows=2):
+    return WorkerReady(
+        pid=1234,
+        device="cpu",
+        dtype="float32",
+        max_model_len=max_model_len,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=tokens,
+        rows=seqs + spare_rows,
+        groups=[CacheGroup(window, blocks) for window, blocks in groups],
+    )
+
+
+def model_input(tokens, embeds, position):
+    if tokens[position] >= 0:
+        return tokens[position]
+    return zlib.crc32(embeds.data[position * EMBED_BYTES : (position + 1) * EMBED_BYTES])
+
+
+def window_start(window, position):
+    return 0 if window is None else max(0, position - window + 1)
+
+
+def draw(state, sampling):
+    return hash((state, sampling.seed)) % VOCABULARY
+
+
+def score(state, token):
+    return Logprobs(token, -float(state % 997), 1, [], [])
+
+
+def reference(submit, windows):
+    """The request's output tokens, their logprobs, its prompt logprobs and its finish reason."""
+    tokens, sampling = list(submit.prompt), submit.sampling
+    cells = [[] for _ in windows]
+    logprobs, prompt_logprobs = [], []
+    for position in range(len(tokens) + sampling.max_tokens):
+        state = hash((model_input(tokens, submit.embeds, position), position))
+        for window, layer in zip(windows, cells, strict=True):
+            layer.append(state)
+            state = hash(tuple(layer[window_start(window, position) :]))
+        if position + 1 < len(submit.prompt):
+            prompt_logprobs.append(score(state, tokens[position + 1]))
+            continue
+        if sampling.max_tokens:
+            tokens.append(draw(state, sampling))
+            logprobs.append(score(state, tokens[-1]))
+        stopped = bool(logprobs) and tokens[-1] in sampling.stop_token_ids
+        if stopped or len(logprobs) == sampling.max_tokens:
+            output = tokens[len(submit.prompt) :]
+            return output, logprobs, prompt_logprobs, "stop" if stopped else "length"
+    raise AssertionError("unreachable")
+
+
+@dataclass
+class Row:
+    admission: Admission
+    tokens: list
+    kv_length: int
+    tables: list = field(default_factory=list)
+
+
+class FakeWorker:
+    """`failures` maps a request's seed to the length at which its draw fails, and how."""
+
+    def __init__(self, ready, failures=None):
+        self.ready = ready
+        self.failures = failures or {}
+        self.rows = {}
+        self.memory = [
+            [[None] * BLOCK_SIZE for _ in range(group.blocks + 1)] for group in ready.groups
+        ]
+        self.computed = 0
+
+    def run(self, step):
+        self.check(step)
+        for admission in step.admissions:
+            tables = [{} for _ in self.ready.groups]
+            row = Row(admission, list(admission.tokens), admission.kv_length, tables)
+            self.rows[admission.row] = row
+        for new in step.new_blocks:
+            assert all(1 <= block <= self.ready.groups[new.group].blocks for block in new.blocks)
+            self.rows[new.row].tables[new.group].update(enumerate(new.blocks, new.first))
+
+        # A real layer writes the whole batch's KV before it reads any, so two rows that write one
+        # block corrupt each other even within a step.
+        work = [
+            (slot, self.rows[row], position)
+            for slot, (row, width) in enumerate(zip(step.rows, step.widths, strict=True))
+            for position in range(self.rows[row].kv_length, self.rows[row].kv_length + width)
+        ]
+        states = [
+            hash((model_input(row.tokens, row.admission.embeds, position), position))
+            for _, row, position in work
+        ]
+        for group, memory in enumerate(self.memory):
+            for (_, row, position), state in zip(work, states, strict=True):
+                memory[row.tables[group][position // BLOCK_SIZE]][position % BLOCK_SIZE] = state
+            states = [self.attend(row, group, position) for _, row, position in work]
+        self.computed += len(work)
+        return self.sample(step, work, states)
+
+    def attend(self, row, group, position):
+        start = window_start(self.ready.groups[group].window, position)
+        first, cells = start // BLOCK_SIZE, []
+        for entry in range(first, position // BLOCK_SIZE + 1):
+            cells += self.memory[group][row.tables[group][entry]]
+        return hash(tuple(cells[start - first * BLOCK_SIZE : position + 1 - first * BLOCK_SIZE]))
+
+    def sample(self, step, work, states):
+        result, last = StepResult([], {}, {}, {}), {}
+        for (slot, row, position), state in zip(work, states, strict=True):
+            last[slot] = state
+            row.kv_length = position + 1
+            if row.admission.score_prompt and position + 1 < row.admission.prompt_length:
+                entry = score(state, row.tokens[position + 1])
+                result.prompt_logprobs.setdefault(slot, []).append(entry)
+        for slot in [*range(step.decodes), *step.finishing]:
+            row = self.rows[step.rows[slot]]
+            sampling = row.admission.sampling
+            assert row.kv_length == len(row.tokens), "a draw from the middle of a row"
+            assert len(row.tokens) < row.admission.prompt_length + sampling.max_tokens
+            token = draw(last[slot], sampling)
+            length, kind = self.failures.get(sampling.seed, (None, None))
+            if length == len(row.tokens):
+                result.failures[slot] = DrawFailure(kind, f"failed with {kind}")
+                token = 0
+            row.tokens.append(token)
+            result.tokens.append(token)
+            if sampling.logprobs is not None:
+                result.logprobs[slot] = score(last[slot], token)
+        return result
+
+    def check(self, step):
+        ready = self.ready
+        assert len(set(step.rows)) == len(step.rows) == len(step.widths) <= ready.max_num_seqs
+        assert all(1 <= row <= ready.rows for row in step.rows)
+        assert 0 < sum(step.widths) <= ready.max_num_batched_tokens
+        assert step.widths[: step.decodes] == [1] * step.decodes
+        assert step.finishing == sorted(set(step.finishing))
+        assert all(slot >= step.decodes and step.widths[slot] for slot in step.finishing)
+        admitted = {admission.row for admission in step.admissions}
+        for admission in step.admissions:
+            slot = step.rows.index(admission.row)
+            assert slot >= step.decodes and step.widths[slot] > 0
+            assert not (admission.score_prompt and admission.kv_length)
+        for slot, row in enumerate(step.rows):
+            if row not in admitted:
+                has_drawn = len(self.rows[row].tokens) > len(self.rows[row].admission.tokens)
+                assert has_drawn == (slot < step.decodes), "decodes must come first"

@@ -1,0 +1,257 @@
+"""Seeded traffic through the scheduler and a fake worker, checked against the reference.
+
+The worker runs a step at any moment between its planning and its commit, as a real one may.
+"""
+
+import random
+from collections import Counter, deque
+
+import msgspec
+
+from headrace.protocol import BLOCK_SIZE, Embeds, GrammarCompiled, Sampling, Submit
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.slots import SlotTable
+from tests.scheduler.fake_worker import (
+    EMBED_BYTES,
+    VOCABULARY,
+    FakeWorker,
+    reference,
+    worker_ready,
+)
+
+FRONTENDS = (b"one", b"two")
+BROKEN_GRAMMAR = "broken"
+
+
+class WatchedSlots(SlotTable):
+    """Counts its moves, and records its order before each promotion and removal."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+        self.orders = []
+
+    def promote(self, row):
+        self.remember()
+        super().promote(row)
+
+    def remove(self, row):
+        self.remember()
+        super().remove(row)
+
+    def remember(self):
+        self.orders.append((self.rows[:], self.decodes))
+
+    def _swap(self, one, other):
+        self.seen["swaps"] += 1
+        super()._swap(one, other)
+
+    def _condense(self, hole, last):
+        self.seen["condenses"] += hole != last
+        return super()._condense(hole, last)
+
+
+def random_worker(rng):
+    context = rng.choice([40, 96, 128, 160])
+    windows = rng.choice([[None], [None], [0], [None, 0], [0, None], [0, 0, None]])
+    groups = []
+    for window in windows:
+        window = None if window is None else rng.choice([2, 15, 16, 17, 18, 33, 50])
+        least = -(-context // BLOCK_SIZE)
+        if window is not None and rng.random() < 0.5:
+            least = min(least, -(-(window - 1) // BLOCK_SIZE) + 1)
+        groups.append((window, least + rng.choice([0, 1, 3, 5, 8, 12, 60])))
+    seqs = rng.choice([1, 3, 5, 8])
+    return worker_ready(
+        groups,
+        max_model_len=context,
+        seqs=seqs,
+        tokens=max(seqs, rng.choice([5, 16, 23, 64, 500])),
+        spare_rows=rng.choice([0, 1, 4]),
+    )
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.seen = Counter()
+        self.ready = random_worker(rng)
+        self.windows = [group.window for group in self.ready.groups]
+        self.depth = rng.choice([1, 2, 2, 3])
+        self.scheduler = Scheduler(self.ready, self.depth)
+        self.slots = self.scheduler.slots = WatchedSlots(self.seen)
+        self.worker = FakeWorker(self.ready)
+        self.unrun, self.results, self.compiling = deque(), deque(), []
+        self.compiled = set()
+        self.stems = [
+            [rng.randrange(VOCABULARY) for _ in range(self.ready.max_model_len)] for _ in range(2)
+        ]
+        self.submits, self.expected, self.received = {}, {}, {}
+        self.open = set()
+        self.salts = set()
+
+    def run(self):
+        rng, unsent = self.rng, self.rng.randint(4, 24)
+        arrival_rate, abort_rate = rng.choice([0.03, 0.2, 0.9]), rng.choice([0, 0.005, 0.03])
+        for _ in range(100_000):
+            while unsent and rng.random() < arrival_rate:
+                unsent -= 1
+                self.submit()
+            if self.submits and rng.random() < abort_rate:
+                self.abort(rng.choice(list(self.submits)))
+            if self.compiling and rng.random() < 0.2:
+                self.compile()
+            self.plan()
+            while self.unrun and rng.random() < 0.5:
+                self.results.append(self.worker.run(self.unrun.popleft()))
+            if self.results:
+                self.scheduler.commit(self.results.popleft())
+                self.plan()
+            self.receive()
+            if not (self.scheduler.in_flight or self.compiling):
+                assert not self.open, "the scheduler is idle while requests wait"
+                if not unsent:
+                    self.check_nothing_leaked()
+                    return self.seen
+        raise AssertionError("livelock")
+
+    def submit(self):
+        rng, context = self.rng, self.ready.max_model_len
+        seed = len(self.submits)  # Unique, so the worker can tell the requests apart.
+        length = rng.choice([rng.randint(1, 20), rng.randint(1, context), 16, 32, 33])
+        shared = rng.choice([0, length, length, rng.randint(0, length)])
+        stem = rng.choice(self.stems)
+        prompt = stem[:shared] + [rng.randrange(VOCABULARY) for _ in range(length - shared)]
+        if self.submits and rng.random() < 0.2:  # The next turn of a conversation.
+            earlier = rng.choice(list(self.submits))
+            if not self.submits[earlier].embeds:
+                prompt = (self.submits[earlier].prompt + self.expected[earlier][0] + [7])[:context]
+        embeds = None
+        if rng.random() < 0.2:
+            data = b"".join(token.to_bytes(EMBED_BYTES, "little") for token in prompt)
+            prompt, embeds = [-1] * len(prompt), Embeds("float32", data)
+        room = context - len(prompt)
+        sampling = Sampling(
+            max_tokens=min(room, rng.choice([0, 1, 2, rng.randint(1, 40), 60, 60, room])),
+            seed=seed,
+            stop_token_ids=tuple(rng.sample(range(VOCABULARY), rng.choice([0, 0, 1, 4]))),
+            logprobs=rng.choice([None, 0]),
+            prompt_logprobs=0 if embeds is None and rng.random() < 0.2 else None,
+            grammar=rng.choice(["a", "b", BROKEN_GRAMMAR]) if rng.random() < 0.1 else None,
+        )
+        submit = Submit(
+            id=seed // len(FRONTENDS),
+            prompt=prompt,
+            sampling=sampling,
+            embeds=embeds,
+            priority=rng.choice([0, 0, 0, -1, 1]),
+            cache_salt=rng.choice([None, None, None, None, "", "pepper"]),
+        )
+        key = FRONTENDS[seed % len(FRONTENDS)], submit.id
+        self.expected[key] = reference(submit, self.windows)
+        output = self.expected[key][0]
+        if output and rng.random() < 0.15:
+            submit = msgspec.structs.replace(submit, output=output[: rng.randint(1, len(output))])
+            self.seen["resumed"] += 1
+        if len(output) > len(submit.output) and rng.random() < 0.08:
+            length = len(prompt) + rng.randrange(len(submit.output), len(output))
+            self.worker.failures[seed] = length, rng.choice(["nan", "no_token"])
+        self.submits[key], self.received[key] = submit, len(submit.output)
+        self.open.add(key)
+        self.scheduler.add(key[0], submit)
+        for grammar in self.scheduler.grammars.take_unasked():
+            assert grammar not in self.compiling and grammar not in self.compiled
+            self.compiling.append(grammar)
+        self.receive()
+
+    def abort(self, key):
+        self.seen["aborts"] += key in self.open
+        self.open.discard(key)
+        self.scheduler.abort(key[0], [key[1]])
+
+    def compile(self):
+        grammar = self.compiling.pop(self.rng.randrange(len(self.compiling)))
+        error = "no such rule" if grammar == BROKEN_GRAMMAR else None
+        if error is None:
+            self.compiled.add(grammar)
+        self.scheduler.grammar_compiled(GrammarCompiled(grammar, error))
+
+    def plan(self):
+        while True:
+            self.slots.orders.clear()
+            named = {row for step, _ in self.scheduler.in_flight for row in step.rows}
+            step = self.scheduler.plan()
+            if step is None:
+                return
+            self.slots.remember()
+            assert (step.rows, step.decodes) in self.slots.orders, "not the slot table's order"
+            assert len(self.scheduler.in_flight) <= self.depth
+            self.seen["idle slots"] += 0 in step.widths
+            self.seen["window hits"] += any(
+                new.first > 0 and new.row == admission.row
+                for admission in step.admissions
+                for new in step.new_blocks
+            )
+            for admission in step.admissions:
+                assert admission.row not in named, "a row was reused before it had drained"
+                self.check_admission(admission)
+            self.unrun.append(step)
+
+    def check_admission(self, admission):
+        sampling = admission.sampling
+        key = FRONTENDS[sampling.seed % len(FRONTENDS)], sampling.seed // len(FRONTENDS)
+        assert key in self.open
+        assert sampling.grammar is None or sampling.grammar in self.compiled
+        assert not (admission.score_prompt and self.received[key]), "scored twice"
+        salt = self.submits[key].cache_salt
+        if admission.kv_length:
+            self.seen["hits"] += 1
+            self.seen["embeds hits"] += admission.embeds is not None
+            assert salt in self.salts, "a hit on another salt's blocks"
+        self.salts.add(salt)
+
+    def receive(self):
+        for frontend, outputs in self.scheduler.take_outputs().items():
+            for output in outputs:
+                self.check_output((frontend, output.id), output)
+
+    def check_output(self, key, output):
+        assert key in self.open, "output after the end"
+        submit, (tokens, logprobs, prompt_logprobs, reason) = self.submits[key], self.expected[key]
+        sampling = submit.sampling
+        start, end = output.offset, output.offset + len(output.token_ids)
+        assert start == self.received[key]
+        assert output.token_ids == tokens[start:end], "wrong token"
+        self.received[key] = end
+        failing_length, kind = self.worker.failures.get(sampling.seed, (None, None))
+        if output.finish_reason is not None:
+            self.open.remove(key)
+            self.seen[output.finish_reason] += 1
+        if output.finish_reason == "error":
+            if sampling.grammar == BROKEN_GRAMMAR:
+                assert "no such rule" in output.error
+            else:
+                assert output.error == f"failed with {kind}"
+                assert len(submit.prompt) + end == failing_length
+            return
+        assert failing_length is None or len(submit.prompt) + end <= failing_length
+        assert output.finish_reason == (reason if end == len(tokens) else None)
+        if output.token_ids:
+            assert output.logprobs == (None if sampling.logprobs is None else logprobs[start:end])
+        scored = start == 0 and sampling.prompt_logprobs is not None
+        assert output.prompt_logprobs == (prompt_logprobs if scored else None)
+        assert output.cached_tokens < (len(submit.prompt) if start == 0 and not scored else 1)
+        self.seen["scored"] += scored
+
+    def check_nothing_leaked(self):
+        scheduler, stats = self.scheduler, self.scheduler.stats()
+        assert (stats.running, stats.waiting, stats.kv_blocks_used) == (0, 0, 0)
+        assert stats.failed_requests == self.seen["error"]
+        assert not scheduler.slots.rows and not scheduler._rows and not scheduler._waiting
+        assert sorted(scheduler._free_rows) == list(range(1, self.ready.rows + 1))
+        assert not scheduler._promises._makers and not scheduler._promises._waiters
+        for group in scheduler.cache.groups:
+            pool = group.pool
+            assert sorted(pool.allocate() for _ in range(pool.size)) == [*range(1, pool.size + 1)]
+            assert not pool.cached
+        self.seen["preemptions"] += stats.preemptions

@@ -1,0 +1,165 @@
+"""The real process over real sockets, between a fake frontend and a fake worker."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import msgspec
+import pytest
+import zmq
+
+from headrace import protocol
+from headrace.config import ServerConfig
+from headrace.model_config import read_model_config
+from headrace.process import make_lossless
+from headrace.protocol import Sampling, Submit
+from tests.scheduler.fake_worker import FakeWorker, reference, worker_ready
+from tests.support.checkpoints import smol_folder
+
+READY = worker_ready([(None, 40), (20, 30)])
+WINDOWS = [None, 20]
+
+
+class Peer:
+    def __init__(self, socket, address, incoming):
+        self.socket, self.incoming = socket, incoming
+        make_lossless(socket)
+        socket.rcvtimeo = 30_000
+        socket.connect(address)
+
+    def send(self, message):
+        self.socket.send(msgspec.msgpack.encode(message))
+
+    def receive(self):
+        return msgspec.msgpack.decode(self.socket.recv(), type=self.incoming)
+
+
+class Cluster:
+    """Its worker holds back its newest result for as long as the protocol lets it."""
+
+    def __init__(self, stack):
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # A short ipc path.
+        self.assignment = protocol.Assignment(
+            ServerConfig(),
+            read_model_config(smol_folder()),
+            client_address=f"ipc://{folder}/clients",
+            http_fds=[],
+            request_address=f"ipc://{folder}/requests",
+            step_address=f"ipc://{folder}/steps",
+            report_address=f"ipc://{folder}/reports",
+        )
+        command = [sys.executable, "-m", "headrace.scheduler"]
+        self.process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        self.process.stdin.write(msgspec.json.encode(self.assignment) + b"\n")
+        self.process.stdin.flush()
+        self.context = zmq.Context()
+        stack.callback(self.context.destroy)
+        self.frontend = self.connect_frontend()
+        self.steps, self.compiler = (
+            Peer(self.context.socket(zmq.DEALER), self.assignment.step_address, protocol.ToWorker)
+            for _ in range(2)
+        )
+        self.worker, self.held = FakeWorker(READY), None
+
+    def connect_frontend(self):
+        socket = self.context.socket(zmq.DEALER)
+        return Peer(socket, self.assignment.request_address, protocol.FromScheduler)
+
+    def work(self):
+        message = self.steps.receive()
+        if isinstance(message, protocol.CompileGrammar):
+            self.compiler.send(protocol.GrammarCompiled(message.grammar, None))
+            return
+        if self.held is not None:
+            self.steps.send(self.held)
+        self.held = self.worker.run(message) if isinstance(message, protocol.Step) else None
+
+    def receive(self, frontend):
+        sockets = [(frontend.socket, zmq.POLLIN), (self.steps.socket, zmq.POLLIN)]
+        while frontend.socket not in (readable := dict(zmq.zmq_poll(sockets, 30_000))):
+            assert readable, "the scheduler has stalled"
+            self.work()
+        return frontend.receive()
+
+    def collect(self, frontend, count):
+        tokens = {}
+        while count:
+            for output in self.receive(frontend).outputs:
+                tokens.setdefault(output.id, []).extend(output.token_ids)
+                count -= output.finish_reason is not None
+        return tokens
+
+    def idle_stats(self):
+        while True:
+            self.frontend.send(protocol.AskStats())
+            while not isinstance(stats := self.receive(self.frontend), protocol.Stats):
+                pass
+            if not (stats.running or stats.waiting or stats.kv_blocks_used):
+                return stats
+
+
+@pytest.fixture
+def cluster():
+    with ExitStack() as stack:
+        cluster = Cluster(stack)
+        cluster.frontend.send(protocol.Hello())
+        cluster.steps.send(READY)
+        cluster.info = cluster.frontend.receive()
+        yield cluster
+
+
+def test_hello_describes_the_engine(cluster):
+    processes = [
+        protocol.Process("scheduler", cluster.process.pid),
+        protocol.Process("worker", READY.pid),
+    ]
+    assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 30 * 16, processes)
+
+
+def test_two_frontends_get_their_own_tokens(cluster):
+    frontends, expected = [cluster.frontend, cluster.connect_frontend()], [{}, {}]
+    for seed in range(12):
+        sampling = Sampling(max_tokens=1 + 3 * seed, seed=seed, grammar="g" if seed % 3 else None)
+        submit = Submit(seed // 2, list(range(5 + 7 * seed)), sampling)
+        frontends[seed % 2].send(submit)
+        expected[seed % 2][submit.id] = reference(submit, WINDOWS)[0]
+    assert [cluster.collect(frontend, 6) for frontend in frontends] == expected
+    assert cluster.idle_stats().generated_tokens == sum(1 + 3 * seed for seed in range(12))
+
+
+def test_a_flush_follows_only_the_last_step(cluster):
+    cluster.frontend.send(Submit(0, [1, 2, 3], Sampling(max_tokens=3)))
+    first, second = cluster.steps.receive(), cluster.steps.receive()
+    cluster.steps.send(cluster.worker.run(first))
+    third = cluster.steps.receive()
+    assert [step.widths for step in (first, second, third)] == [[3], [1], [1]]
+    cluster.steps.send(cluster.worker.run(second))
+    assert cluster.steps.receive() == protocol.Flush()
+
+    cluster.frontend.send(protocol.AskStats())  # Waking the loop must not repeat the flush.
+    while not isinstance(cluster.frontend.receive(), protocol.Stats):
+        pass
+    cluster.frontend.send(Submit(1, [4, 5], Sampling(max_tokens=3)))
+    assert cluster.steps.receive().widths == [2]
+
+
+def test_an_abort_frees_everything(cluster):
+    cluster.frontend.send(Submit(0, [1, 2, 3], Sampling(max_tokens=250)))
+    assert cluster.receive(cluster.frontend).outputs[0].offset == 0
+    cluster.frontend.send(protocol.Abort([0, 99]))
+    assert cluster.idle_stats().generated_tokens < 250
+
+
+def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        other = Peer(socket, cluster.assignment.request_address, protocol.FromScheduler)
+        for number in range(20):
+            other.send(Submit(number, [1, 2, 3], Sampling(max_tokens=250)))
+        cluster.receive(other)
+    assert cluster.idle_stats().generated_tokens < 20 * 250
+
+
+def test_the_scheduler_imports_no_tensor_library():
+    code = "import sys, headrace.scheduler.__main__; print({'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
