@@ -1,1 +1,48 @@
-"""Headrace, an LLM serving engine."""
+"""Headrace, an LLM serving engine. This is the whole public API, and none of it imports torch."""
+
+from typing import TYPE_CHECKING
+
+from headrace.client import Client, Stream
+from headrace.cluster import Cluster, launch
+from headrace.errors import (
+    GenerationError,
+    HeadraceError,
+    InvalidRequestError,
+    ServerUnavailableError,
+    StartupError,
+)
+from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
+from headrace.results import Completion, Logprobs
+
+if TYPE_CHECKING:
+    from headrace.async_client import AsyncClient, AsyncStream
+else:
+
+    def __getattr__(name: str) -> type:
+        # Every process imports this package as it starts, and asyncio would slow each down.
+        if name not in ("AsyncClient", "AsyncStream"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from headrace import async_client
+
+        return getattr(async_client, name)
+
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Chat",
+    "Client",
+    "Cluster",
+    "Completion",
+    "GenerationError",
+    "HeadraceError",
+    "InvalidRequestError",
+    "Logprobs",
+    "PromptEmbeds",
+    "SamplingParams",
+    "ServerUnavailableError",
+    "StartupError",
+    "Stream",
+    "StructuredOutputs",
+    "launch",
+]

@@ -4,11 +4,13 @@ The launcher writes the assignment to the child's standard input and keeps that 
 pipe's end means that the launcher is gone, however it died.
 """
 
+import ctypes
 import logging
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 import msgspec
@@ -17,17 +19,30 @@ import zmq
 from headrace.errors import StartupError
 from headrace.protocol import Assignment, Role, StartupFailed, ToLauncher
 
+_PR_SET_PDEATHSIG = 1
+
 
 def run_child(role: Role, main: Callable[[Assignment], None]) -> None:
-    """Run `main`, which should do the slow imports, and report a failed start to the launcher."""
+    """Run `main`, which should do the slow imports, and report its failure to the launcher."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher decides when to stop.
-    assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
+    if sys.platform == "linux":
+        # The thread below cannot act in a process that is frozen or holds the GIL; the kernel can.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    line = sys.stdin.buffer.readline()
+    if not line.endswith(b"\n"):
+        sys.exit(1)
+    assignment = msgspec.json.decode(line, type=Assignment)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     configure_logging(role)
     try:
         main(assignment)
     except StartupError as error:
         report(assignment.report_address, StartupFailed(role, str(error)))
+        sys.exit(1)
+    except Exception as error:
+        traceback.print_exc()
+        message = f"the {role} failed with {type(error).__name__}: {error}"
+        report(assignment.report_address, StartupFailed(role, message))
         sys.exit(1)
 
 

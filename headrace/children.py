@@ -1,0 +1,79 @@
+"""The launcher's hold on one child process: start it, brief it, notice its end, stop it."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+
+from headrace.bootstrap import python_command
+from headrace.protocol import Assignment, Role
+
+FROZEN_SECONDS = 15.0
+_GRACE_SECONDS = 2.0
+
+
+class Child:
+    def __init__(self, role: Role, fds: Sequence[int] = ()) -> None:
+        """Call this on the main thread: Linux kills the child when the starting thread ends."""
+        self.role = role
+        self._frozen_since: float | None = None
+        self._process = subprocess.Popen(
+            python_command(f"headrace.{role}"),
+            stdin=subprocess.PIPE,
+            pass_fds=fds,
+            start_new_session=True,  # Ctrl-C must reach the launcher alone.
+        )
+
+    def assign(self, assignment: Assignment) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # It has died already, which `fault` tells.
+            self._process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+            self._process.stdin.flush()
+
+    def fault(self) -> str | None:
+        """What has become of the child, if it is dead or has long been frozen."""
+        self._update()
+        name, code = f"the {self.role} (pid {self._process.pid})", self._process.returncode
+        if code == -signal.SIGKILL:
+            return f"{name} was killed by SIGKILL, perhaps for lack of memory"
+        if code is not None and code < 0:
+            return f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
+        if code is not None:
+            return f"{name} exited with status {code}"
+        if self._frozen_since and time.monotonic() - self._frozen_since > FROZEN_SECONDS:
+            return f"{name} has been stopped by a signal for {FROZEN_SECONDS:g} s"
+        return None
+
+    def terminate(self) -> None:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+
+    def reap(self, deadline: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # With any compilers that it started.
+        self._process.communicate()
+
+    def _update(self) -> None:
+        if self._process.returncode is not None:
+            return
+        pid, status = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if pid == 0:
+            return
+        self._frozen_since = time.monotonic() if os.WIFSTOPPED(status) else None
+        if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+            self._process.returncode = os.waitstatus_to_exitcode(status)
+
+
+def stop_all(children: Sequence[Child]) -> None:
+    """Return only when all are gone, so that their memory and addresses are free."""
+    for child in children:
+        child.terminate()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for child in children:
+        child.reap(deadline)

@@ -1,0 +1,77 @@
+"""Downloads from the Hugging Face hub: every file from one commit, and offline from the cache."""
+
+import logging
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache
+
+from headrace.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+class Repository:
+    """A model on the hub. Opening it fetches config.json and nothing else."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._unreachable: str | None = None
+        try:
+            self.files = [file.rfilename for file in model_info(name, timeout=10).siblings or []]
+        except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
+            self._unreachable = self._explain(error)
+            self.folder = self._cached_folder()
+            self.files = [path.name for path in self.folder.iterdir()]
+            logger.info("the hub does not answer for %s, so its cached copy is used", name)
+        else:
+            self.folder = self._download("config.json", revision=None).parent
+
+    def fetch(self, files: list[str]) -> None:
+        """Make sure that these files are in `folder`."""
+        missing = [file for file in files if not (self.folder / file).exists()]
+        if not missing:
+            return
+        self.require_online(missing[0])
+        logger.info("downloading %s from %s", ", ".join(missing), self._name)
+        # Unlike an executor's, these threads are daemons, so Ctrl-C need not wait for a download.
+        with ThreadPool(4) as pool:
+            commit = self.folder.name
+            for _ in pool.imap_unordered(lambda file: self._download(file, commit), missing):
+                pass
+
+    def require_online(self, file: str) -> None:
+        if self._unreachable:
+            raise StartupError(f"the cached copy lacks {file}, and {self._unreachable}")
+
+    def _cached_folder(self) -> Path:
+        try:
+            config = try_to_load_from_cache(self._name, "config.json")
+        except errors.HFValidationError:
+            config = None
+        if not isinstance(config, str):
+            raise StartupError(self._unreachable) from None
+        return Path(config).parent
+
+    def _download(self, file: str, revision: str | None) -> Path:
+        try:
+            return Path(hf_hub_download(self._name, file, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            raise StartupError(f"{self._name} has no {file}") from None
+        except Exception as error:
+            raise StartupError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{self._name} is gated: accept its terms at https://huggingface.co/{self._name}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            return (
+                f"{self._name} is neither a folder nor a model that the hub shows; check the name, "
+                "and for a private model run `hf auth login` or set HF_TOKEN"
+            )
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return f"{self._name} is not a folder, and cannot be fetched from the hub: {reason}"

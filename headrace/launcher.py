@@ -1,0 +1,121 @@
+"""The launcher process: it starts the worker, frontend and scheduler, and supervises them.
+
+Quick checks come before slow work, and however `serve` ends, its children and sockets end with it.
+"""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from headrace import listeners
+from headrace.children import Child, stop_all
+from headrace.config import ServerConfig
+from headrace.errors import StartupError
+from headrace.model_files import resolve_model
+from headrace.protocol import Assignment, EngineInfo, Serving, StartupFailed, ToLauncher
+
+OnReady = Callable[[ServerConfig, EngineInfo], None]
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CHECK_MILLISECONDS = 200
+
+
+class _Stopped(BaseException):
+    """Raised by a signal. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def serve(config: ServerConfig, on_ready: OnReady, *, use_default_socket: bool) -> None:
+    """Serve until a signal says stop. Raises StartupError if the cluster fails, early or late.
+
+    `on_ready` gets the configuration with the port and socket that were chosen.
+    """
+    with suppress(_Stopped), ExitStack() as stack:
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, _stop)
+        try:
+            _run(stack, config, on_ready, use_default_socket)
+        finally:
+            for number in _STOP_SIGNALS:  # A second Ctrl-C must not cut the clean-up short.
+                signal.signal(number, lambda *_: None)
+
+
+def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, default: bool) -> None:
+    timeout = _startup_timeout()
+    http = listeners.bind_http(stack, config.host, config.port)
+    http_fds = [listener.fileno() for listener in http]
+    folder = listeners.make_private_folder(stack)
+    if config.socket:
+        socket = listeners.claim_socket(stack, config.socket)
+    else:
+        socket = (
+            default and listeners.claim_default_socket(stack)
+        ) or f"ipc://{folder}/client.sock"
+    config = msgspec.structs.replace(config, port=http[0].getsockname()[1], socket=socket)
+
+    # The children's interpreters start up while the model is found.
+    children: list[Child] = []
+    stack.callback(stop_all, children)
+    children.append(Child("worker"))
+    children.append(Child("frontend", http_fds))
+    children.append(Child("scheduler"))
+    for listener in http:
+        listener.close()
+
+    assignment = Assignment(
+        config=config,
+        model=resolve_model(config),
+        client_address=socket,
+        http_fds=http_fds,
+        request_address=f"ipc://{folder}/request.sock",
+        step_address=f"ipc://{folder}/step.sock",
+        report_address=f"ipc://{folder}/report.sock",
+    )
+    reports = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.PULL))
+    reports.bind(assignment.report_address)
+    for child in children:
+        child.assign(assignment)
+
+    deadline = time.monotonic() + timeout
+    for report in _watch(children, reports):
+        if isinstance(report, Serving):
+            deadline = math.inf
+            on_ready(config, report.engine)
+        elif time.monotonic() > deadline:
+            raise StartupError(
+                f"the server was not ready after {timeout:g} s; "
+                "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
+            )
+
+
+def _watch(children: list[Child], reports: zmq.Socket[bytes]) -> Iterator[Serving | None]:
+    """Yield after each report or quiet interval, and raise once a child has failed."""
+    decoder: msgspec.msgpack.Decoder[ToLauncher] = msgspec.msgpack.Decoder(ToLauncher)
+    while True:
+        faults = [fault for child in children if (fault := child.fault())]
+        # Reports are read after the faults, because a child's last words name the cause better.
+        report = decoder.decode(reports.recv()) if reports.poll(_CHECK_MILLISECONDS) else None
+        if isinstance(report, StartupFailed):
+            raise StartupError(report.message)
+        if faults:
+            raise StartupError("; ".join(faults))
+        yield report
+
+
+def _startup_timeout() -> float:
+    given = os.environ.get("HEADRACE_STARTUP_TIMEOUT") or "600"
+    with suppress(ValueError):
+        if float(given) > 0:
+            return float(given)
+    raise StartupError(f"HEADRACE_STARTUP_TIMEOUT must be a number of seconds, not {given!r}")
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped

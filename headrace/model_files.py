@@ -1,0 +1,82 @@
+"""Finds the model, in a folder or on the hub. Its settings pass before any weights are fetched."""
+
+import os
+import re
+from pathlib import Path
+
+from headrace.config import ServerConfig
+from headrace.errors import StartupError
+from headrace.flags import spell
+from headrace.model_config import ModelConfig, check_architecture, read_json, read_model_config
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SETTINGS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
+
+def resolve_model(config: ServerConfig) -> ModelConfig:
+    folder = Path(os.path.expanduser(config.model)).absolute()
+    if os.path.isdir(folder):
+        model = _read(folder, config)
+        _require_safetensors(config.model, [path.name for path in folder.glob("*")])
+        return model
+    if os.path.exists(folder):
+        raise StartupError(f"{config.model} is a file; give the folder that holds config.json")
+    if not _HUB_NAME.fullmatch(config.model):
+        raise StartupError(f"there is no model folder {config.model}")
+    return _download(config)
+
+
+def _download(config: ServerConfig) -> ModelConfig:
+    from headrace.hub import Repository  # Slow to import, and a folder does without it.
+
+    repository = Repository(config.model)
+    check_architecture(read_json(repository.folder / "config.json"))
+    if _WEIGHTS not in repository.files and _INDEX not in repository.files:
+        repository.require_online(_WEIGHTS)
+        _require_safetensors(config.model, repository.files)
+        raise StartupError(f"{config.model} has neither {_WEIGHTS} nor {_INDEX}")
+    repository.fetch([name for name in _SETTINGS if name in repository.files])
+    model = _read(repository.folder, config)
+    if _WEIGHTS in repository.files:
+        repository.fetch([_WEIGHTS])
+    else:
+        repository.fetch([_INDEX])
+        repository.fetch(_shards(repository.folder / _INDEX))
+    return model
+
+
+def _read(folder: Path, config: ServerConfig) -> ModelConfig:
+    model = read_model_config(folder)
+    if config.max_model_len and config.max_model_len > model.context_length:
+        raise StartupError(
+            f"{spell('max_model_len')} is {config.max_model_len}, "
+            f"above the model's context length of {model.context_length}"
+        )
+    return model
+
+
+def _require_safetensors(model: str, files: list[str]) -> None:
+    if not any(name.endswith(".safetensors") for name in files):
+        others = sorted(name for name in files if name.endswith((".bin", ".gguf", ".pt", ".pth")))
+        found = f" (it has {', '.join(others[:3])})" if others else ""
+        raise StartupError(
+            f"{model} has no .safetensors weights{found}; only safetensors is supported"
+        )
+
+
+def _shards(index: Path) -> list[str]:
+    tensors = read_json(index).get("weight_map")
+    names = {str(name) for name in tensors.values()} if isinstance(tensors, dict) else set()
+    if not names or any("/" in name or not name.endswith(".safetensors") for name in names):
+        raise StartupError(f"the weight_map of {index} must name .safetensors files beside it")
+    return sorted(names)

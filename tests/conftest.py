@@ -1,0 +1,34 @@
+"""Fixtures for every test: one shared SmolLM2 cluster, started when a test first asks for it."""
+
+import tempfile
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_socket_folder():
+    """Keeps the default socket away from any server that the user has running."""
+    with (
+        tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp") as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("HEADRACE_TMPDIR", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(_own_socket_folder):
+    from headrace import launch
+    from tests.support.checkpoints import SMOL, smol_folder
+
+    flags = {"served_model_name": SMOL, "dtype": "float32", "max_model_len": 2048}
+    with launch(str(smol_folder()), **flags) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(cluster):
+    from headrace import Client
+
+    with Client(cluster.socket) as connected:
+        yield connected
