@@ -1,0 +1,24 @@
+"""The frontend's entry point. It keeps torch out of this process."""
+
+import os
+import sys
+
+from headrace.process import run_child
+from headrace.protocol import Assignment
+
+
+def main(assignment: Assignment) -> None:
+    # transformers imports torch if it can find it, which costs seconds and hundreds of megabytes,
+    # and with mistral_common it picks a tokenizer that has no Rust back end. A None in sys.modules
+    # is Python's way to mark a package as absent.
+    for package in ("torch", "mistral_common"):
+        sys.modules[package] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from headrace.frontend.server import run
+
+    run(assignment)
+    os._exit(0)  # A plain exit would wait for a thread that is still tokenizing a huge prompt.
+
+
+if __name__ == "__main__":
+    run_child("frontend", main)

@@ -1,0 +1,1 @@
+"""The HTTP routes. Each is a thin translation onto `Intake` and `Generation`."""

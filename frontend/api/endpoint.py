@@ -1,0 +1,70 @@
+"""Runs a route's handler as a bare ASGI app, and cancels it the moment its client disconnects.
+
+Nothing wraps `send`, so a streamed chunk goes straight to the server's transport.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.errors import InvalidRequestError
+from headrace.frontend.api.replies import error_reply
+from headrace.frontend.decoding import MAX_REQUEST_BYTES, too_large
+
+Handler = Callable[[bytes], Awaitable[ASGIApp]]
+
+
+class Endpoint:
+    def __init__(self, method: str, handler: Handler) -> None:
+        """`handler` takes the request's body and returns the response."""
+        self._methods = ("GET", "HEAD") if method == "GET" else (method,)
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await self._read(scope, receive)
+        except InvalidRequestError as error:
+            refusal = error_reply(error)
+            refusal.headers["allow"] = ", ".join(self._methods)
+            await refusal(scope, receive, send)
+            return
+        if body is None:
+            return
+        task = asyncio.current_task()
+        assert task is not None
+        watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
+        try:
+            try:
+                response = await self._handler(body)
+            except Exception as error:
+                response = error_reply(error)
+            await response(scope, receive, send)
+        except asyncio.CancelledError:
+            if not watcher.done():
+                raise
+        finally:
+            watcher.cancel()
+
+    async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
+        """The body, or None if the client left before sending it all."""
+        if scope["method"] not in self._methods:
+            raise InvalidRequestError(
+                f"{scope['path']} takes {self._methods[0]}, not {scope['method']}",
+                code="method_not_allowed",
+            )
+        parts, size = [], 0
+        while (message := await receive())["type"] == "http.request":
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if size > MAX_REQUEST_BYTES:
+                raise too_large()
+            if not message.get("more_body"):
+                return b"".join(parts)
+        return None
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[object]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()

@@ -1,0 +1,53 @@
+"""Reads a JSON body field by field, so that each refusal names its field. Null means absent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from headrace.errors import InvalidRequestError
+from headrace.frontend.decoding import UNDECODABLE
+
+# Clients send these for their own records, and they cannot change an answer.
+BOOKKEEPING = frozenset(
+    {
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+
+Decoders = Mapping[str, msgspec.json.Decoder[Any]]
+
+_BODY = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NULL = msgspec.Raw(b"null")
+
+
+def decoders_for(struct: type[msgspec.Struct]) -> Decoders:
+    return {
+        field.name: msgspec.json.Decoder(field.type) for field in msgspec.structs.fields(struct)
+    }
+
+
+def read_fields(body: bytes, decoders: Decoders) -> dict[str, Any]:
+    try:
+        members = _BODY.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except UNDECODABLE as error:
+        raise InvalidRequestError(f"the body must be a JSON object: {error}") from None
+    values = {}
+    for name, raw in members.items():
+        if raw == _NULL or name in BOOKKEEPING:
+            continue
+        if name not in decoders:
+            raise InvalidRequestError(f"{name} is not a field that this route supports", name)
+        try:
+            values[name] = decoders[name].decode(raw)
+        except UNDECODABLE as error:
+            raise InvalidRequestError(f"{name} is not valid: {error}", name) from None
+    return values

@@ -1,0 +1,45 @@
+"""JSON replies, and errors in OpenAI's shape. Every failure leaves the server through here."""
+
+import logging
+
+import msgspec
+from starlette.responses import Response
+
+from headrace.errors import GenerationError, InvalidRequestError, ServerUnavailableError
+
+logger = logging.getLogger(__name__)
+
+_STATUS_BY_CODE = {
+    "model_not_found": 404,
+    "route_not_found": 404,
+    "method_not_allowed": 405,
+    "request_too_large": 413,
+}
+
+
+def json_reply(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def describe(error: Exception) -> tuple[int, dict[str, object]]:
+    """The status and the body that stand for an error."""
+    message, param, code = str(error), None, None
+    if isinstance(error, InvalidRequestError):
+        status, param, code = _STATUS_BY_CODE.get(error.code or "", 400), error.param, error.code
+    elif isinstance(error, ServerUnavailableError):
+        status, code = 503, "unavailable"
+    elif isinstance(error, GenerationError):
+        status, code = 500, "generation_failed"
+    else:
+        logger.error("a request failed unexpectedly", exc_info=error)
+        status, message = 500, f"internal error: {error!r}"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_reply(error: Exception) -> Response:
+    status, body = describe(error)
+    reply = json_reply(body, status)
+    if status == 500:
+        reply.headers["x-should-retry"] = "false"  # Or OpenAI's client runs it twice more.
+    return reply

@@ -1,0 +1,58 @@
+"""A ZeroMQ socket on the event loop, with no future or task for each message.
+
+The socket's descriptor is edge-triggered, and any call on the socket can swallow the edge. So
+every use of the socket is followed by a drain, which ends only when nothing is left to read.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+
+_BURST = 64  # Messages read before the loop's other work gets a turn.
+# Plain integers: arithmetic on pyzmq's enums costs as much as a send.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+
+class Channel:
+    def __init__(self, socket: zmq.Socket[bytes], receive: Callable[[], None]) -> None:
+        """`receive` is called once for each waiting message, and must read it from the socket."""
+        self._socket = socket
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._drain_due = False
+        self._loop.add_reader(socket.fileno(), self._drain)
+        self._drain_soon()
+
+    def send(self, frame: bytes, to: bytes | None = None) -> None:
+        """Never blocks. A ROUTER raises `zmq.ZMQError` if the peer `to` is full or gone."""
+        self._drain_soon()
+        if to is not None:
+            self._socket.send(to, _MORE)
+        self._socket.send(frame, _NOBLOCK)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+
+    def _drain_soon(self) -> None:
+        if not self._drain_due:
+            self._drain_due = True
+            self._loop.call_soon(self._drain)
+
+    def _drain(self) -> None:
+        self._drain_due = False
+        emptied = False
+        try:
+            for _ in range(_BURST):
+                emptied = self._socket.closed or not self._readable()
+                if emptied:
+                    break
+                self._receive()
+        finally:
+            if not emptied:
+                self._drain_soon()
+
+    def _readable(self) -> bool:
+        return bool(int(self._socket.get(_EVENTS)) & _POLLIN)

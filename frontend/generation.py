@@ -1,0 +1,112 @@
+"""A request in progress: all choices of all its prompts, merged into one stream.
+
+Tokens are never held back for company. They merge into one piece only while the reader is behind,
+so a slow reader costs no more memory than the whole reply. Leaving the `with` block aborts whatever
+still runs.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from headrace.errors import GenerationError, HeadraceError
+from headrace.frontend.choice import Choice
+from headrace.frontend.engine import Engine
+from headrace.frontend.job import Job
+from headrace.frontend.sampling import resolve_seed
+from headrace.frontend.vocabulary import Vocabulary
+from headrace.protocol import Output, Submit
+from headrace.results import Completion
+
+
+class Generation:
+    def __init__(
+        self, engine: Engine, vocabulary: Vocabulary, jobs: Sequence[Job], stream: bool
+    ) -> None:
+        """Unless `stream` is set, each choice comes as one piece, when it finishes."""
+        self._engine = engine
+        self._stream = stream
+        self._loop = asyncio.get_running_loop()
+        self._running: dict[int, Choice] = {}
+        self._unread: dict[Choice, None] = {}  # An ordered set.
+        self._error: HeadraceError | None = None
+        self._reader: asyncio.Future[None] | None = None
+        numbered = ((job, number) for job in jobs for number in range(job.params.n))
+        for index, (job, number) in enumerate(numbered):
+            self._start(Choice(index, job, vocabulary), job, number)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._abort()
+
+    @property
+    def done(self) -> bool:
+        return not (self._running or self._unread or self._error)
+
+    async def read(self) -> list[Completion]:
+        """The next pieces, at most one for each choice. Call it only while not `done`."""
+        while not self._unread:
+            if self._error is not None:
+                raise self._error
+            self._reader = self._loop.create_future()
+            await self._reader
+        pieces = [choice.take() for choice in self._unread]
+        self._unread.clear()
+        return pieces
+
+    def cancel(self) -> None:
+        """Finish the open choices with the reason "abort"."""
+        for choice in self._abort():
+            choice.finish("abort")
+            self._unread[choice] = None
+        self._wake()
+
+    def receive(self, output: Output) -> None:
+        if output.finish_reason == "error":
+            self.fail(GenerationError(output.error or "the request failed"))
+            return
+        choice = self._running[output.id]
+        choice.receive(output)
+        if choice.finish_reason is not None:
+            del self._running[output.id]
+            self._engine.abort([output.id])  # After a stop string, the engine is still going.
+        elif not (self._stream and output.token_ids):
+            return
+        self._unread[choice] = None
+        self._wake()
+
+    def fail(self, error: HeadraceError) -> None:
+        self._abort()
+        self._error = error
+        self._wake()
+
+    def _start(self, choice: Choice, job: Job, number: int) -> None:
+        params = job.params
+        scores = params.prompt_logprobs is not None and len(job.prompt) > 1
+        if job.sampling.max_tokens == 0 and not scores:
+            choice.finish("length")
+            self._unread[choice] = None
+            return
+        request = Submit(
+            id=self._engine.mint_id(),
+            prompt=job.prompt,
+            sampling=replace(job.sampling, seed=resolve_seed(params.seed, number)),
+            embeds=job.embeds,
+            priority=params.priority,
+            cache_salt=params.cache_salt,
+        )
+        self._engine.submit(request, self)
+        self._running[request.id] = choice
+
+    def _abort(self) -> list[Choice]:
+        running, self._running = self._running, {}
+        self._engine.abort(list(running))
+        return list(running.values())
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
