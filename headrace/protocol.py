@@ -17,6 +17,7 @@ from headrace.results import Completion, Logprobs
 
 BLOCK_SIZE = 16
 MAX_LOGPROBS = 128
+MAX_LOGIT_BIAS = 4096
 # A request's bad words, plus its stop ids under min_tokens, must fit the worker's row.
 MAX_BANS = 1024
 MAX_BAN_TOKENS = 4096

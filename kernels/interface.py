@@ -1,0 +1,128 @@
+"""The fused ops that every back end provides. `reference` defines what each one means.
+
+A GPU op never reads a device value on the host, so any of them can be captured in a graph.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.state import Batch, LayerCache, Linear, Norm, Order, Rows
+
+Attend = Callable[[Tensor, LayerCache], Tensor]
+"""From queries [tokens, heads, head_dim] to outputs [tokens, heads * head_dim]."""
+
+
+class Ops(Protocol):
+    def compiling(self) -> AbstractContextManager[None]:
+        """Ops called in this context only get ready, side by side; their results are garbage."""
+
+    # Inputs
+
+    def apply_writes(self, arena: Tensor, writes: Tensor) -> None:
+        """Set `arena[index] = value` for each distinct pair in int64 `writes` [n, 2].
+
+        `writes` may be in pinned host memory.
+        """
+
+    def prepare_inputs(self, rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
+        """Advance each slot's `kv_length` by its width, and gather the tokens passed over."""
+
+    def embed(self, token_ids: Tensor, table: Tensor, out: Tensor) -> None:
+        """Look tokens up. Where an id is -1, `out` keeps what it holds."""
+
+    # Layers. The ops that take `residual` add `x` to it first, and return the sum as well.
+    # They may overwrite it.
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def norm_linear(
+        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def norm_gated_linear(
+        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+    ) -> tuple[Tensor, Tensor]:
+        """As `norm_linear`, then SiLU of the first half of the outputs times the second half."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        cos_sin: Tensor,
+        batch: Batch,
+        block_table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        """Norm and rotate the queries and keys, store the keys and values, return the queries.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten.
+        `cos_sin` is [positions, head_dim].
+        """
+
+    def plan_attention(
+        self, batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+    ) -> Attend:
+        """Plan causal attention once for a group's layers, whose caches are shaped as `cache`."""
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        """The product with the LM head, in float32."""
+
+    # Sampling. `logits` is [draws, vocab] and is changed in place; `draw_rows` is [draws].
+
+    def keep_logits(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
+        """A copy that is filled in only for the draws that report logprobs."""
+
+    def mask_logits(
+        self, logits: Tensor, rows: Rows, draw_rows: Tensor, masks: Tensor, draw_masks: Tensor
+    ) -> None:
+        """Apply each row's `allowed`, and `masks[draw_masks[draw]]` unless that index is -1."""
+
+    def bias_and_ban(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> None: ...
+
+    def penalize(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+        """Apply the repetition penalty, then the frequency and presence penalties."""
+
+    def find_cutoffs(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
+        """For each draw, a value that exactly the logits passing min-p, top-k and top-p reach."""
+
+    def draw(
+        self, logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Tensor
+    ) -> None:
+        """Gumbel-max, with noise that depends only on the seed, the position and the token."""
+
+    def append_tokens(self, tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+        """Add each token to its row's history and counts. A failed draw adds token 0."""
+
+    def logprobs(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        draw_rows: Tensor,
+        wanted: Tensor,
+        token_count: int,
+        out: Tensor,
+        processing: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """Report on each draw whose `wanted[row]` is not -1, in `out` [draws, 1 + top, 2].
+
+        Entry 0 is the token's rank and logprob. The next `wanted[row]` entries are the ids and
+        logprobs of the likeliest tokens below `token_count`, or id -1 once none is possible.
+        Logprobs are stored as their bits. `processing` is the rows' temperatures and the draws'
+        cutoffs, to report the distribution that was drawn from.
+        """
+
+
+def ops_for(device: torch.device) -> Ops:
+    if device.type == "cuda":
+        from headrace.kernels import cuda
+
+        return cuda
+    from headrace.kernels import reference
+
+    return reference

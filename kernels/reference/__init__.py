@@ -1,0 +1,38 @@
+"""Every op in plain torch: the definition that other back ends are tested against."""
+
+from contextlib import nullcontext as compiling
+
+from headrace.kernels.reference.attention import plan_attention, rope_and_store
+from headrace.kernels.reference.controls import bias_and_ban, mask_logits, penalize
+from headrace.kernels.reference.inputs import append_tokens, apply_writes, embed, prepare_inputs
+from headrace.kernels.reference.layers import (
+    add_rms_norm,
+    linear,
+    logits,
+    norm_gated_linear,
+    norm_linear,
+)
+from headrace.kernels.reference.sampling import draw, find_cutoffs
+from headrace.kernels.reference.scoring import keep_logits, logprobs
+
+__all__ = [
+    "add_rms_norm",
+    "append_tokens",
+    "apply_writes",
+    "bias_and_ban",
+    "compiling",
+    "draw",
+    "embed",
+    "find_cutoffs",
+    "keep_logits",
+    "linear",
+    "logits",
+    "logprobs",
+    "mask_logits",
+    "norm_gated_linear",
+    "norm_linear",
+    "penalize",
+    "plan_attention",
+    "prepare_inputs",
+    "rope_and_store",
+]

@@ -1,0 +1,35 @@
+"""Moving tokens and settings into rows, and from rows into a batch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headrace.kernels.state import Batch, Order, Rows
+
+
+def apply_writes(arena: Tensor, writes: Tensor) -> None:
+    indices, values = writes.to(arena.device).unbind(1)
+    arena[indices] = values.int()
+
+
+def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
+    rows.kv_length.index_add_(0, order.rows, order.widths)
+    slot_ends = order.widths.cumsum(0, dtype=torch.int32)
+    slots = torch.repeat_interleave(order.widths)
+    token_rows = order.rows[slots]
+    from_end = slot_ends[slots] - torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+    positions = rows.kv_length[token_rows] - from_end
+    columns = rows.tokens[token_rows, positions], positions, token_rows
+    padded = (pad(column, (0, tokens - len(slots))) for column in columns)
+    return Batch(order, has_prefills, slot_ends, *padded)
+
+
+def embed(token_ids: Tensor, table: Tensor, out: Tensor) -> None:
+    known = token_ids >= 0
+    out[known] = table[token_ids[known]]
+
+
+def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    tokens = tokens.clamp(min=0)
+    rows.tokens[draw_rows, rows.kv_length[draw_rows]] = tokens
+    rows.counts[draw_rows, tokens] += 2

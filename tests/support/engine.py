@@ -1,0 +1,39 @@
+"""A runner in the test's own process, driven through hand-made steps."""
+
+import math
+
+from headrace.config import ServerConfig
+from headrace.model_config import read_model_config
+from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Step
+from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.startup import start_runner
+
+
+def make_runner(folder, **flags):
+    model = read_model_config(folder)
+    config = ServerConfig(
+        **{"dtype": "float32", "kv_cache_tokens": 4096, "max_num_seqs": 8} | flags
+    )
+    return start_runner(config, model, GrammarCompiler(model))[0]
+
+
+def run_alone(runner, prompt, sampling, chunk=1000):
+    """Returns the tokens, their logprobs and the prompt's."""
+    blocks = list(range(math.ceil((len(prompt) + sampling.max_tokens) / BLOCK_SIZE), 0, -1))
+    scored = sampling.prompt_logprobs is not None
+    admissions = [Admission(1, prompt, len(prompt), 0, sampling, scored)]
+    tables = [NewBlocks(1, group, 0, blocks) for group in range(len(runner.cache.groups))]
+    steps = []
+    for start in range(0, len(prompt), chunk):
+        width = min(chunk, len(prompt) - start)
+        finishing = [0] if start + width == len(prompt) else []
+        steps.append(Step([1], [width], 0, finishing, admissions, tables))
+        admissions, tables = [], []
+    steps += [Step([1], [1], 1, [], [], [])] * (sampling.max_tokens - 1)
+    results = [result for step in steps for result in runner.run(step)] + list(runner.flush())
+    assert not any(result.failures for result in results)
+    return (
+        [token for result in results for token in result.tokens],
+        [result.logprobs[0] for result in results if result.logprobs],
+        [each for result in results for each in result.prompt_logprobs.get(0, [])],
+    )

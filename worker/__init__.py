@@ -1,0 +1,1 @@
+"""The worker process: weights, KV memory, rows, sampling and grammar matchers."""

@@ -1,0 +1,17 @@
+"""The worker's entry point."""
+
+import os
+
+from headrace.process import run_child
+from headrace.protocol import Assignment
+
+
+def main(assignment: Assignment) -> None:
+    # Torch's threads otherwise spin for milliseconds, on cores that the other processes need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    from headrace.worker.server import serve
+
+    serve(assignment)
+
+
+run_child("worker", main)

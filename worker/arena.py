@@ -1,0 +1,74 @@
+"""One int32 buffer behind every row tensor, so that a step's writes reach the device in one op."""
+
+import math
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.kernels.state import Order, Rows
+from headrace.protocol import BLOCK_SIZE, MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS
+from headrace.worker.capacity import Capacity
+
+_REALS = {"temperature", "top_p", "min_p", "bias_values"} | {
+    f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
+}
+_ALIGNMENT = 32  # words; Triton compiles another variant for a pointer that is not aligned
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The step's draws, padded with row 0."""
+
+    rows: Tensor  # [slots]
+    sources: Tensor  # [slots]: the batch token whose hidden state gives the logits
+    masks: Tensor  # [slots]: the grammar mask's index, or -1
+
+
+class Arena:
+    def __init__(self, capacity: Capacity, vocab: int, groups: int, device: torch.device) -> None:
+        rows, slots = capacity.rows + 1, capacity.slots
+        shapes: dict[str, tuple[int, ...]] = {field.name: (rows,) for field in fields(Rows)}
+        shapes |= {
+            "tokens": (rows, capacity.max_model_len),
+            "seed": (rows, 2),
+            "counts": (rows, vocab),
+            "allowed": (rows, math.ceil(vocab / 32)),
+            "bias_tokens": (rows, MAX_LOGIT_BIAS),
+            "bias_values": (rows, MAX_LOGIT_BIAS),
+            "ban_bounds": (rows, MAX_BANS + 1),
+            "ban_tokens": (rows, MAX_BAN_TOKENS),
+            "block_tables": (
+                groups,
+                rows,
+                _aligned(math.ceil(capacity.max_model_len / BLOCK_SIZE)),
+            ),
+            "step": (6, _aligned(slots)),
+        }
+        size = sum(_aligned(math.prod(shape)) for shape in shapes.values())
+        if device.type == "cpu":  # numpy's zeros take no memory until they are written.
+            self.words = torch.from_numpy(np.zeros(size, np.int32))
+        else:
+            self.words = torch.zeros(size, dtype=torch.int32, device=device)
+
+        views, start = {}, 0
+        for name, shape in shapes.items():
+            view = self.words[start : start + math.prod(shape)].view(shape)
+            views[name] = view.view(torch.float32) if name in _REALS else view
+            start += _aligned(view.numel())
+        # Rewritten whole by every step: the order's three lines, then the draws' three.
+        self.step = views.pop("step")
+        lines = self.step[:, :slots]
+        self.order = Order(lines[0], lines[1], lines[2, :1])
+        self.draws = Draws(*lines[3:])
+        tables = tuple(views.pop("block_tables"))
+        self.rows = Rows(block_tables=tables, **views)
+
+        self.draws.masks.fill_(-1)
+        self.rows.repetition_penalty[0] = 1
+        self.rows.logprobs[0] = self.rows.prompt_logprobs[0] = -1
+
+
+def _aligned(words: int) -> int:
+    return -(-words // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,56 @@
+"""The device, the number type and the limits that a worker settles on, given the flags."""
+
+from dataclasses import dataclass
+
+import torch
+
+from headrace.config import Dtype, ServerConfig
+from headrace.errors import StartupError
+from headrace.model_config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Capacity:
+    dtype: Dtype
+    max_model_len: int
+    slots: int
+    step_tokens: int
+
+    @property
+    def rows(self) -> int:
+        """A finished request keeps its row while its steps drain, after its slot is reused."""
+        return self.slots + max(2, self.slots // 32)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= found:
+        raise StartupError(f"--device {name}: torch {torch.__version__} finds {found} GPUs")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name(index)} is older than compute capability 8.0, "
+            "which the kernels need; --device cpu still works"
+        )
+    torch.cuda.set_device(index)
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+    return torch.device("cuda", index)
+
+
+def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.device) -> Capacity:
+    on_gpu = device.type == "cuda"
+    dtype: Dtype
+    if config.dtype != "auto":
+        dtype = config.dtype
+    elif on_gpu:
+        dtype = "float16" if model.dtype == "float16" else "bfloat16"
+    else:
+        dtype = "float32"
+    step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+    return Capacity(
+        dtype=dtype,
+        max_model_len=config.max_model_len or model.context_length,
+        slots=min(config.max_num_seqs, step_tokens),
+        step_tokens=step_tokens,
+    )

@@ -1,0 +1,36 @@
+"""CUDA graphs of one function at many sizes. Until captured, a run calls the function itself."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+
+
+def buckets(smallest: int, largest: int, step: int) -> list[int]:
+    """Sizes that double up to `step`, then grow by `step` or by a sixteenth, whichever is more."""
+    sizes, size = [], smallest
+    while size < largest:
+        sizes.append(size)
+        size += min(size, max(step, 1 << size.bit_length() >> 5))
+    return [*sizes, largest]
+
+
+class Graphs:
+    def __init__(self, function: Callable[[int], None], sizes: list[int]) -> None:
+        self.function, self.sizes = function, sizes
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def capture(self, pool: "torch.cuda._POOL_HANDLE") -> None:
+        """The graphs of one pool share their working memory, so they must run one at a time."""
+        for size in reversed(self.sizes):  # Smaller graphs then reuse the largest one's memory.
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="relaxed")
+            self.function(size)
+            graph.capture_end()
+            self._graphs.insert(0, graph)
+
+    def run(self, size: int) -> None:
+        if self._graphs:
+            self._graphs[bisect_left(self.sizes, size)].replay()
+        else:
+            self.function(size)

@@ -1,0 +1,1 @@
+"""Model definitions, written once against the ops of `headrace.kernels`."""

@@ -1,0 +1,76 @@
+"""The Llama-style decoder, which with a few switches is also Mistral, Qwen2 and Qwen3."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.interface import Ops
+from headrace.kernels.state import Batch, Linear, Norm
+from headrace.model_config import ModelConfig
+from headrace.worker.kv_cache import KvCache
+from headrace.worker.models.rope import rope_table
+from headrace.worker.weights import Weights
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
+        def norm(name: str, width: int) -> Norm:
+            return Norm(weights.stacked({f"{prefix}.{name}.weight": width}), config.norm_eps)
+
+        def linear(block: str, inputs: int, biased: bool, **outputs: int) -> Linear:
+            def parts(kind: str) -> dict[str, int]:
+                return {f"{prefix}.{block}.{name}_proj.{kind}": n for name, n in outputs.items()}
+
+            weight = weights.stacked(parts("weight"), inputs)
+            return Linear(weight, weights.stacked(parts("bias")) if biased else None)
+
+        hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
+        q, kv = config.heads * head, config.kv_heads * head
+        self.attention_norm = norm("input_layernorm", hidden)
+        self.qkv = linear("self_attn", hidden, config.qkv_bias, q=q, k=kv, v=kv)
+        self.qk_norms = None
+        if config.qk_norm:
+            self.qk_norms = norm("self_attn.q_norm", head), norm("self_attn.k_norm", head)
+        self.output = linear("self_attn", q, config.output_bias, o=hidden)
+        self.mlp_norm = norm("post_attention_layernorm", hidden)
+        self.gate_up = linear("mlp", hidden, config.mlp_bias, gate=inner, up=inner)
+        self.down = linear("mlp", inner, config.mlp_bias, down=hidden)
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, max_length: int) -> None:
+        self.config, self.ops = config, ops
+        self.device, self.dtype = weights.device, weights.dtype
+        vocab, hidden = config.vocab_size, config.hidden_size
+        # A tied checkpoint may store the table under either name. If it stores both, each is used.
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if config.tied_embeddings:
+            names = [name for name in names if name in weights] or names[:1]
+        tables = [weights.stacked({name: vocab}, hidden) for name in names]
+        self.embedding, self.head = tables[0], tables[-1]
+        self.layers = [
+            Layer(config, weights, f"model.layers.{index}") for index in range(len(config.windows))
+        ]
+        self.norm = Norm(weights.stacked({"model.norm.weight": hidden}), config.norm_eps)
+        self.cos_sin = rope_table(config.rope, config.head_dim, max_length, self.device)
+
+    def forward(
+        self, batch: Batch, tables: tuple[Tensor, ...], cache: KvCache, hidden: Tensor
+    ) -> None:
+        """`hidden` [tokens, hidden_size] brings any prompt embeddings, and takes the result."""
+        ops = self.ops
+        attend = [
+            ops.plan_attention(batch, table, group.window, self.config.heads, cache.layers[0])
+            for table, group in zip(tables, cache.groups, strict=True)
+        ]
+        ops.embed(batch.token_ids, self.embedding, hidden)
+        x, residual = hidden, torch.zeros_like(hidden)
+        for layer, kv, group in zip(self.layers, cache.layers, cache.layer_groups, strict=True):
+            x, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv)
+            x = ops.rope_and_store(x, layer.qk_norms, self.cos_sin, batch, tables[group], kv)
+            x = ops.linear(attend[group](x, kv), layer.output)
+            x, residual = ops.norm_gated_linear(x, residual, layer.mlp_norm, layer.gate_up)
+            x = ops.linear(x, layer.down)
+        ops.add_rms_norm(x, residual, self.norm, out=hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.logits(hidden, self.head)

@@ -1,0 +1,100 @@
+"""From flags and a checkpoint to a runner that will never compile or run out of memory."""
+
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from headrace.config import ServerConfig
+from headrace.errors import StartupError
+from headrace.kernels.interface import ops_for
+from headrace.model_config import ModelConfig
+from headrace.protocol import BLOCK_SIZE
+from headrace.worker.capacity import Capacity, choose_capacity, choose_device
+from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.kv_cache import KvCache
+from headrace.worker.models.decoder import Decoder
+from headrace.worker.runner import Runner
+from headrace.worker.warmup import capture_graphs, compile_kernels, working_bytes
+from headrace.worker.weights import Weights
+
+CPU_CACHE_BYTES = 4 << 30
+# CUDA keeps graphs and compiled kernels outside torch's memory.
+DRIVER_BYTES = 1 << 30
+
+logger = logging.getLogger(__name__)
+
+
+def start_runner(
+    config: ServerConfig, model: ModelConfig, compiler: GrammarCompiler
+) -> tuple[Runner, Capacity]:
+    device = choose_device(config.device)
+    try:
+        return _start(config, model, compiler, device)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"{device} ran out of memory; free some, or lower --max-num-batched-tokens, "
+            f"--max-num-seqs or --gpu-memory-utilization ({str(error).split('. If ')[0]})"
+        ) from None
+
+
+def _start(
+    config: ServerConfig, model: ModelConfig, compiler: GrammarCompiler, device: torch.device
+) -> tuple[Runner, Capacity]:
+    started, on_gpu = time.monotonic(), device.type == "cuda"
+    capacity = choose_capacity(config, model, device)
+    weights = Weights(model.folder, device, getattr(torch, capacity.dtype))
+    decoder = Decoder(model, weights, ops_for(device), capacity.max_model_len)
+    weights.check()
+    runner = Runner(decoder, capacity, compiler, config.logprobs_mode)
+    with weights.loading():
+        if on_gpu:
+            compile_kernels(runner)
+    logger.info("weights and kernels ready after %.1f s", time.monotonic() - started)
+
+    if on_gpu:
+        working = working_bytes(runner)
+        spare = _spare_gpu_bytes(config.gpu_memory_utilization) - working
+    else:
+        spare = CPU_CACHE_BYTES
+    blocks = spare // runner.cache.block_bytes - 1
+    if config.kv_cache_tokens:
+        if on_gpu and config.kv_cache_tokens // BLOCK_SIZE > blocks:
+            raise StartupError(
+                f"--kv-cache-tokens {config.kv_cache_tokens} is more than the "
+                f"{max(blocks, 0) * BLOCK_SIZE} that fit in {config.gpu_memory_utilization} of "
+                f"{device} (--gpu-memory-utilization)"
+            )
+        blocks = config.kv_cache_tokens // BLOCK_SIZE
+    if blocks < 1:
+        raise StartupError(
+            f"no memory is left for the KV cache in {config.gpu_memory_utilization} of {device}; "
+            "raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs"
+        )
+    if blocks * BLOCK_SIZE < capacity.max_model_len:
+        logger.warning(
+            "the context is lowered from %d to %d tokens, which is all that the KV cache holds",
+            capacity.max_model_len,
+            blocks * BLOCK_SIZE,
+        )
+        capacity = replace(capacity, max_model_len=blocks * BLOCK_SIZE)
+    runner.cache = KvCache(model, blocks, device, decoder.dtype)
+    if on_gpu:
+        capture_graphs(runner)
+    logger.info(
+        "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
+        device,
+        capacity.dtype,
+        blocks * BLOCK_SIZE,
+        blocks * runner.cache.block_bytes / 2**30,
+        time.monotonic() - started,
+    )
+    return runner, capacity
+
+
+def _spare_gpu_bytes(utilization: float) -> int:
+    """What is left of our share of the card, or of the card itself if others use it too."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return min(int(total * utilization) - torch.cuda.memory_reserved(), free - DRIVER_BYTES)
