@@ -8,6 +8,7 @@ slowly neither stalls other calls nor looks like a dead server.
 import itertools
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from typing import TypeVar
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from headrace.addresses import default_socket, socket_address
 from headrace.errors import (
@@ -177,7 +177,7 @@ class _Pump:
         self._silent_ticks = 0
         if reply.call is None:
             assert isinstance(reply, Failure)
-            self._drop(HeadraceError, f"the server cannot read this client: {reply.message}")
+            self._drop(type(_error(reply)), reply.message)
         elif deliver := self._calls.get(reply.call):
             if not isinstance(reply, Pieces) or reply.done:
                 del self._calls[reply.call]
@@ -186,7 +186,8 @@ class _Pump:
     def _follow_monitor(self) -> None:
         if self._monitor is None:
             return
-        if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_CONNECTED:
+        event, _ = self._monitor.recv_multipart()  # pyzmq's parser for these imports asyncio.
+        if int.from_bytes(event[:2], sys.byteorder) == zmq.EVENT_CONNECTED:
             self._connected = True
             return
         while self._dealer is not None and self._dealer.poll(0):  # The server's last words.

@@ -34,10 +34,11 @@ def _parse(name: str, value: Any) -> Any:
         value = _DTYPE_ALIASES.get(value, value)
     try:
         value = getattr(msgspec.convert({name: value}, ServerConfig), name)
-        if isinstance(value, str) and not value.encode():  # Encoding refuses lone surrogates.
+        msgspec.msgpack.encode(value)  # Refuses lone surrogates, and integers over 64 bits.
+        if value == "":
             raise ValueError("it is empty")
         return socket_address(value) if name == "socket" and value else value
-    except (msgspec.ValidationError, ValueError) as error:
+    except (msgspec.ValidationError, ValueError, OverflowError) as error:
         reason = f"give {_CHOICES[name]}" if name in _CHOICES else str(error).split(" - at `$")[0]
         raise StartupError(f"{spell(name)} cannot be {value!r}: {reason}") from None
 
