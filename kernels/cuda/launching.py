@@ -1,0 +1,65 @@
+"""Launching kernels, overlapped where the GPU allows it.
+
+From Hopper on, a kernel given to `launch_early` starts while those before it still run. Until it
+has called `wait_for_inputs` it may only read what was complete before the last plain launch:
+weights, and the step's plan. Every program must make that call, even one with nothing to do.
+"""
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compiling = ContextVar("compiling", default=False)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    hopper: bool
+    """Compute capability 9.0 or later."""
+    shared_bytes: int
+    """The most shared memory that one program can have."""
+
+
+@functools.cache
+def gpu() -> Gpu:
+    if triton.knobs.runtime.interpret:
+        return Gpu(multiprocessors=4, hopper=False, shared_bytes=1 << 18)
+    driver = triton.runtime.driver.active
+    facts = driver.utils.get_device_properties(driver.get_current_device())
+    hopper = driver.get_current_target().arch >= 90
+    return Gpu(facts["multiprocessor_count"], hopper, facts["max_shared_mem"])
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr):
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+    kernel.run(*args, grid=grid, warmup=_compiling.get(), **options)
+
+
+def launch_early(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+    launch(kernel, grid, *args, EARLY=gpu().hopper, launch_pdl=gpu().hopper, **options)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    token = _compiling.set(True)
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compiling.reset(token)

@@ -1,0 +1,114 @@
+"""One token's product with a matrix, with the residual, the norm and the gate folded in.
+
+Its speed is that of reading the matrix, which starts before the kernel ahead has finished.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
+from headrace.kernels.state import Linear, Norm
+
+
+@triton.jit
+def _load_weights(lines, column, INPUTS: tl.constexpr):
+    return tl.load(
+        lines + column[None, :], column[None, :] < INPUTS, 0.0, eviction_policy="evict_first"
+    )
+
+
+@triton.jit
+def _load_input(x, residual, gain, new_residual, column, INPUTS: tl.constexpr):
+    """Returns the input before and after the norm's gain. The norm's scale is applied last."""
+    inside = column < INPUTS
+    plain = tl.load(x + column, inside, other=0.0)
+    if residual is not None:
+        plain += tl.load(residual + column, inside, other=0.0)
+        tl.store(new_residual + column, plain, column < tl.where(tl.program_id(0) == 0, INPUTS, 0))
+    plain = plain.to(tl.float32)
+    gained = plain
+    if residual is not None:
+        gained *= tl.load(gain + column, inside, other=0.0).to(tl.float32)
+    return plain, gained
+
+
+@triton.jit
+def _matvec(
+    x,  # [INPUTS]
+    weight,  # [OUTPUTS, INPUTS], or twice as high if GATED
+    bias,  # as high as the weight, or None
+    out,  # [OUTPUTS]
+    residual,  # [INPUTS], or None for no norm
+    gain,  # [INPUTS]
+    new_residual,  # [INPUTS]; not `residual`, which other programs are still reading
+    eps,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    line = tl.arange(0, LINES)
+    if GATED:  # Even lines are gates, and odd lines the values that they gate.
+        output = tl.program_id(0) * (LINES // 2) + tl.arange(0, LINES // 2)
+        line = (
+            tl.minimum(tl.program_id(0) * (LINES // 2) + line // 2, OUTPUTS - 1)
+            + line % 2 * OUTPUTS
+        )
+    else:
+        output = tl.program_id(0) * LINES + line
+        line = tl.minimum(output, OUTPUTS - 1)
+    lines = weight + line[:, None].to(tl.int64) * INPUTS
+    column = tl.arange(0, COLUMNS)
+    first = _load_weights(lines, column, INPUTS)
+    wait_for_inputs(EARLY)
+
+    plain, gained = _load_input(x, residual, gain, new_residual, column, INPUTS)
+    sums, squares = first.to(tl.float32) * gained[None, :], plain * plain
+    for start in range(COLUMNS, INPUTS, COLUMNS):
+        weights = _load_weights(lines, start + column, INPUTS)
+        plain, gained = _load_input(x, residual, gain, new_residual, start + column, INPUTS)
+        sums += weights.to(tl.float32) * gained[None, :]
+        squares += plain * plain
+
+    result = tl.sum(sums, 1)
+    if residual is not None:
+        result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if bias is not None:
+        result += tl.load(bias + line).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (LINES // 2, 2)))
+        tl.store(out + output, gate * tl.sigmoid(gate) * up, output < OUTPUTS)
+    else:
+        tl.store(out + output, result, output < OUTPUTS)
+
+
+def tiling(lines: int, inputs: int) -> tuple[int, int, int]:
+    """A program's lines, its columns at a time, and its warps."""
+    return (8 if lines > 4096 else 4), min(triton.next_power_of_2(inputs), 1024), 4
+
+
+def matvec(
+    x: Tensor,
+    linear: Linear,
+    normed: tuple[Tensor, Norm] | None = None,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the product and the new residual, which without `normed` is just `x`."""
+    height, inputs = linear.weight.shape
+    outputs = height // 2 if gated else height
+    out = x.new_empty(1, outputs, dtype=dtype)
+    new_residual = torch.empty_like(x) if normed else x
+    residual, gain, eps = (
+        (normed[0], normed[1].weight, normed[1].eps) if normed else (None, None, 0.0)
+    )
+    lines, columns, warps = tiling(height, inputs)
+    launch_early(
+        _matvec, (triton.cdiv(height, lines),), x, linear.weight, linear.bias, out, residual, gain,
+        new_residual, eps, inputs, outputs, gated, lines, columns, num_warps=warps,
+    )  # fmt: skip
+    return out, new_residual

@@ -1,0 +1,39 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import copy_model, seeded_checkpoint
+
+pytest.importorskip("triton", reason="Triton is only built for Linux")
+
+ROOT = Path(__file__).parents[2]
+
+
+def launched_kernels(launcher):
+    return {
+        f"headrace.kernels.cuda.{path.stem}.{name}"
+        for path in (ROOT / "kernels/cuda").glob("*.py")
+        for name in re.findall(rf"\b{launcher}\(\s*(_\w+)", path.read_text())
+    }
+
+
+@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166912), (90, 232448)])
+def test_every_kernel_compiles(arch, shared_bytes, tmp_path):
+    plain = seeded_checkpoint(tmp_path / "plain", "qwen3", head_dim=128)
+    halved = copy_model(plain, tmp_path / "halved", config={"dtype": "bfloat16"})
+    windowed = seeded_checkpoint(tmp_path / "windowed", "mistral", sliding_window=50)
+    command = [sys.executable, "-m", "tests.support.cross_compile", str(arch), halved, windowed]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
+    variants = [json.loads(line) for line in lines]
+
+    early = launched_kernels("launch_early")
+    assert {variant["name"] for variant in variants} == early | launched_kernels("launch")
+    for variant in variants:
+        assert variant["bytes"] > 0 and variant["shared"] <= shared_bytes, variant
+        assert variant["overlaps"] == (arch >= 90 and variant["name"] in early), variant

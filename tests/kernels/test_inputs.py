@@ -1,0 +1,48 @@
+import random
+
+import pytest
+import torch
+
+from headrace.worker.staging import Staging
+from tests.support.twins import BACK_ENDS, each_dtype, integers, make_arena, randn
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_step_is_written_and_gathered_alike(seed):
+    outcomes = []
+    for ops in BACK_ENDS:
+        rng, arena = random.Random(seed), make_arena()
+        staging, rows = Staging(arena), arena.rows
+        order = rng.sample(range(1, 13), rng.randint(1, 12))
+        widths = [1] + [rng.choice([0, 1, 1, 5, 40]) for _ in order[1:]]
+        histories = {row: rng.choices(range(-1, 64), k=128) for row in order}
+        starts = {row: rng.randrange(80) for row in order}
+        for row in order:
+            staging.write_many(rows.tokens, row, histories[row])
+            staging.write(rows.kv_length, row, starts[row])
+            staging.write(rows.temperature, row, -0.25)
+        staging.write_step(order, widths, 1, [], [], [])
+        ops.apply_writes(arena.words, staging.finish())
+        batch = ops.prepare_inputs(rows, arena.order, sum(widths) + 7, True)
+
+        spans = zip(order, widths, strict=True)
+        cells = [(row, starts[row] + i) for row, width in spans for i in range(width)]
+        expected = [(row, at, histories[row][at]) for row, at in cells] + [(0, 0, 0)] * 7
+        columns = batch.token_rows, batch.positions, batch.token_ids
+        assert list(zip(*(column.tolist() for column in columns), strict=True)) == expected
+        assert rows.temperature[order[0]] == -0.25
+
+        ops.append_tokens(integers([9, -1]), rows, integers([order[0], 0]))
+        assert rows.tokens[order[0], starts[order[0]] + 1] == 9
+        assert rows.counts[order[0], 9] == 2
+        outcomes.append(torch.cat([arena.words, batch.slot_ends]))
+    assert torch.equal(*outcomes)
+
+
+@each_dtype
+@pytest.mark.parametrize("ops", BACK_ENDS)
+def test_embed_leaves_given_embeddings(ops, dtype):
+    table, given = randn(9, 2100, dtype=dtype), randn(3, 2100, dtype=dtype)
+    out = given.clone()
+    ops.embed(integers([8, -1, 0]), table, out)
+    assert torch.equal(out, torch.stack([table[8], given[1], table[0]]))

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from headrace.kernels.state import Linear, Norm
+from tests.support.twins import ON_GPU, assert_close, cuda, each_dtype, randn, reference
+
+SHAPES = [(70, 72), (38, 1100)] + ([(6144, 4096), (9002, 1032)] if ON_GPU else [])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def widened(linear):
+    return Linear(linear.weight.float(), None if linear.bias is None else linear.bias.float())
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [64, 576])
+def test_add_rms_norm(dtype, width):
+    x, residual, gain = (randn(*shape, width, dtype=dtype) for shape in ([5], [5], []))
+    out, expected = torch.full_like(x, torch.nan), torch.empty_like(x).float()
+    total = reference.add_rms_norm(x.float(), residual.float(), Norm(gain.float(), 0.1), expected)
+    assert_close(cuda.add_rms_norm(x, residual, Norm(gain, 0.1), out), total)
+    assert_close(out, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 3, 19])
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+def test_products(dtype, tokens, outputs, inputs):
+    x, residual, gain = (randn(*shape, inputs, dtype=dtype) for shape in ([tokens], [tokens], []))
+    bias = randn(outputs, dtype=dtype) if inputs < 100 else None
+    linear = Linear(randn(outputs, inputs, dtype=dtype) / inputs**0.5, bias)
+    assert_close(cuda.linear(x, linear), reference.linear(x.float(), widened(linear)))
+    logits = cuda.logits(x, linear.weight)
+    assert logits.dtype == torch.float32
+    assert_close(logits.to(dtype), reference.logits(x.float(), linear.weight.float()))
+    for op in ("norm_linear", "norm_gated_linear"):
+        wide = x.float(), residual.float(), Norm(gain.float(), 0.1), widened(linear)
+        got = getattr(cuda, op)(x, residual.clone(), Norm(gain, 0.1), linear)
+        for tensor, expected in zip(got, getattr(reference, op)(*wide), strict=True):
+            assert_close(tensor, expected)

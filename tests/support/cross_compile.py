@@ -1,0 +1,71 @@
+"""Compile a model's kernels for a GPU that need not be here: `cross_compile ARCH FOLDER...`.
+
+Runs the worker's own warm-up against a driver that only names the target. Prints one JSON line
+for each variant.
+"""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from headrace.config import ServerConfig
+from headrace.kernels import cuda
+from headrace.model_config import read_model_config
+from headrace.worker.capacity import choose_capacity
+from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.models.decoder import Decoder
+from headrace.worker.runner import Runner
+from headrace.worker.warmup import compile_kernels
+from headrace.worker.weights import Weights
+
+SHARED_BYTES = {80: 166912, 90: 232448}
+
+
+def pretend_gpu(arch):
+    facts = {"multiprocessor_count": 132, "max_shared_mem": SHARED_BYTES[arch]}
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: facts),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def triton_functions():
+    modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
+    return {
+        f"{value.fn.__module__}.{value.__name__}": value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, triton.JITFunction)
+    }
+
+
+def compiled_variants():
+    for name, function in triton_functions().items():
+        for kernels, *_ in function.device_caches.values():
+            yield from ((name, kernel) for kernel in kernels.values())
+
+
+def compile_model(folder, logprobs_mode):
+    model, device = read_model_config(folder), torch.device("cpu")
+    config = ServerConfig(dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=48)
+    capacity = choose_capacity(config, model, device)
+    weights = Weights(model.folder, device, getattr(torch, model.dtype))
+    decoder = Decoder(model, weights, cuda, capacity.max_model_len)
+    compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), logprobs_mode))
+
+
+if __name__ == "__main__":
+    pretend_gpu(int(sys.argv[1]))
+    for index, folder in enumerate(sys.argv[2:]):
+        compile_model(Path(folder), "processed_logprobs" if index else "raw_logprobs")
+    for name, kernel in compiled_variants():
+        facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
+        print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))

@@ -1,0 +1,54 @@
+"""Comparing Triton ops with their torch twins: on the GPU if there is one, else interpreted."""
+
+import pytest
+import torch
+
+from headrace.protocol import Admission
+from headrace.worker.admission import admit
+from headrace.worker.arena import Arena
+from headrace.worker.capacity import Capacity
+from headrace.worker.staging import Staging
+
+pytest.importorskip("triton", reason="Triton is only built for Linux")
+
+from headrace.kernels import cuda, reference
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+BACK_ENDS = (cuda, reference)
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+# The interpreter computes bfloat16 wrongly.
+each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16 if ON_GPU else torch.float16], ids=str
+)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_close(got, expected):
+    """Row by row, so that one wrong row cannot hide among many. NaN never passes."""
+    assert got.shape == expected.shape
+    error = (got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    assert error.max() < TOLERANCES[got.dtype]
+
+
+def make_arena(vocab=64, max_model_len=128, slots=12):
+    return Arena(Capacity("float32", max_model_len, slots, 64), vocab, 1, DEVICE)
+
+
+def admitted(requests, vocab):
+    """Rows 1 and up, holding each (prompt, output, sampling) and about to draw."""
+    arena = make_arena(vocab, slots=len(requests))
+    staging = Staging(arena)
+    staging.write_step([], [], 0, list(range(1, len(requests) + 1)), [], [])
+    for row, (prompt, output, sampling) in enumerate(requests, 1):
+        tokens = prompt + output
+        admit(Admission(row, tokens, len(prompt), len(tokens), sampling), arena.rows, staging)
+    reference.apply_writes(arena.words, staging.finish())
+    return arena.rows, arena.draws.rows
