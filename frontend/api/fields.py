@@ -1,6 +1,9 @@
 """Reads a JSON body field by field, so that each refusal names its field. Null means absent."""
 
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -27,6 +30,7 @@ Decoders = Mapping[str, msgspec.json.Decoder[Any]]
 
 _BODY = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _NULL = msgspec.Raw(b"null")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def decoders_for(struct: type[msgspec.Struct]) -> Decoders:
@@ -39,6 +43,8 @@ def read_fields(body: bytes, decoders: Decoders) -> dict[str, Any]:
     try:
         members = _BODY.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except UNDECODABLE as error:
+        if (name := _field_with_surrogate(body)) is not None:
+            raise InvalidRequestError(f"{name} holds half of a surrogate pair", name) from None
         raise InvalidRequestError(f"the body must be a JSON object: {error}") from None
     values = {}
     for name, raw in members.items():
@@ -51,3 +57,12 @@ def read_fields(body: bytes, decoders: Decoders) -> dict[str, Any]:
         except UNDECODABLE as error:
             raise InvalidRequestError(f"{name} is not valid: {error}", name) from None
     return values
+
+
+def _field_with_surrogate(body: bytes) -> str | None:
+    """Text that was cut inside an emoji is a common mistake, and msgspec does not say where."""
+    with suppress(ValueError, RecursionError, AttributeError):
+        for name, value in json.loads(body).items():
+            if name.isascii() and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+                return str(name)
+    return None

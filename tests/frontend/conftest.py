@@ -1,0 +1,32 @@
+"""A frontend process for SmolLM2 with a scripted scheduler, shared by these tests."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.frontend.scripted import ScriptedFrontend
+from tests.support.checkpoints import smol_folder
+
+
+@pytest.fixture(scope="session")
+def _frontend():
+    with ScriptedFrontend(smol_folder()) as frontend:
+        yield frontend.come_up()
+
+
+@pytest.fixture
+def frontend(_frontend):
+    """A test must account for every message to the scheduler, and cause no logged error."""
+    yield _frontend
+    left = []
+    while _frontend.pending():
+        left.append(_frontend.receive())
+    assert left == []
+    assert "Traceback" not in _frontend.log.read_text()
+
+
+@pytest.fixture
+def background():
+    """Runs a call that blocks until the test, as the scheduler, has answered."""
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit

@@ -1,0 +1,156 @@
+"""A real frontend process whose scheduler is played by the test."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import msgspec
+import zmq
+
+from headrace.config import ServerConfig
+from headrace.model_config import read_model_config
+from headrace.process import make_lossless
+from headrace.protocol import (
+    Assignment,
+    EngineInfo,
+    Hello,
+    Output,
+    Outputs,
+    Process,
+    Serving,
+    Submit,
+    ToClient,
+    ToLauncher,
+    ToScheduler,
+)
+
+MAX_MODEL_LEN = 256
+PATIENCE_MS = 30_000
+
+
+class ScriptedFrontend(ExitStack):
+    def __init__(self, folder, **flags):
+        super().__init__()
+        sockets = self.enter_context(tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp"))
+        self._context = zmq.Context()
+        self.callback(self._context.destroy, linger=0)
+        self._scheduler = self._socket(zmq.ROUTER)
+        make_lossless(self._scheduler)
+        self._scheduler.bind(f"ipc://{sockets}/requests")
+        self._reports = self._socket(zmq.PULL)
+        self._reports.bind(f"ipc://{sockets}/reports")
+        self.address = f"ipc://{sockets}/clients"
+        self.log = Path(sockets, "log")
+        with socket.create_server(("127.0.0.1", 0)) as listener, self.log.open("wb") as log:
+            self.port = listener.getsockname()[1]
+            assignment = Assignment(
+                ServerConfig(model="scripted", **flags),
+                read_model_config(folder),
+                self.address,
+                [listener.fileno()],
+                f"ipc://{sockets}/requests",
+                f"ipc://{sockets}/steps",
+                f"ipc://{sockets}/reports",
+            )
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "headrace.frontend"],
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.PIPE,
+                stderr=log,
+                pass_fds=assignment.http_fds,
+            )
+        self.enter_context(self.process)
+        self.callback(self.process.kill)
+        self.process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+        self.process.stdin.flush()
+        self.http = self.enter_context(
+            httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=60, trust_env=False)
+        )
+
+    def come_up(self, max_model_len=MAX_MODEL_LEN):
+        self.expect(Hello)
+        processes = [Process("scheduler", 11), Process("worker", 12)]
+        self.send(EngineInfo("cpu", "float32", max_model_len, 4096, processes))
+        assert isinstance(self.report(), Serving)
+        return self
+
+    def report(self):
+        return msgspec.msgpack.decode(self._reports.recv(), type=ToLauncher)
+
+    def pending(self, milliseconds=0):
+        return bool(self._scheduler.poll(milliseconds))
+
+    def receive(self):
+        self._identity, frame = self._scheduler.recv_multipart()
+        return msgspec.msgpack.decode(frame, type=ToScheduler)
+
+    def expect(self, kind):
+        message = self.receive()
+        assert isinstance(message, kind), message
+        return message
+
+    def send(self, message):
+        self._scheduler.send_multipart([self._identity, msgspec.msgpack.encode(message)])
+
+    def emit(self, *outputs):
+        self.send(Outputs(list(outputs)))
+
+    def answer(self, tokens, finish_reason="length", **fields):
+        """Answer the next submission in one output, and return it."""
+        request = self.expect(Submit)
+        self.emit(Output(request.id, 0, tokens, finish_reason, **fields))
+        return request
+
+    def dial(self, **options):
+        return RawClient(self._socket(zmq.DEALER), self.address, options)
+
+    def _socket(self, kind):
+        made = self._context.socket(kind)
+        made.rcvtimeo, made.linger = PATIENCE_MS, 0
+        return made
+
+
+class RawClient:
+    """The client protocol, frame by frame."""
+
+    def __init__(self, dealer, address, options):
+        self.socket = dealer
+        for name, value in options.items():
+            setattr(dealer, name, value)
+        dealer.connect(address)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, message):
+        self.socket.send(msgspec.msgpack.encode(message))
+
+    def receive(self):
+        """The next reply that is more than a probe."""
+        while True:
+            reply = msgspec.msgpack.decode(self.socket.recv(), type=ToClient)
+            if getattr(reply, "pieces", None) != []:
+                return reply
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def events(text):
+    """The JSON events of a whole stream, which must end in [DONE]."""
+    *bodies, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(body.startswith("data: {") for body in bodies)
+    return [strict_json(body.removeprefix("data: ")) for body in bodies]

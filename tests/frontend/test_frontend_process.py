@@ -1,0 +1,143 @@
+"""The process from start to exit, and what it takes from the model's folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from headrace.errors import StartupError
+from headrace.frontend.defaults import read_defaults
+from headrace.params import Chat, SamplingParams
+from headrace.protocol import Generate, Ping, Pong, StartupFailed, Submit
+from headrace.results import Logprobs
+from tests.frontend.metaspace import write_metaspace_tokenizer
+from tests.frontend.scripted import ScriptedFrontend, events
+from tests.support.checkpoints import SMALL
+
+GENERATION = {"eos_token_id": [2, 30], "temperature": 0.6, "top_k": 20, "top_p": 0.9}
+GENERATION |= {"min_p": 0.1, "repetition_penalty": 1.1, "max_new_tokens": 50, "num_beams": 4}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    vocab = write_metaspace_tokenizer(folder)
+    config = SMALL | {"model_type": "llama", "vocab_size": len(vocab)}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(GENERATION))
+    return folder, vocab
+
+
+@pytest.fixture(scope="module")
+def running(model):
+    with ScriptedFrontend(model[0]) as frontend:
+        yield frontend.come_up()
+
+
+def exchange(frontend, prompt, tokens, **fields):
+    with frontend.dial() as client:
+        client.send(Generate(1, [prompt], [SamplingParams(**fields)], False))
+        request = frontend.answer(tokens)
+        return request, client.receive().pieces[0]
+
+
+def test_nothing_is_served_before_the_engine_and_streams_hear_of_the_end(model):
+    with ScriptedFrontend(model[0], served_model_name="pet") as frontend, frontend.dial() as client:
+        for route in ("/health", "/v1/models", "/status"):
+            assert frontend.http.get(route).status_code == 503
+        assert frontend.http.post("/v1/completions", json={"prompt": "cat"}).status_code == 503
+        client.send(Ping(1))
+        assert client.receive() == Pong(1, "pet", False)
+        client.send(Generate(2, ["cat"], [SamplingParams()], True))
+        assert client.receive().kind == "unavailable"
+
+        frontend.come_up()
+        assert frontend.http.get("/health").status_code == 200
+        client.send(Generate(3, ["cat"], [SamplingParams()], True))
+        body = {"prompt": "cat", "stream": True}
+        with frontend.http.stream("POST", "/v1/completions", json=body) as reply:
+            frontend.expect(Submit)
+            frontend.expect(Submit)
+            frontend.process.terminate()
+            (event,) = events(reply.read().decode())
+        assert "shutting down" in event["error"]["message"]
+        assert "shutting down" in client.receive().message
+        assert frontend.process.wait(60) == 0
+
+
+def test_a_failed_start_is_reported(model):
+    with ScriptedFrontend(model[0], chat_template="{% if %}") as frontend:
+        failure = frontend.report()
+        assert isinstance(failure, StartupFailed)
+        assert "chat template" in failure.message
+        assert frontend.process.wait(60) == 1
+
+
+def test_torch_is_not_loaded(running):
+    maps = Path(f"/proc/{running.process.pid}/maps")
+    if not maps.exists():
+        pytest.skip("needs /proc")
+    assert "tokenizers" in maps.read_text()
+    assert "libtorch" not in maps.read_text()
+
+
+def test_generation_config_fills_what_a_request_leaves_out(running):
+    def drawn(prompt="cat", **fields):
+        s = exchange(running, prompt, [5], **fields)[0].sampling
+        assert s.stop_token_ids == (2, 30)
+        return s.temperature, s.top_k, s.top_p, s.min_p, s.repetition_penalty, s.max_tokens
+
+    assert drawn() == (0.6, 20, 0.9, 0.1, 1.1, 50)
+    assert drawn([5] * 250)[-1] == 6
+    own = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    assert drawn(max_tokens=99, **own) == (2, 0, 1, 0, 1, 99)
+    log = running.log.read_text()
+    assert "temperature=0.6, top_k=20" in log
+    assert "not applied: num_beams=4" in log
+
+
+@pytest.mark.parametrize("setting", [{"top_p": 2}, {"temperature": "hot"}, {"max_new_tokens": 0}])
+def test_a_bad_generation_config_stops_the_start(tmp_path, setting):
+    (tmp_path / "generation_config.json").write_text(json.dumps(setting))
+    with pytest.raises(StartupError, match=next(iter(setting))):
+        read_defaults(tmp_path)
+
+
+def test_a_leading_space_continues_a_text_but_does_not_open_a_message(running, model):
+    cats = [model[1]["▁cat"]] * 2
+    hello = [{"role": "user", "content": "The dog"}]
+    prefill = Chat([*hello, {"role": "assistant", "content": "The"}], False, True)
+    assert exchange(running, "The river runs", cats)[1].text == " cat cat"
+    assert exchange(running, prefill, cats)[1].text == " cat cat"
+    assert exchange(running, Chat(hello), cats)[1].text == "cat cat"
+
+
+def test_only_text_and_chats_get_a_bos_and_only_one(running, model):
+    cat = model[1]["▁cat"]
+    assert exchange(running, "cat", [5])[0].prompt == [1, cat]
+    assert exchange(running, "cat", [5], add_special_tokens=False)[0].prompt == [cat]
+    assert exchange(running, [cat], [5])[0].prompt == [cat]
+    chat = exchange(running, Chat([{"role": "user", "content": "cat"}]), [5])[0].prompt
+    assert (chat[0], chat.count(1)) == (1, 1)
+
+
+def test_bad_words_are_also_spelled_without_the_implied_space(running, model):
+    vocab = model[1]
+    banned = exchange(running, "dog", [5], bad_words=["cat"])[0].sampling.bad_words
+    assert sorted(banned) == [[vocab[letter] for letter in "cat"], [vocab["▁cat"]]]
+
+
+def test_of_tokens_that_read_alike_the_likelier_stays(running, model, background):
+    vocab = model[1]
+    letter, byte = vocab["a"], vocab["<0x61>"]
+    body = {"prompt": "The cat", "logprobs": 2, "echo": True}
+    reply = background(running.http.post, "/v1/completions", json=body)
+    running.answer(
+        [byte],
+        logprobs=[Logprobs(byte, -2.0, 2, [letter, byte], [-1.0, -2.0])],
+        prompt_logprobs=[Logprobs(vocab[word], -3.0, 9, [], []) for word in ("▁The", "▁cat")],
+    )
+    (choice,) = reply.result().json()["choices"]
+    assert choice["text"] == "The cata"
+    assert choice["logprobs"]["top_logprobs"][-1] == {"a": -1}
+    assert choice["logprobs"]["text_offset"] == [0, 0, 3, 7]
