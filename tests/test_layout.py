@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -98,6 +99,11 @@ def test_a_wheel_holds_every_source_file(tmp_path):
     }
     assert {name for name in held if name.endswith(".py")} == expected
     assert "headrace/py.typed" in held
+
+
+def test_python_scripts_are_type_checked():
+    checked = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["mypy"]["files"]
+    assert ("scripts" in checked) == any((ROOT / "scripts").rglob("*.py"))
 
 
 def test_the_docs_list_the_public_api():
