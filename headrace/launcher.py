@@ -47,17 +47,16 @@ def serve(config: ServerConfig, on_ready: OnReady, *, use_default_socket: bool) 
                 signal.signal(number, lambda *_: None)
 
 
-def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, default: bool) -> None:
+def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default: bool) -> None:
     timeout = _startup_timeout()
     http = listeners.bind_http(stack, config.host, config.port)
     http_fds = [listener.fileno() for listener in http]
     folder = listeners.make_private_folder(stack)
+    socket = f"ipc://{folder}/client.sock"
     if config.socket:
         socket = listeners.claim_socket(stack, config.socket)
-    else:
-        socket = (
-            default and listeners.claim_default_socket(stack)
-        ) or f"ipc://{folder}/client.sock"
+    elif use_default:
+        socket = listeners.claim_default_socket(stack) or socket
     config = msgspec.structs.replace(config, port=http[0].getsockname()[1], socket=socket)
 
     # The children's interpreters start up while the model is found.
