@@ -12,12 +12,18 @@ from headrace.worker.startup import start_runner
 def make_runner(folder, **flags):
     model = read_model_config(folder)
     config = ServerConfig(
-        **{"dtype": "float32", "kv_cache_tokens": 4096, "max_num_seqs": 8} | flags
+        **{
+            "dtype": "float32",
+            "kv_cache_tokens": 4096,
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 128,
+        }
+        | flags
     )
     return start_runner(config, model, GrammarCompiler(model))[0]
 
 
-def run_alone(runner, prompt, sampling, chunk=1000):
+def run_alone(runner, prompt, sampling, chunk=128):
     """Returns the tokens, their logprobs and the prompt's."""
     blocks = list(range(math.ceil((len(prompt) + sampling.max_tokens) / BLOCK_SIZE), 0, -1))
     scored = sampling.prompt_logprobs is not None

@@ -1,0 +1,110 @@
+"""Time a model's steps on the GPU, in-process, against the time it takes to read their bytes.
+
+python scripts/time_steps.py MODEL_FOLDER [--kernels] [DECODESxCONTEXT[+PREFILL] ...]
+"""
+
+import argparse
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from headrace.config import ServerConfig
+from headrace.model_config import read_model_config
+from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Sampling, Step
+from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.runner import Runner
+from headrace.worker.startup import start_runner
+
+SHAPES = ["1x256", "4x256", "32x768", "128x512", "256x900", "31x768+640", "0x0+8192"]
+
+
+def milliseconds(work: Callable[[], object], repeats: int = 9) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    work()
+    for event in events:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
+
+
+def read_bandwidth() -> float:
+    """Bytes a millisecond."""
+    data = torch.randn(1 << 29, device="cuda")
+    return data.nbytes / milliseconds(data.sum)
+
+
+def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Callable[[], None]:
+    """Admit the rows, and return a function that replays the same step on them."""
+    sampling = Sampling(max_tokens=1, temperature=0.7, top_p=0.9)
+    spans = [(context, 1)] * decodes + [(prefill, prefill)] * bool(prefill)
+    rows, widths = list(range(1, len(spans) + 1)), [width for _, width in spans]
+    free = (torch.randperm(runner.cache.groups[0].blocks) + 1).tolist()
+    admissions, tables = [], []
+    for row, (length, width) in zip(rows, spans, strict=True):
+        tokens = torch.randint(runner.model.config.token_count, (length,)).tolist()
+        admissions.append(Admission(row, tokens, length, length - width, sampling))
+        blocks = [free.pop() for _ in range(length // BLOCK_SIZE + 1)]
+        tables += [NewBlocks(row, group, 0, blocks) for group in range(len(runner.cache.groups))]
+    step = Step(rows, widths, decodes, [decodes] * bool(prefill), admissions, tables)
+    [*runner.run(step), *runner.flush()]
+    lengths = runner.arena.rows.kv_length
+    before = lengths.clone()
+    before[rows] -= torch.tensor(widths, dtype=torch.int32, device=lengths.device)
+
+    def replay() -> None:
+        lengths.copy_(before)
+        (runner.prefilling if prefill else runner.decoding).run(sum(widths))
+        runner.sampling.run(len(rows))
+
+    return replay
+
+
+def print_kernels(replay: Callable[[], None]) -> None:
+    """Kernels overlap, so each is charged from the end of the one before it to its own end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        replay()
+        torch.cuda.synchronize()
+    kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda kernel: kernel.time_range.end)
+    spent: dict[str, list[float]] = {}
+    for previous, kernel in zip(kernels[1:], kernels[2:], strict=False):
+        elapsed = kernel.time_range.end - previous.time_range.end
+        spent.setdefault(kernel.name[:44], []).append(elapsed)
+    for name, times in sorted(spent.items(), key=lambda item: -sum(item[1])):
+        print(
+            f"    {name:44} {len(times):4} x {statistics.mean(times):7.1f} = {sum(times):8.0f} us"
+        )
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("shapes", nargs="*", default=SHAPES)
+    parser.add_argument("--kernels", action="store_true", help="also list each kernel's time")
+    args = parser.parse_intermixed_args()
+
+    bandwidth, model = read_bandwidth(), read_model_config(args.folder)
+    runner, _ = start_runner(ServerConfig(device="cuda"), model, GrammarCompiler(model))
+    for cache in runner.cache.layers:  # Zeros would run faster than real data does.
+        cache.keys.normal_()
+        cache.values.normal_()
+    products = [p for x in runner.model.layers for p in (x.qkv, x.output, x.gate_up, x.down)]
+    weight_bytes = runner.model.head.nbytes + sum(product.weight.nbytes for product in products)
+    print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e9:.2f} TB/s")
+    for shape in args.shapes:
+        decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])
+        replay = prepare_step(runner, decodes, context, prefill)
+        kv_bytes = (decodes * context + prefill) * runner.cache.block_bytes / BLOCK_SIZE
+        floor, spent = (weight_bytes + kv_bytes) / bandwidth, milliseconds(replay)
+        print(f"{shape:>12}: {spent:7.3f} ms, reading alone {floor:7.3f} ms ({floor / spent:.0%})")
+        if args.kernels:
+            print_kernels(replay)
+
+
+if __name__ == "__main__":
+    main()
