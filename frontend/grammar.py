@@ -18,6 +18,8 @@ from headrace.params import StructuredOutputs
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 CACHED_GRAMMARS = 128
+# llguidance recurses through these, and a chain of 3,500 overflows the stack and ends the process.
+MAX_RULES_AND_GROUPS = 2000
 
 # Between two JSON tokens: nothing, a space, or one line break and an indent.
 WHITESPACE = r" |\n[ \t]{0,20}"
@@ -25,8 +27,9 @@ WHITESPACE = r" |\n[ \t]{0,20}"
 _CONTROL_CHARACTER = re.compile(r"\\u00[01]|\\x[01]|\x7f")
 # Strings, regexes and comments are matched so that what is inside them is passed over.
 _LARK_TOKEN = re.compile(
-    r"""(?:\#|//)[^\n]* | "(?:\\.|[^"\\\n])*" | /(?:\\.|[^/\\])+/
+    r"""(?:\#|//)[^\n]* | "(?:\\.|[^"\\\n])*"? | /(?:\\.|[^/\\])+/?
     | (?P<json>%json\s*)
+    | (?P<nesting>[:(\[])
     | (?P<refused>%llguidance | <[^<>\s]+> | \b(?:max_tokens|temperature|stop)(?=\s*=))""",
     re.VERBOSE,
 )
@@ -129,9 +132,12 @@ def _choice(choices: list[str]) -> str:
 
 def _lark(text: str) -> str:
     """Hold embedded schemas to the same rules as others, and refuse what a mask cannot do."""
-    parts, copied, position = [], 0, 0
+    parts, copied, position, nesting = [], 0, 0, 0
     while token := _LARK_TOKEN.search(text, position):
         position = token.end()
+        nesting += bool(token["nesting"])
+        if nesting > MAX_RULES_AND_GROUPS:
+            raise ValueError(f"the grammar has more than {MAX_RULES_AND_GROUPS} rules and groups")
         if token["refused"]:
             raise ValueError(f"{token['refused']} is not supported in a grammar")
         if token["json"]:

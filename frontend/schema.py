@@ -8,7 +8,12 @@ from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
-from headrace.frontend.schema_numbers import FLOAT_FORMATS, limit_digits, rewrite_numbers
+from headrace.frontend.schema_numbers import (
+    FLOAT_FORMATS,
+    close_bounds,
+    limit_digits,
+    rewrite_numbers,
+)
 from headrace.frontend.schema_strings import key_pattern, rewrite_strings
 from headrace.frontend.schema_unions import separate
 
@@ -76,7 +81,13 @@ class _Rewriter:
         self._rewrite_object(node, path)
         if alone and is_leaf:
             _forbid_filler(node, keep_exponent=keep_exponent)
+        close_bounds(node)
         self._rewrite_children(node, path, alone=alone)
+        if alone and is_leaf and node.get("type") in ("integer", "number"):
+            # llguidance builds each range anew, and a thousand of them exceed its limits.
+            name = self._names.setdefault((repr(node), alone), str(len(self._names)))
+            self.definitions[name] = node
+            return {"$ref": f"#/$defs/{name}"}
         return node
 
     def _read(self, given: Any, path: str) -> Schema:

@@ -1,9 +1,10 @@
 """Numeric keywords, kept within what llguidance gets right. It holds every number as a double.
 
-A bound only ever moves inwards.
+It reads a fraction of more than 15 digits inexactly. A bound only ever moves inwards.
 """
 
 import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 LIMIT = 9.2e18
@@ -29,7 +30,9 @@ _SIDES = (("minimum", "exclusiveMinimum", -1), ("maximum", "exclusiveMaximum", 1
 def rewrite_numbers(node: dict[str, Any]) -> None:
     for keyword in ("const", "enum"):
         if not _is_exact(node.get(keyword)):
-            raise ValueError(f"{keyword!r} holds an integer too large to be written exactly")
+            raise ValueError(
+                f"{keyword!r} holds a number with too many digits to be written exactly"
+            )
     if not 0 < node.get("multipleOf", 1) <= LIMIT:
         raise ValueError(f"'multipleOf' cannot be {node['multipleOf']}")
     for inclusive, exclusive, outwards in _SIDES:
@@ -62,15 +65,36 @@ def limit_digits(node: dict[str, Any], *, fraction: bool, keep_exponent: bool) -
         node.setdefault("multipleOf", FINEST)
 
 
+def close_bounds(node: dict[str, Any]) -> None:
+    """Make an exclusive bound that faces zero inclusive: given (0, 0.5), llguidance allows "0".
+
+    The other kind is left alone, because a maximum of 0.999... would rule out "0.9".
+    """
+    if node.get("type") == "integer":
+        return
+    for inclusive, exclusive, outwards in _SIDES:
+        if exclusive in node and node[exclusive] * outwards <= 0:
+            bound, digits = Decimal(str(node.pop(exclusive))), _digits(outwards)
+            inside = float(digits.next_minus(bound) if outwards > 0 else digits.next_plus(bound))
+            node[inclusive] = (min if outwards > 0 else max)(inside, node.get(inclusive, inside))
+
+
 def _as_double(keyword: str, bound: float, outwards: int) -> float:
     if bound * outwards > LIMIT:
         return outwards * LIMIT
     if abs(bound) > LIMIT:
         raise ValueError(f"{keyword!r} allows only numbers beyond {LIMIT:g} in size")
+    if bound != int(bound):
+        return float(_digits(outwards).create_decimal(str(bound)))
     nearest = float(bound)
     if nearest * outwards > bound * outwards:
-        return math.nextafter(nearest, -outwards * math.inf)
-    return nearest
+        nearest = math.nextafter(nearest, -outwards * math.inf)
+    return int(nearest)
+
+
+def _digits(outwards: int) -> Context:
+    """Rounds inwards to 15 digits, and to 30 decimals at most."""
+    return Context(prec=15, Emin=-16, rounding=ROUND_FLOOR if outwards > 0 else ROUND_CEILING)
 
 
 def _is_exact(value: Any) -> bool:
@@ -78,4 +102,6 @@ def _is_exact(value: Any) -> bool:
         return all(map(_is_exact, value.values()))
     if isinstance(value, list):
         return all(map(_is_exact, value))
+    if isinstance(value, float):
+        return int("".join(map(str, Decimal(str(value)).normalize().as_tuple().digits))) <= 2**53
     return not isinstance(value, int) or abs(value) <= 2**53

@@ -39,7 +39,8 @@ UNION_FORMATS = {"ipvanyaddress": ("ipv4", "ipv6"), "uri-reference": ("uri",)}
 FREE_FORMATS = ("binary", "password", "path")
 """Any string is one of these."""
 
-_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+# A class may stay open: failing to match one would make the search quadratic.
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?", re.DOTALL)
 _ESCAPE_OR_OPERATOR = re.compile(r"(\\.)|[\[&~]|(?<=-)-", re.DOTALL)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 LookUp = Callable[[str], Any]
 
+MAX_ALTERNATIVES = 1000  # The proof compares every pair.
+
 
 @dataclass
 class _Outline:
@@ -26,6 +28,7 @@ def separate(
 ) -> list[list[str]] | None:
     """For each branch, the tags that it must write to differ from the rest; None if it cannot."""
     outlines = [_outlines(branch, _type_set(types), look_up) for branch in branches]
+    _limited([outline for branch in outlines for outline in branch])
     tags: list[set[str]] = [set() for _ in branches]
     for first, second in combinations(range(len(branches)), 2):
         for one, other in product(outlines[first], outlines[second]):
@@ -48,10 +51,16 @@ def _outlines(node: Any, types: set[str], look_up: LookUp) -> list[_Outline]:
     if values is None and "properties" not in node:
         parts = [look_up(node["$ref"])] if "$ref" in node else node.get("allOf", [])[:1]
         if parts := parts or node.get("anyOf") or node.get("oneOf"):
-            return [outline for part in parts for outline in _outlines(part, types, look_up)]
+            return _limited([found for part in parts for found in _outlines(part, types, look_up)])
     if values is not None:
         types = types & set(map(_type_of, values))
     return [_Outline(types, values, node.get("properties", {}))]
+
+
+def _limited(outlines: list[_Outline]) -> list[_Outline]:
+    if len(outlines) > MAX_ALTERNATIVES:
+        raise ValueError(f"'oneOf' has more than {MAX_ALTERNATIVES} alternatives; use 'anyOf'")
+    return outlines
 
 
 def _differ(one: _Outline, other: _Outline) -> bool:

@@ -172,6 +172,10 @@ def test_random_ranges_are_enforced(walker):
         (INTEGER | {"format": "int8"}, "-128", "128"),
         (NUMBER, "-0.123456789", "0.1234567891"),
         (NUMBER | {"format": "double"}, "6.02e23", '"6"'),
+        (NUMBER | {"exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
+        (NUMBER | {"minimum": -1.5, "exclusiveMaximum": -1}, "-1.25", "-1"),
+        (NUMBER | {"exclusiveMinimum": -100}, "-99.5", "-100"),
+        (NUMBER | {"exclusiveMaximum": 1}, "0.99", "0." + "9" * 20),
         (INTEGER, "1234567890123456789", "12345678901234567890"),
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "1", "2"),
         (record({"a": INTEGER}), '{"a": 1}', '{"a": 1, "b": 2}'),
@@ -195,9 +199,8 @@ def test_the_border_of_a_schema(walker, schema, good, bad):
 def test_a_model_that_loves_filler_still_finishes(walker, filler):
     loved = np.array([not piece.strip(filler) for piece in walker.pieces])
     weights = np.where(loved, 1e12, walker.weights)
-    schema = record(
-        {"n": INTEGER, "x": NUMBER, "p": between(0, 1, "number"), "list": array(NUMBER)}
-    )
+    share = NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}
+    schema = record({"n": INTEGER, "x": NUMBER, "share": share, "list": array(NUMBER)})
     for reply in walker.walk(5, weights, json=schema):
         jsonschema.validate(json.loads(reply), schema)
         assert len(reply) < 800
@@ -302,11 +305,25 @@ def test_choice_takes_a_long_list(walker):
     assert set(walker.walk(5, choice=choices)) <= set(choices)
 
 
+def test_a_schema_takes_thousands_of_numbers(walker):
+    schema = record({f"key{number}": NUMBER for number in range(2000)})
+    assert not walker.matcher(StructuredOutputs(json=schema)).is_error()
+
+
+def test_a_chain_of_rules_is_refused_before_it_overflows_the_stack(walker):
+    def chain(length):
+        links = [f'rule{link}: "a" rule{link + 1}' for link in range(length - 2)]
+        return "\n".join(["start: rule0", *links, f'rule{length - 2}: "b"'])
+
+    assert walker.accepts("a" * 1998 + "b", grammar=chain(2000))
+    assert "more than 2000 rules" in refusal(grammar=chain(5000))
+
+
 def test_replies_follow_a_lark_grammar(walker):
     grammar = """
         // Neither %json nor <this> counts in a comment,
         start: "<b>%json" /<i>/ sum  # a string or a regex.
-        sum: DIGIT ("+" DIGIT)~0..3
+        sum: DIGIT ("+" DIGIT){0,3}
         DIGIT: /[0-9]/
     """
     replies = walker.walk(10, grammar=grammar)
@@ -334,6 +351,8 @@ def test_a_schema_inside_a_grammar_keeps_the_same_rules(walker):
         (between(1e30, 1e31), "'minimum'"),
         ({"multipleOf": 0}, "'multipleOf'"),
         ({"const": 2**53 + 1}, "'const'"),
+        ({"enum": [0.1 + 0.2]}, "'enum'"),
+        ({"oneOf": [{"const": value} for value in range(1001)]}, "'oneOf' has more than"),
         (array(INTEGER, uniqueItems=True), "'uniqueItems'"),
         (record({"a": {"not": INTEGER}}), "'not' is not supported (at #/properties/a)"),
         ({"if": INTEGER, "then": False}, "'if'"),
