@@ -67,7 +67,7 @@ class Promises:
 
     def settle(self, request: Request, hashes: list[bytes]) -> list[Request]:
         """End the request's promises among `hashes`, kept or not, and return who waited."""
-        woken = []
+        woken: list[Request] = []
         for digest in hashes:
             if self._makers.get(digest) is request:
                 del self._makers[digest]
