@@ -14,7 +14,7 @@ from headrace.frontend.stops import StopStrings
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.model_config import ModelConfig
 from headrace.params import SamplingParams
-from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, Sampling
+from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS, Sampling
 
 _GREEDY_BELOW = 1e-5
 _BIAS_RANGE = (-100, 100)
@@ -76,6 +76,10 @@ def resolve_seed(seed: int | None, choice: int) -> int:
 def _check_values(params: SamplingParams, token_count: int) -> None:
     for name, bounds in RANGES.items():
         check_range(name, getattr(params, name), bounds)
+    if len(params.logit_bias or ()) > MAX_LOGIT_BIAS:
+        raise InvalidRequestError(
+            f"logit_bias may hold at most {MAX_LOGIT_BIAS} tokens", "logit_bias"
+        )
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
         check_token_ids(name, getattr(params, name) or (), token_count)
     for bias in (params.logit_bias or {}).values():

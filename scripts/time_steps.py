@@ -7,6 +7,7 @@ import argparse
 import re
 import statistics
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -71,7 +72,7 @@ def print_kernels(replay: Callable[[], None]) -> None:
     kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     kernels.sort(key=lambda kernel: kernel.time_range.end)
     spent: dict[str, list[float]] = {}
-    for previous, kernel in zip(kernels[1:], kernels[2:], strict=False):
+    for previous, kernel in pairwise(kernels[1:]):
         elapsed = kernel.time_range.end - previous.time_range.end
         spent.setdefault(kernel.name[:44], []).append(elapsed)
     for name, times in sorted(spent.items(), key=lambda item: -sum(item[1])):

@@ -1,8 +1,13 @@
 """Fixtures for every test: one shared SmolLM2 cluster, started when a test first asks for it."""
 
+import os
 import tempfile
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

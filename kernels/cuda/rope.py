@@ -70,7 +70,7 @@ def rope_and_store(
     cache: LayerCache,
 ) -> Tensor:
     _, kv_heads, _, head_dim = cache.keys.shape
-    every = qkv.unflatten(1, (-1, head_dim))
+    every = qkv.view(len(qkv), -1, head_dim)
     tokens, heads = len(qkv), every.shape[1] - 2 * kv_heads
     gains, eps = (
         ((norms[0].weight, norms[1].weight), norms[0].eps) if norms else ((None, None), 0.0)

@@ -59,7 +59,7 @@ def test_windows_with_chunks_hits_and_preemption(tmp_path):
     windowed = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
     folder, rng = seeded_checkpoint(tmp_path, "qwen3", **windowed), random.Random(0)
     shared = rng.choices(range(49152), k=100)
-    prompts = [shared[: rng.randint(0, 100)] + [rng.randrange(49152)] for _ in range(24)]
+    prompts = [[*shared[: rng.randint(0, 100)], rng.randrange(49152)] for _ in range(24)]
     params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
     with served(folder, kv_cache_tokens=400, max_num_batched_tokens=40) as (client, status):
         completions = client.generate(prompts, params)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save
 
 from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
-from headrace.protocol import MAX_BANS, Failure, Generate, Sampling
+from headrace.protocol import MAX_BANS, MAX_LOGIT_BIAS, Failure, Generate, Sampling
 from tests.frontend.scripted import MAX_MODEL_LEN
 
 CAT, DOG, EOS, HIDDEN = 2644, 2767, 2, 576
@@ -57,6 +57,7 @@ def embeds(*tensors):
         ("stop_token_ids", [[-1], [49152]]),
         ("allowed_token_ids", [[], [-1], [CAT, 49152]]),
         ("logit_bias", [{-1: 1}, {49152: 1}, {CAT: 101}, {CAT: math.nan}]),
+        ("logit_bias", [dict.fromkeys(range(MAX_LOGIT_BIAS + 1), 1)]),
         ("bad_words", [[""], [f"w{i}" for i in range(600)], ["a b " * 2000]]),
         ("truncate_prompt_tokens", [0, -2]),
         ("cache_salt", [""]),

@@ -26,13 +26,8 @@ def test_tokens_agree_with_transformers_up_to_near_ties(dtype):
         alone = [client.generate([prompt], params[0])[0] for prompt in prompts[:8]]
         completions = alone + client.generate(prompts, params)
         assert status()["preemptions"] > 0
-        print(
-            repr(
-                client.chat(
-                    [{"role": "user", "content": "What is the capital of France?"}], params[0]
-                ).text[:99]
-            )
-        )
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        assert "Paris" in client.chat(question, params[0]).text
 
     exact, halved = load_oracle(smol_folder()), load_oracle(smol_folder(), getattr(torch, dtype))
     ours, theirs, our_errors, their_errors = [], [], [], []
@@ -50,8 +45,8 @@ def test_tokens_agree_with_transformers_up_to_near_ties(dtype):
     )
     for name, gaps, errors in ("ours", ours, our_errors), ("transformers", theirs, their_errors):
         print(
-            f"{name}: {int((gaps > 0).sum())} of {len(gaps)} tokens differ from float32, by at most "
-            f"{gaps.max():.3f}; mean logprob error {errors.abs().mean():.4f}"
+            f"{name}: {int((gaps > 0).sum())} of {len(gaps)} tokens differ from float32, "
+            f"by at most {gaps.max():.3f}; mean logprob error {errors.abs().mean():.4f}"
         )
     assert ours.max() <= 2 * their_errors.abs().max()
     assert (ours > 0).sum() <= 1.5 * (theirs > 0).sum() + 5
