@@ -69,7 +69,7 @@ def print_kernels(replay: Callable[[], None]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         replay()
         torch.cuda.synchronize()
-    kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [e for e in profile.events() if e.device_type.name == "CUDA"]
     kernels.sort(key=lambda kernel: kernel.time_range.end)
     spent: dict[str, list[float]] = {}
     for previous, kernel in pairwise(kernels[1:]):

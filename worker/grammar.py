@@ -81,7 +81,7 @@ class Grammars:
     def constraints(self, draw_rows: list[int]) -> dict[int, Constraint]:
         """By draw. A constraint's place among them is the index of its mask."""
         by_row = self._by_row
-        return by_row and {draw: by_row[row] for draw, row in enumerate(draw_rows) if row in by_row}
+        return {draw: by_row[row] for draw, row in enumerate(draw_rows) if row in by_row}
 
     def fill_masks(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
         """Returns the errors, by draw."""

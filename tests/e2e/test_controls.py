@@ -129,7 +129,7 @@ def test_replies_follow_their_schemas():
     ]
     print(f"{len(finished)} of {len(SCHEMAS)} replies finished")
     assert len(SCHEMAS) >= 50 and len(finished) >= 0.9 * len(SCHEMAS)
+    formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    assert {"time", "date-time", "duration", "hostname", "uri"} <= set(formats.checkers)
     for done, schema in finished:
-        jsonschema.validate(
-            json.loads(done.text), schema, format_checker=jsonschema.FormatChecker()
-        )
+        jsonschema.validate(json.loads(done.text), schema, format_checker=formats)
