@@ -12,6 +12,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from headrace.errors import GenerationError, HeadraceError
+from headrace.frontend.backlog import Backlog
 from headrace.frontend.choice import Choice
 from headrace.frontend.engine import Engine
 from headrace.frontend.job import Job
@@ -27,15 +28,16 @@ class Generation:
     ) -> None:
         """Unless `stream` is set, each choice comes as one piece, when it finishes."""
         self._engine = engine
+        self._vocabulary = vocabulary
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._running: dict[int, Choice] = {}
         self._unread: dict[Choice, None] = {}  # An ordered set.
         self._error: HeadraceError | None = None
         self._reader: asyncio.Future[None] | None = None
-        numbered = ((job, number) for job in jobs for number in range(job.params.n))
-        for index, (job, number) in enumerate(numbered):
-            self._start(Choice(index, job, vocabulary), job, number)
+        self._cancelled = False
+        self._backlog = Backlog(jobs)
+        self._start_more()
 
     def __enter__(self) -> Self:
         return self
@@ -56,10 +58,16 @@ class Generation:
             await self._reader
         pieces = [choice.take() for choice in self._unread]
         self._unread.clear()
+        if self._backlog:
+            for piece in pieces:
+                if piece.finish_reason is not None:
+                    self._backlog.finish(piece.index)
+            self._start_more()
         return pieces
 
     def cancel(self) -> None:
         """Finish the open choices with the reason "abort"."""
+        self._cancelled = True
         for choice in self._abort():
             choice.finish("abort")
             self._unread[choice] = None
@@ -81,14 +89,19 @@ class Generation:
 
     def fail(self, error: HeadraceError) -> None:
         self._abort()
+        self._backlog.clear()
         self._error = error
         self._wake()
+
+    def _start_more(self) -> None:
+        for index, job, number in self._backlog.take():
+            self._start(Choice(index, job, self._vocabulary), job, number)
 
     def _start(self, choice: Choice, job: Job, number: int) -> None:
         params = job.params
         scores = params.prompt_logprobs is not None and len(job.prompt) > 1
-        if job.sampling.max_tokens == 0 and not scores:
-            choice.finish("length")
+        if self._cancelled or (job.sampling.max_tokens == 0 and not scores):
+            choice.finish("abort" if self._cancelled else "length")
             self._unread[choice] = None
             return
         request = Submit(
