@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from headrace.config import LogprobsMode
 from headrace.errors import InvalidRequestError
 from headrace.frontend.defaults import Defaults
 from headrace.frontend.detokenizer import decode
@@ -19,7 +20,7 @@ from headrace.frontend.job import Job
 from headrace.frontend.ranges import check_token_ids
 from headrace.frontend.sampling import resolve_sampling, resolve_stops
 from headrace.frontend.stops import StopStrings
-from headrace.frontend.tokenizer import MAX_BATCH, Tokenizer
+from headrace.frontend.tokenizer import MAX_BATCH, MAX_CHARACTERS, Tokenizer
 from headrace.model_config import ModelConfig
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
 from headrace.protocol import Sampling
@@ -32,13 +33,19 @@ _Controls = tuple[SamplingParams, StopStrings | None, Sampling]
 
 class Intake:
     def __init__(
-        self, model: ModelConfig, tokenizer: Tokenizer, defaults: Defaults, engine: Engine
+        self,
+        model: ModelConfig,
+        tokenizer: Tokenizer,
+        defaults: Defaults,
+        logprobs_mode: LogprobsMode,
+        engine: Engine,
     ) -> None:
         self.engine = engine
         self.vocabulary = tokenizer.vocabulary
         self._model = model
         self._tokenizer = tokenizer
         self._defaults = defaults
+        self._logprobs_mode = logprobs_mode
 
     async def prepare(
         self,
@@ -95,7 +102,7 @@ class Intake:
     async def _controls(self, params: SamplingParams, grammar_field: str) -> _Controls:
         stops = resolve_stops(params)
         sampling = await resolve_sampling(
-            params, self._model, self._defaults, self._tokenizer, grammar_field
+            params, self._model, self._defaults, self._tokenizer, self._logprobs_mode, grammar_field
         )
         return params, stops, sampling
 
@@ -143,6 +150,11 @@ class Intake:
         text = prompt if isinstance(prompt, str) else await self._tokenizer.render(prompt)
         if len(text) > limit * self.vocabulary.longest:
             raise _too_long(int(limit), f"the prompt has {len(text)} characters", _field_of(prompt))
+        if len(text) > MAX_CHARACTERS:
+            field = _field_of(prompt)
+            raise InvalidRequestError(
+                f"{field} has {len(text)} characters; at most {MAX_CHARACTERS} are tokenized", field
+            )
         if isinstance(prompt, Chat):
             return await self._tokenizer.encode_chat(prompt, text), text
         return await self._tokenizer.encode(text, add_special_tokens), text

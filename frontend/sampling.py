@@ -6,6 +6,7 @@ Whatever does not depend on the prompt is checked here, cheapest first.
 import asyncio
 import random
 
+from headrace.config import LogprobsMode
 from headrace.errors import InvalidRequestError
 from headrace.frontend.defaults import Defaults
 from headrace.frontend.grammar import build_grammar
@@ -16,6 +17,7 @@ from headrace.model_config import ModelConfig
 from headrace.params import SamplingParams
 from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS, Sampling
 
+MAX_STOP_STRINGS = 1024  # Each is searched for on the event loop, as tokens arrive.
 _GREEDY_BELOW = 1e-5
 _BIAS_RANGE = (-100, 100)
 
@@ -25,11 +27,16 @@ async def resolve_sampling(
     model: ModelConfig,
     defaults: Defaults,
     tokenizer: Tokenizer,
+    logprobs_mode: LogprobsMode,
     grammar_field: str,
 ) -> Sampling:
     """All but `max_tokens` and `seed`, which belong to a prompt and to a choice."""
     _check_values(params, model.token_count)
     spec = params.structured_outputs
+    if spec is not None and not model.eos_token_ids:
+        raise InvalidRequestError(
+            f"{grammar_field} needs an EOS token to end on, and this model has none", grammar_field
+        )
     # A finished grammar allows nothing but EOS, so EOS has to end it.
     ends = [] if params.ignore_eos and spec is None else model.eos_token_ids
     stop_ids = tuple(dict.fromkeys([*ends, *(params.stop_token_ids or ())]))
@@ -37,7 +44,9 @@ async def resolve_sampling(
     bad_words = await _spell_bad_words(params.bad_words or [], tokenizer, model.token_count)
     _check_bans(bad_words, stop_ids if params.min_tokens else (), allowed, model.token_count)
     grammar = None if spec is None else await asyncio.to_thread(build_grammar, spec, grammar_field)
-    temperature, top_k, top_p, min_p = _resolve_draw(params, defaults, model.token_count)
+    temperature, top_k, top_p, min_p = _resolve_draw(
+        params, defaults, model.token_count, logprobs_mode
+    )
     return Sampling(
         max_tokens=0,
         temperature=temperature,
@@ -64,6 +73,8 @@ def resolve_stops(params: SamplingParams) -> StopStrings | None:
         return None
     if "" in strings:
         raise InvalidRequestError("stop must not hold an empty string", "stop")
+    if len(strings) > MAX_STOP_STRINGS:
+        raise InvalidRequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings", "stop")
     return StopStrings(strings, params.include_stop_str_in_output)
 
 
@@ -96,15 +107,19 @@ def _check_values(params: SamplingParams, token_count: int) -> None:
 
 
 def _resolve_draw(
-    params: SamplingParams, defaults: Defaults, token_count: int
+    params: SamplingParams, defaults: Defaults, token_count: int, logprobs_mode: LogprobsMode
 ) -> tuple[float, int, float, float]:
     temperature = defaults.temperature if params.temperature is None else params.temperature
     top_k = defaults.top_k if params.top_k is None else params.top_k
     top_p = defaults.top_p if params.top_p is None else params.top_p
     min_p = defaults.min_p if params.min_p is None else params.min_p
     # The likeliest token alone holds 1 / token_count or more, so a smaller top_p keeps only it.
-    if temperature < _GREEDY_BELOW or top_k == 1 or top_p * token_count < 1:
+    keeps_one = top_k == 1 or top_p * token_count < 1
+    # Greedy is cheaper, but skips the filters whose result processed logprobs report.
+    if temperature < _GREEDY_BELOW or (keeps_one and logprobs_mode == "raw_logprobs"):
         return 0.0, 0, 1.0, 0.0
+    if keeps_one:
+        return temperature, 1, 1.0, 0.0
     return temperature, top_k if 0 < top_k < token_count else 0, top_p, min_p
 
 

@@ -71,7 +71,7 @@ async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Default
     context, stop = zmq.Context(), asyncio.Event()
     name = assignment.config.served_model_name or assignment.config.model
     engine = Engine(context, assignment.request_address)
-    intake = Intake(assignment.model, tokenizer, defaults, engine)
+    intake = Intake(assignment.model, tokenizer, defaults, assignment.config.logprobs_mode, engine)
     clients = ClientServer(context, assignment.client_address, name, intake)
     http = HttpServer(build_app(assignment, name, intake), stop)
 

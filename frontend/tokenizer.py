@@ -19,6 +19,7 @@ from headrace.frontend.vocabulary import Vocabulary
 from headrace.params import Chat
 
 MAX_BATCH = 32
+MAX_CHARACTERS = 2**23  # In one call to the encoder, which takes some 150 bytes for each.
 # Jinja holds the GIL, so a thread only pays off for a conversation that renders slowly.
 _MESSAGES_RENDERED_INLINE = 128
 _PROBE = "The naïve river runs,  twice.\n鰻 12"
@@ -64,6 +65,8 @@ class Tokenizer:
         return await self.encode(rendered, False)  # The template has written any BOS itself.
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if len(texts) > 1 and sum(map(len, texts)) > MAX_CHARACTERS:
+            return [self._encode([text], add_special_tokens)[0] for text in texts]
         try:
             batch = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except Exception as error:

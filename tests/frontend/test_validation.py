@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from headrace.frontend.sampling import MAX_STOP_STRINGS
+from headrace.frontend.tokenizer import MAX_CHARACTERS
 from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
 from headrace.protocol import MAX_BANS, MAX_LOGIT_BIAS, Failure, Generate, Sampling
-from tests.frontend.scripted import MAX_MODEL_LEN
+from tests.frontend.scripted import MAX_MODEL_LEN, ScriptedFrontend
+from tests.support.checkpoints import copy_model, smol_folder
 
 CAT, DOG, EOS, HIDDEN = 2644, 2767, 2, 576
 HELLO = Chat([{"role": "user", "content": "Hello"}])
@@ -53,7 +56,7 @@ def embeds(*tensors):
         ("logprobs", [-1, 129]),
         ("prompt_logprobs", [-1, 129]),
         ("priority", [2**63]),
-        ("stop", ["", ["a", ""], [3]]),
+        ("stop", ["", ["a", ""], [3], [f"s{i}" for i in range(MAX_STOP_STRINGS + 1)]]),
         ("stop_token_ids", [[-1], [49152]]),
         ("allowed_token_ids", [[], [-1], [CAT, 49152]]),
         ("logit_bias", [{-1: 1}, {49152: 1}, {CAT: 101}, {CAT: math.nan}]),
@@ -115,6 +118,21 @@ def test_what_does_not_fit_the_context_is_refused(frontend, prompt, fields):
     reply = refusal(frontend, [prompt], SamplingParams(**fields))
     assert reply.code == "context_length_exceeded"
     assert reply.message.startswith("This model's maximum context length is 256 tokens")
+
+
+def test_truncation_does_not_let_an_enormous_text_reach_the_tokenizer(frontend):
+    text = "cat " * (MAX_CHARACTERS // 4 + 1)
+    reply = refusal(frontend, [text], SamplingParams(truncate_prompt_tokens=5))
+    assert reply.param == "prompt" and str(MAX_CHARACTERS) in reply.message
+
+
+def test_a_model_without_eos_refuses_grammars(tmp_path):
+    no_id, no_token = {"eos_token_id": None}, {"eos_token": None}
+    copy_model(smol_folder(), tmp_path, generation_config=no_id, tokenizer_config=no_token)
+    params = SamplingParams(structured_outputs=StructuredOutputs(choice=["a"]))
+    with ScriptedFrontend(tmp_path) as frontend:
+        reply = refusal(frontend.come_up(), ["Hi"], params)
+    assert reply.param == "structured_outputs" and "EOS" in reply.message
 
 
 def test_defaults(frontend):
