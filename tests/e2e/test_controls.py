@@ -6,6 +6,7 @@ import random
 import jsonschema
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save
 
 from headrace import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
@@ -60,9 +61,18 @@ def random_controls(rng):
     )
 
 
+def prolonged(params):
+    """Served first, and unable to end before it holds six blocks."""
+    endless = params.structured_outputs and StructuredOutputs(regex="[a-z ]+")
+    return replace(params, min_tokens=80, max_tokens=80, priority=-2, structured_outputs=endless)
+
+
 def test_a_mixed_batch_gives_what_each_request_gives_alone(cramped, oracle):
     (client, status), rng = cramped, random.Random(0)
     prompts, params = real_prompts(32), [random_controls(rng) for _ in range(32)]
+    # These start in a block each, so all are admitted as they arrive, and together need 48 of the
+    # 28 blocks. That forces preemption even if they arrive tens of steps apart.
+    params[:8] = map(prolonged, params[:8])
     before = status()["preemptions"]
     together = client.generate(prompts, params)
     assert status()["preemptions"] > before
@@ -105,6 +115,9 @@ def test_processed_logprobs_are_those_drawn_from(oracle):
     )
     with served(smol_folder(), logprobs_mode="processed_logprobs") as (client, _):
         (done,) = client.generate(["The capital of France is"], params)
+        for keep_one in ({"top_k": 1}, {"top_p": 0}):
+            (sure,) = client.generate(["Hi"], SamplingParams(max_tokens=1, logprobs=5, **keep_one))
+            assert (sure.logprobs[0].top_logprobs, sure.logprobs[0].logprob) == ([0], 0)
     raw = logprobs_of(oracle, done.prompt_token_ids)
     scores = raw[-1].clone()
     scores[260] += 2
