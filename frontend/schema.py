@@ -4,7 +4,7 @@ llguidance skips keywords that it does not know, so only listed ones get through
 allow fewer values than the original, never more. Refusals are `ValueError`s.
 """
 
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any
 from urllib.parse import unquote
 
@@ -41,6 +41,8 @@ KEYWORDS: dict[str, tuple[type, ...] | None] = {
 """What can be enforced, with the types that each keyword's value may have."""
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 MAX_UNIQUE_VALUES = 8
+# Each takes four of the 2,000 items that llguidance's parser allows, and it only notices mid-reply.
+MAX_OPTIONAL_RUN = 490
 
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
@@ -79,6 +81,7 @@ class _Rewriter:
             raise ValueError(f"{error} (at {path})") from None
         self._rewrite_array(node, path)
         self._rewrite_object(node, path)
+        _check_optional_runs(node, path)
         if alone and is_leaf:
             _forbid_filler(node, keep_exponent=keep_exponent)
         close_bounds(node)
@@ -215,6 +218,16 @@ class _Rewriter:
                 f"length, on an object that declares no properties (at {path})"
             )
         node["additionalProperties"] = False
+
+
+def _check_optional_runs(node: Schema, path: str) -> None:
+    required = set(node.get("required", ()))
+    for is_required, names in groupby(node.get("properties", ()), required.__contains__):
+        if not is_required and len(list(names)) > MAX_OPTIONAL_RUN:
+            raise ValueError(
+                f"'properties' may list at most {MAX_OPTIONAL_RUN} in a row that are not "
+                f"required (at {path})"
+            )
 
 
 def _forbid_filler(node: Schema, *, keep_exponent: bool) -> None:

@@ -19,6 +19,7 @@ from openai.lib._parsing import type_to_response_format_param
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.grammar import build_grammar
+from headrace.frontend.schema import MAX_OPTIONAL_RUN
 from headrace.params import StructuredOutputs
 from tests.support.checkpoints import smol_folder
 from tests.support.schemas import (
@@ -308,6 +309,15 @@ def test_choice_takes_a_long_list(walker):
 def test_a_schema_takes_thousands_of_numbers(walker):
     schema = record({f"key{number}": NUMBER for number in range(2000)})
     assert not walker.matcher(StructuredOutputs(json=schema)).is_error()
+
+
+def test_optional_properties_are_refused_before_they_overflow_the_parser(walker):
+    def optional(count):
+        properties = {f"k{number}": {"type": "null"} for number in range(count)}
+        return {"type": "object", "properties": properties, "additionalProperties": True}
+
+    assert walker.accepts('{"k0":null,"k1":null}', json=optional(MAX_OPTIONAL_RUN))
+    assert "'properties'" in refusal(json=optional(MAX_OPTIONAL_RUN + 1))
 
 
 def test_a_chain_of_rules_is_refused_before_it_overflows_the_stack(walker):
