@@ -35,11 +35,12 @@ class Ops(Protocol):
         """Look tokens up. Where an id is -1, `out` keeps what it holds."""
 
     # Layers. The ops that take `residual` add `x` to it first, and return the sum as well.
-    # They may overwrite it.
+    # They may overwrite both.
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor: ...
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """May return partial sums [parts, tokens, outputs], for an op that takes `residual`."""
 
     def norm_linear(
         self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear

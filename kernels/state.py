@@ -29,7 +29,9 @@ class Rows:
     frequency_penalty: Tensor
     presence_penalty: Tensor
     repetition_penalty: Tensor
-    counts: Tensor  # [rows, vocab]: twice the uses in the output, plus one if in the prompt
+    # Where a token first occurs: twice its uses in the output, plus one if it is in the prompt.
+    # Zero at other positions. Kept only in rows that have a penalty.
+    counts: Tensor  # [rows, max_model_len]
 
     restricted: Tensor  # whether `allowed` applies
     allowed: Tensor  # [rows, vocab / 32]: a bit for each token, lowest bit first

@@ -32,7 +32,7 @@ def admit(admission: Admission, rows: Rows, staging: Staging) -> None:
         staging.write(tensor, row, value)
 
     if sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1:
-        _count_tokens(tokens, admission.prompt_length, row, rows, staging)
+        staging.write_many(rows.counts, row, _count_tokens(tokens, admission.prompt_length))
     if sampling.allowed_token_ids is not None:
         bits = np.zeros(rows.allowed.shape[1] * 32, bool)
         bits[sampling.allowed_token_ids] = True
@@ -51,14 +51,11 @@ def add_blocks(new: NewBlocks, rows: Rows, staging: Staging) -> None:
         staging.write_many(table, new.row, new.blocks, new.first)
 
 
-def _count_tokens(
-    tokens: np.ndarray, prompt_length: int, row: int, rows: Rows, staging: Staging
-) -> None:
-    seen, which = np.unique(tokens, return_inverse=True)
-    counts = 2 * np.bincount(which[prompt_length:], minlength=len(seen))
-    counts[which[:prompt_length]] |= 1
-    rows.counts[row].zero_()
-    staging.write_many(rows.counts, row, counts[seen >= 0], seen[seen >= 0])
+def _count_tokens(tokens: np.ndarray, prompt_length: int) -> np.ndarray:
+    _, firsts, which = np.unique(tokens, return_index=True, return_inverse=True)
+    counts = 2 * np.bincount(firsts[which[prompt_length:]], minlength=len(tokens))
+    counts[firsts[firsts < prompt_length]] += 1
+    return np.where(tokens >= 0, counts, 0)
 
 
 def _write_bans(admission: Admission, rows: Rows, staging: Staging) -> None:

@@ -33,7 +33,7 @@ class Arena:
         shapes |= {
             "tokens": (rows, capacity.max_model_len),
             "seed": (rows, 2),
-            "counts": (rows, vocab),
+            "counts": (rows, capacity.max_model_len),
             "allowed": (rows, math.ceil(vocab / 32)),
             "bias_tokens": (rows, MAX_LOGIT_BIAS),
             "bias_values": (rows, MAX_LOGIT_BIAS),

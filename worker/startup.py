@@ -16,7 +16,7 @@ from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.kv_cache import KvCache
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
-from headrace.worker.warmup import capture_graphs, compile_kernels, working_bytes
+from headrace.worker.warmup import capture_graphs, compile_kernels, reserve, working_bytes
 from headrace.worker.weights import Weights
 
 CPU_CACHE_BYTES = 4 << 30
@@ -45,6 +45,8 @@ def _start(
     started, on_gpu = time.monotonic(), device.type == "cuda"
     capacity = choose_capacity(config, model, device)
     weights = Weights(model.folder, device, getattr(torch, capacity.dtype))
+    if on_gpu:
+        reserve(weights.stored_bytes)
     decoder = Decoder(model, weights, ops_for(device), capacity.max_model_len)
     weights.check()
     runner = Runner(decoder, capacity, compiler, config.logprobs_mode)
@@ -54,7 +56,7 @@ def _start(
     logger.info("weights and kernels ready after %.1f s", time.monotonic() - started)
 
     if on_gpu:
-        working = working_bytes(runner)
+        held, working = working_bytes(runner)
         spare = _spare_gpu_bytes(config.gpu_memory_utilization) - working
     else:
         spare = CPU_CACHE_BYTES
@@ -81,7 +83,7 @@ def _start(
         capacity = replace(capacity, max_model_len=blocks * BLOCK_SIZE)
     runner.cache = KvCache(model, blocks, device, decoder.dtype)
     if on_gpu:
-        capture_graphs(runner)
+        capture_graphs(runner, held)
     logger.info(
         "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
         device,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from headrace.worker.graphs import Graphs
 from headrace.worker.prompts import SCORED_AT_ONCE
 from headrace.worker.runner import Runner
 
@@ -17,24 +18,37 @@ def compile_kernels(runner: Runner) -> None:
         _run_uncaptured(runner)
 
 
-def working_bytes(runner: Runner) -> int:
-    """The most memory that serving takes beyond what is allocated now."""
+def reserve(size: int) -> None:
+    """Have torch cut its next tensors from one segment. Several would each leave a gap."""
+    torch.empty(size, dtype=torch.uint8, device="cuda")[:1].zero_()
+
+
+def working_bytes(runner: Runner) -> tuple[int, int]:
+    """The most that the graphs hold at once, and all the memory that serving will still take."""
     _run_extremes(runner)  # cuBLAS takes its workspace once, and keeps it.
-    return _peak(lambda: _run_extremes(runner)) + _peak(lambda: _run_uncaptured(runner))
+    held, _ = _peaks(lambda: _run_extremes(runner))
+    held += held // 32
+
+    def run_as_captured() -> None:
+        reserve(held)
+        _run_extremes(runner)
+
+    return held, _peaks(run_as_captured)[1] + _peaks(lambda: _run_uncaptured(runner))[1]
 
 
-def capture_graphs(runner: Runner) -> None:
+def capture_graphs(runner: Runner, held: int) -> None:
     pool = torch.cuda.graph_pool_handle()
-    for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+    for graphs in (Graphs(reserve, [held]), runner.prefilling, runner.sampling, runner.decoding):
         graphs.capture(pool)
     _run_uncaptured(runner)
     torch.cuda.synchronize()
 
 
 def _run_extremes(runner: Runner) -> None:
-    """Ops choose their kernels by whether a batch is one token, a few, or more."""
+    """Ops choose their kernels by the power of two that a batch's size rounds up to."""
     for graphs in (runner.prefilling, runner.sampling, runner.decoding):
-        for size in sorted({*graphs.sizes[:2], graphs.sizes[-1]}, reverse=True):
+        largest = {(size - 1).bit_length(): size for size in graphs.sizes}
+        for size in reversed(largest.values()):
             graphs.function(size)
 
 
@@ -42,14 +56,18 @@ def _run_uncaptured(runner: Runner) -> None:
     staging = runner.buffers[0].staging
     staging.write_step([], [], 0, [], [], [])
     runner.model.ops.apply_writes(runner.arena.words, staging.finish())
-    for count in (SCORED_AT_ONCE, 1):
-        count = min(count, runner.arena.rows.tokens.shape[1])
+    for halvings in range(SCORED_AT_ONCE.bit_length()):
+        count = min(SCORED_AT_ONCE >> halvings, runner.arena.rows.tokens.shape[1])
         runner.prompts.report(runner.hidden[:count], row=0, first=0, wanted=0)
 
 
-def _peak(work: Callable[[], None]) -> int:
+def _peaks(work: Callable[[], None]) -> tuple[int, int]:
+    """How far the memory in tensors grows, and how far the memory that torch takes for them."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     work()
-    return torch.cuda.max_memory_reserved() - before
+    return (
+        torch.cuda.max_memory_allocated() - allocated,
+        torch.cuda.max_memory_reserved() - reserved,
+    )

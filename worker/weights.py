@@ -1,5 +1,6 @@
 """A checkpoint's tensors. A model names the ones it needs; every other one is an error."""
 
+import math
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,13 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of all the checkpoint's tensors, once loaded."""
+        return (
+            sum(math.prod(stored.shape) for stored in self._stored.values()) * self.dtype.itemsize
+        )
 
     def stacked(self, heights: dict[str, int], *widths: int) -> Tensor:
         """One tensor that `loading` will fill with the named ones, one below the other."""

@@ -5,10 +5,10 @@ fixed few variants for a model.
 """
 
 from headrace.kernels.cuda.attention import plan_attention
-from headrace.kernels.cuda.controls import bias_and_ban, mask_logits, penalize
+from headrace.kernels.cuda.controls import append_tokens, bias_and_ban, mask_logits, penalize
 from headrace.kernels.cuda.cutoffs import find_cutoffs
 from headrace.kernels.cuda.gumbel import draw
-from headrace.kernels.cuda.inputs import append_tokens, apply_writes, embed, prepare_inputs
+from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.layers import (
     add_rms_norm,

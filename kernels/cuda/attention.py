@@ -6,8 +6,13 @@ from torch import Tensor
 
 from headrace.kernels.cuda import decode, prefill
 from headrace.kernels.cuda.launching import launch
+from headrace.kernels.cuda.merge import merge
+from headrace.kernels.cuda.sharing import find_bundles
 from headrace.kernels.interface import Attend
 from headrace.kernels.state import Batch, LayerCache
+
+# With so few tokens, the pass over shared prefixes would cost more launches than it saves reading.
+_MOST_UNSHARED = 4
 
 
 @triton.jit
@@ -16,8 +21,11 @@ def _count_work(
     decodes,  # [1]
     slot_ends,  # [slots]
     positions,  # [tokens]
+    shared_lengths,  # [SLOTS], or None with no bundles
+    places,  # [SLOTS], likewise
     lengths,  # [SLOTS]: each slot's KV length
-    decode_ends,  # [SLOTS]: the running count of the decodes' KV tiles
+    own_ends,  # [SLOTS]: the running count of the KV tiles that decodes read alone
+    shared_ends,  # [SLOTS]: the same for those that bundles read
     prefill_ends,  # [SLOTS]: the running count of the prefills' query tiles
     slots,
     SLOTS: tl.constexpr,
@@ -31,9 +39,14 @@ def _count_work(
     last = tl.load(slot_ends + slot, slot < slots, other=0) - 1
     length = tl.load(positions + last, width > 0, other=-1) + 1
     decoding = slot < tl.load(decodes)
-    kv_tiles = tl.cdiv(length, KV_TILE) - decode.first_visible(length, WINDOW) // KV_TILE
+    skipped = decode.first_visible(length, WINDOW) // KV_TILE
+    if shared_lengths is not None:
+        skipped = tl.load(shared_lengths + slot) // KV_TILE
+        leading = tl.load(places + slot) == 0
+        tl.store(shared_ends + slot, tl.cumsum(tl.where(leading, skipped, 0), 0))
     tl.store(lengths + slot, length)
-    tl.store(decode_ends + slot, tl.cumsum(tl.where(decoding, kv_tiles, 0), 0))
+    kv_tiles = tl.where(decoding, tl.cdiv(length, KV_TILE) - skipped, 0)
+    tl.store(own_ends + slot, tl.cumsum(kv_tiles, 0))
     query_tiles = tl.where(decoding, 0, tl.cdiv(width * GROUP, QUERY_TILE))
     tl.store(prefill_ends + slot, tl.cumsum(query_tiles, 0))
 
@@ -41,22 +54,28 @@ def _count_work(
 def plan_attention(
     batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
 ) -> Attend:
-    order, slots = batch.order, len(batch.order.rows)
-    padded = triton.next_power_of_2(slots)
-    lengths, decode_ends, prefill_ends = (order.rows.new_empty(padded) for _ in range(3))
-    decoding, prefilling = decode.tiling(cache), prefill.tiling(cache)
+    order, slots, tokens = batch.order, len(batch.order.rows), len(batch.positions)
+    padded, group = triton.next_power_of_2(slots), heads // cache.keys.shape[1]
+    lengths, own_ends, shared_ends, prefill_ends = (order.rows.new_empty(padded) for _ in range(4))
+    own = decode.Line(decode.tiling(cache, group), lengths, own_ends)
+    bundling, prefilling = decode.bundle_tiling(cache, group), prefill.tiling(cache, tokens * heads)
+    bundles, shared, size = None, None, bundling.query_tile // group
+    if window is None and tokens > _MOST_UNSHARED and size > 1:
+        bundles = find_bundles(order, batch.positions, block_table, size, bundling.kv_tile)
+        shared = decode.Line(bundling, bundles.lengths, shared_ends, bundles.members)
     launch(
-        _count_work, (1,), order.widths, order.decodes, batch.slot_ends, batch.positions, lengths,
-        decode_ends, prefill_ends, slots, padded, heads // cache.keys.shape[1], window or 0,
-        decoding.kv_tile, prefilling.query_tile,
+        _count_work, (1,), order.widths, order.decodes, batch.slot_ends, batch.positions,
+        bundles and bundles.lengths, bundles and bundles.places, lengths, own_ends, shared_ends,
+        prefill_ends, slots, padded, group, window or 0, own.tiles.kv_tile, prefilling.query_tile,
     )  # fmt: skip
 
     def attend(q: Tensor, cache: LayerCache) -> Tensor:
         out = q.new_empty(q.shape)
-        shared = q, cache, out, batch, block_table, window or 0, lengths
-        decode.attend(*shared, decode_ends, decoding)
+        layer = q, cache, out, batch, block_table, window or 0
+        from_shared = decode.attend(*layer, shared) if shared else None
+        merge(out, decode.attend(*layer, own), from_shared, bundles)
         if batch.has_prefills:
-            prefill.attend(*shared, prefill_ends, prefilling)
+            prefill.attend(*layer, lengths, prefill_ends, prefilling)
         return out.flatten(1)
 
     return attend

@@ -1,11 +1,14 @@
-"""A request's changes to its logits. A draw that asks for none costs a program's start."""
+"""A request's changes to its logits, and the history that they need.
+
+A draw that asks for none costs a program's start.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.cuda.vocabulary import TILE, this_tile, tile_grid
+from headrace.kernels.cuda.vocabulary import TILE, tile_grid
 from headrace.kernels.state import Rows
 
 
@@ -105,33 +108,81 @@ def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
 
 
 @triton.jit
+def _penalties(penalties, row):
+    """The row's repetition, frequency and presence penalties, and whether it has any."""
+    repetition = tl.load(penalties[0] + row)
+    frequency, presence = tl.load(penalties[1] + row), tl.load(penalties[2] + row)
+    return repetition, frequency, presence, (repetition != 1) | (frequency != 0) | (presence != 0)
+
+
+@triton.jit
 def _penalize(
-    logits,  # [draws, VOCAB]
+    logits,  # [draws, vocab]
     draw_rows,  # [draws]
-    repetition_penalty,  # [rows]
-    frequency_penalty,  # [rows]
-    presence_penalty,  # [rows]
-    counts,  # [rows, VOCAB]
-    VOCAB: tl.constexpr,
+    penalties,  # for repetition, frequency and presence, each [rows]
+    kv_length,  # [rows]
+    history,  # [rows, max_length]
+    counts,  # [rows, max_length]
+    max_length,
+    vocab,
+    LANES: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    draw, _, token = this_tile()
+    draw = tl.program_id(0).to(tl.int64)
     row = tl.load(draw_rows + draw).to(tl.int64)
-    repetition = tl.load(repetition_penalty + row)
-    frequency, presence = tl.load(frequency_penalty + row), tl.load(presence_penalty + row)
+    repetition, frequency, presence, penalized = _penalties(penalties, row)
+    length = tl.where(penalized, tl.load(kv_length + row), 0)
     wait_for_inputs(EARLY)
-    if (repetition != 1) | (frequency != 0) | (presence != 0):
-        count = tl.load(counts + row * VOCAB + token, token < VOCAB, other=0)
-        if tl.max(count) > 0:
-            at, uses = logits + draw * VOCAB + token, count >> 1
-            scores = tl.load(at, token < VOCAB, other=0.0)
-            changed = tl.where(scores > 0, scores / repetition, scores * repetition)
-            changed = changed - frequency * uses - tl.where(uses > 0, presence, 0.0)
-            tl.store(at, tl.where(count > 0, changed, scores), token < VOCAB)
+    for start in range(0, length, LANES):
+        position = start + tl.arange(0, LANES)
+        count = tl.load(counts + row * max_length + position, position < length, other=0)
+        token = tl.load(history + row * max_length + position, position < length, other=0)
+        at, uses = logits + draw * vocab + token, count >> 1
+        scores = tl.load(at, count > 0, other=0.0)
+        scores = tl.where(scores > 0, scores / repetition, scores * repetition)
+        tl.store(at, scores - frequency * uses - tl.where(uses > 0, presence, 0.0), count > 0)
 
 
 def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
     launch_early(
-        _penalize, tile_grid(logits), logits, draw_rows, rows.repetition_penalty,
-        rows.frequency_penalty, rows.presence_penalty, rows.counts, logits.shape[1],
-    )  # fmt: skip
+        _penalize, (len(logits),), logits, draw_rows, *_history(rows), logits.shape[1], LANES=1024
+    )
+
+
+@triton.jit
+def _append_tokens(
+    tokens,  # [draws]
+    draw_rows,
+    penalties,
+    kv_length,
+    history,
+    counts,
+    max_length,
+    LANES: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    draw = tl.program_id(0)
+    row = tl.load(draw_rows + draw).to(tl.int64)
+    _, _, _, penalized = _penalties(penalties, row)
+    length = tl.load(kv_length + row)
+    wait_for_inputs(EARLY)
+    token = tl.maximum(tl.load(tokens + draw), 0)
+    tl.store(history + row * max_length + length, token)
+    if penalized:
+        first, start = length, 0
+        while start < first:
+            position = start + tl.arange(0, LANES)
+            earlier = tl.load(history + row * max_length + position, position < length, other=-1)
+            first = tl.min(tl.where(earlier == token, position, length))
+            start += LANES
+        tl.store(counts + row * max_length + length, tl.where(first == length, 2, 0))
+        tl.atomic_add(counts + row * max_length + first, 2, first < length, sem="relaxed")
+
+
+def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    launch_early(_append_tokens, (len(tokens),), tokens, draw_rows, *_history(rows), LANES=2048)
+
+
+def _history(rows: Rows) -> tuple[object, ...]:
+    penalties = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
+    return penalties, rows.kv_length, rows.tokens, rows.counts, rows.tokens.stride(0)

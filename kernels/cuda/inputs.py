@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.launching import launch, launch_early, wait_for_inputs
+from headrace.kernels.cuda.launching import launch
 from headrace.kernels.state import Batch, Order, Rows
 
 
@@ -97,30 +97,3 @@ def _embed(token_ids, table, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
 def embed(token_ids: Tensor, table: Tensor, out: Tensor) -> None:
     tokens, width = out.shape
     launch(_embed, (tokens, triton.cdiv(width, 2048)), token_ids, table, out, width, TILE=2048)
-
-
-@triton.jit
-def _append_tokens(
-    tokens,  # [draws]
-    draw_rows,  # [draws]
-    kv_length,  # [rows]
-    history,  # [rows, max_length]
-    counts,  # [rows, vocab]
-    max_length,
-    vocab,
-    EARLY: tl.constexpr,
-):
-    draw = tl.program_id(0)
-    row = tl.load(draw_rows + draw).to(tl.int64)
-    position = tl.load(kv_length + row)
-    wait_for_inputs(EARLY)
-    token = tl.maximum(tl.load(tokens + draw), 0)
-    tl.store(history + row * max_length + position, token)
-    tl.atomic_add(counts + row * vocab + token, 2, sem="relaxed")
-
-
-def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    launch_early(
-        _append_tokens, (len(tokens),), tokens, draw_rows, rows.kv_length, rows.tokens, rows.counts,
-        rows.tokens.stride(0), rows.counts.stride(0), num_warps=1,
-    )  # fmt: skip

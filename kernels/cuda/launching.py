@@ -6,6 +6,7 @@ weights, and the step's plan. Every program must make that call, even one with n
 """
 
 import functools
+import gc
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,20 @@ def wait_for_inputs(EARLY: tl.constexpr):
         gdc_wait()
 
 
+@triton.jit
+def prefetch(pointers, count):
+    """Start `count` elements at each pointer on their way to L2. Only for EARLY kernels.
+
+    Pointers and sizes must be multiples of 16 bytes. Give as many pointers as the program has
+    threads, or some ask twice. It is safe before `wait_for_inputs`, since L2 sees every write.
+    """
+    size = count * (pointers.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r", [pointers, size], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
     kernel.run(*args, grid=grid, warmup=_compiling.get(), **options)
 
@@ -58,8 +73,10 @@ def launch_early(kernel: Any, grid: tuple[int, ...], *args: object, **options: o
 @contextmanager
 def compiling() -> Iterator[None]:
     token = _compiling.set(True)
+    gc.disable()  # On Python 3.11, a collection inside one thread's `ast.parse` breaks another's.
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
             yield
     finally:
+        gc.enable()
         _compiling.reset(token)

@@ -1,4 +1,4 @@
-"""Norms, activations and products. One token takes the fused product; more take cuBLAS."""
+"""Norms, activations and products. One token, a few and many each have their own product."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.kernels.cuda import gated, narrow
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matvec import matvec
 from headrace.kernels.state import Linear, Norm
@@ -13,11 +14,12 @@ from headrace.kernels.state import Linear, Norm
 
 @triton.jit
 def _add_rms_norm(
-    x,  # [tokens, WIDTH]
+    x,  # [PARTS, tokens, WIDTH]
     residual,  # [tokens, WIDTH]
     weight,  # [WIDTH]
     out,  # [tokens, WIDTH]
     eps,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
@@ -27,7 +29,10 @@ def _add_rms_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = tl.load(weight + column, inside).to(tl.float32)
     wait_for_inputs(EARLY)
-    total = tl.load(x + at, inside, other=0.0) + tl.load(residual + at, inside, other=0.0)
+    total = tl.load(residual + at, inside, other=0.0).to(tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(x + part * tl.num_programs(0) * WIDTH + at, inside, other=0.0)
+    total = total.to(residual.dtype.element_ty)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
     tl.store(residual + at, total, inside)
@@ -35,10 +40,11 @@ def _add_rms_norm(
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
-    tokens, width = x.shape
+    tokens, width = residual.shape
+    parts = len(x) if x.ndim == 3 else 1
     tile = triton.next_power_of_2(width)
     launch_early(
-        _add_rms_norm, (tokens,), x, residual, norm.weight, out, norm.eps, width, tile,
+        _add_rms_norm, (tokens,), x, residual, norm.weight, out, norm.eps, parts, width, tile,
         num_warps=min(max(tile // 512, 4), 16),
     )  # fmt: skip
     return residual
@@ -46,8 +52,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor
 
 @triton.jit
 def _gate(
-    both,  # [tokens, 2 * WIDTH]
-    out,  # [tokens, WIDTH]
+    both,  # [tokens, 2 * WIDTH]; the result replaces the first half
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
@@ -59,38 +64,52 @@ def _gate(
     wait_for_inputs(EARLY)
     gate = tl.load(both + 2 * token * WIDTH + column, inside, other=0.0).to(tl.float32)
     up = tl.load(both + (2 * token + 1) * WIDTH + column, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(both + 2 * token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 
 def linear(x: Tensor, linear: Linear) -> Tensor:
     if len(x) == 1:
         return matvec(x, linear)[0]
+    if tiles := narrow.tiling(len(x), linear.weight, splittable=True):
+        return narrow.product(x, linear, tiles)
+    if len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0 and linear.bias is None:
+        # cuBLAS would fill the GPU with small tiles here. Two halves give it enough large ones.
+        left, right = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, linear.weight))
+        return torch.bmm(left, right.mT)
     return functional.linear(x, linear.weight, linear.bias)
 
 
-def norm_linear(x: Tensor, residual: Tensor, norm: Norm, linear: Linear) -> tuple[Tensor, Tensor]:
-    if len(x) == 1:
-        return matvec(x, linear, (residual, norm))
-    normed = torch.empty_like(x)
+def norm_linear(
+    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, gating: bool = False
+) -> tuple[Tensor, Tensor]:
+    tokens = len(residual)
+    if tokens == 1:
+        return matvec(x, linear, (residual, norm), gating)
+    normed = x if x.ndim == 2 else torch.empty_like(residual)
     residual = add_rms_norm(x, residual, norm, normed)
-    return functional.linear(normed, linear.weight, linear.bias), residual
+    if tiles := narrow.tiling(tokens, linear.weight, splittable=False):
+        return narrow.product(normed, linear, tiles, gating), residual
+    if gating and gated.suits(tokens, linear):
+        return gated.product(normed, linear.weight), residual
+    out = functional.linear(normed, linear.weight, linear.bias)
+    if not gating:
+        return out, residual
+    width = out.shape[1] // 2
+    launch_early(_gate, (tokens * triton.cdiv(width, 2048),), out, width, TILE=2048)
+    return out[:, :width], residual
 
 
 def norm_gated_linear(
     x: Tensor, residual: Tensor, norm: Norm, linear: Linear
 ) -> tuple[Tensor, Tensor]:
-    if len(x) == 1:
-        return matvec(x, linear, (residual, norm), gated=True)
-    both, residual = norm_linear(x, residual, norm, linear)
-    tokens, width = len(x), both.shape[1] // 2
-    out = both.new_empty(tokens, width)
-    launch_early(_gate, (tokens * triton.cdiv(width, 2048),), both, out, width, TILE=2048)
-    return out, residual
+    return norm_linear(x, residual, norm, linear, gating=True)
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:
     if len(hidden) == 1:
         return matvec(hidden, Linear(head), dtype=torch.float32)[0]
+    if tiles := narrow.tiling(len(hidden), head, splittable=False):
+        return narrow.product(hidden, Linear(head), tiles, dtype=torch.float32)
     if hidden.is_cuda and hidden.dtype != torch.float32:
         return torch.mm(hidden, head.T, out_dtype=torch.float32)
     return (hidden @ head.T).float()

@@ -13,6 +13,19 @@ from headrace.kernels.state import Linear, Norm
 
 
 @triton.jit
+def program_lines(program, outputs, GATED: tl.constexpr, LINES: tl.constexpr):
+    """The lines of the matrix that a program reads, all in range, and the outputs that it gives."""
+    line = tl.arange(0, LINES)
+    if GATED:  # Even lines are gates, and odd lines the values that they gate.
+        output = program * (LINES // 2) + tl.arange(0, LINES // 2)
+        line = tl.minimum(program * (LINES // 2) + line // 2, outputs - 1) + line % 2 * outputs
+    else:
+        output = program * LINES + line
+        line = tl.minimum(output, outputs - 1)
+    return line, output
+
+
+@triton.jit
 def _load_weights(lines, column, INPUTS: tl.constexpr):
     return tl.load(
         lines + column[None, :], column[None, :] < INPUTS, 0.0, eviction_policy="evict_first"
@@ -51,16 +64,7 @@ def _matvec(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    line = tl.arange(0, LINES)
-    if GATED:  # Even lines are gates, and odd lines the values that they gate.
-        output = tl.program_id(0) * (LINES // 2) + tl.arange(0, LINES // 2)
-        line = (
-            tl.minimum(tl.program_id(0) * (LINES // 2) + line // 2, OUTPUTS - 1)
-            + line % 2 * OUTPUTS
-        )
-    else:
-        output = tl.program_id(0) * LINES + line
-        line = tl.minimum(output, OUTPUTS - 1)
+    line, output = program_lines(tl.program_id(0), OUTPUTS, GATED, LINES)
     lines = weight + line[:, None].to(tl.int64) * INPUTS
     column = tl.arange(0, COLUMNS)
     first = _load_weights(lines, column, INPUTS)
@@ -88,7 +92,8 @@ def _matvec(
 
 def tiling(lines: int, inputs: int) -> tuple[int, int, int]:
     """A program's lines, its columns at a time, and its warps."""
-    return (8 if lines > 4096 else 4), min(triton.next_power_of_2(inputs), 1024), 4
+    columns = min(triton.next_power_of_2(inputs), 4096 if inputs <= 4096 else 2048)
+    return (2 if columns == 4096 or lines < 2048 else 4), columns, 4
 
 
 def matvec(

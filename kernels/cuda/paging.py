@@ -36,11 +36,15 @@ def attend_range(
     mixed, top, weight = state
     keys, values, table, kv_head = cache
     dim = tl.arange(0, q.shape[1])[None, :]
+    # Block ids are loaded a turn early, or Triton would spend half of its stages on them.
+    ahead = start + tl.arange(0, TILE)
+    next_block = tl.load(table + ahead // BLOCK_SIZE, ahead < end, other=0)
     for at in range(start, end, TILE):
         position = tl.multiple_of(at, TILE) + tl.arange(0, TILE)
         # Unwritten and returned cells may hold NaN, which a zero weight would not cancel.
         live = (position >= first) & (position < end) if MASKED else tl.full((TILE,), True, tl.int1)
-        block = tl.load(table + position // BLOCK_SIZE, live, other=0)
+        block, ahead = next_block, position + TILE
+        next_block = tl.load(table + ahead // BLOCK_SIZE, ahead < end, other=0)
         cells = cell_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)[:, None] + dim
         loaded = live[:, None] if q.shape[1] == HEAD_DIM else live[:, None] & (dim < HEAD_DIM)
         k = tl.load(keys + cells, loaded, other=0.0)

@@ -23,10 +23,16 @@ class Tiling:
     stages: int
 
 
-def tiling(cache: LayerCache) -> Tiling:
+def tiling(cache: LayerCache, queries: int) -> Tiling:
+    """`queries` counts every head of every token."""
     if cache.keys.itemsize > 2 or cache.keys.shape[3] > 128:
         return Tiling(32, 32, 4, 1)
-    return Tiling(128, 64, 8, 3) if gpu().shared_bytes > 160_000 else Tiling(64, 64, 4, 2)
+    if gpu().shared_bytes < 200_000:
+        return Tiling(64, 64, 4, 2)
+    # Larger tiles read each key fewer times, but there must be a few for each multiprocessor.
+    return (
+        Tiling(256, 64, 16, 3) if queries > 512 * gpu().multiprocessors else Tiling(128, 64, 8, 3)
+    )
 
 
 @triton.jit

@@ -38,13 +38,19 @@ def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
                     scores[last] = -math.inf
 
 
+def penalties(rows: Rows, row: int) -> tuple[float, ...] | None:
+    """The row's repetition, frequency and presence penalties, if it has any."""
+    kinds = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
+    values = tuple(float(kind[row]) for kind in kinds)
+    return None if values == (1, 0, 0) else values
+
+
 def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
     for scores, row in zip(logits, draw_rows.tolist(), strict=True):
-        repetition = float(rows.repetition_penalty[row])
-        frequency, presence = float(rows.frequency_penalty[row]), float(rows.presence_penalty[row])
-        if (repetition, frequency, presence) == (1, 0, 0):
-            continue
-        seen = rows.counts[row].nonzero()[:, 0]
-        values, uses = scores[seen], rows.counts[row, seen] >> 1
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        scores[seen] = values - frequency * uses - presence * (uses > 0)
+        if given := penalties(rows, row):
+            repetition, frequency, presence = given
+            firsts = rows.counts[row, : int(rows.kv_length[row])].nonzero()[:, 0]
+            seen, uses = rows.tokens[row, firsts], rows.counts[row, firsts] >> 1
+            values = scores[seen]
+            values = torch.where(values > 0, values / repetition, values * repetition)
+            scores[seen] = values - frequency * uses - presence * (uses > 0)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headrace.kernels.reference.controls import penalties
 from headrace.kernels.state import Batch, Order, Rows
 
 
@@ -30,6 +31,9 @@ def embed(token_ids: Tensor, table: Tensor, out: Tensor) -> None:
 
 
 def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    tokens = tokens.clamp(min=0)
-    rows.tokens[draw_rows, rows.kv_length[draw_rows]] = tokens
-    rows.counts[draw_rows, tokens] += 2
+    for token, row in zip(tokens.clamp(min=0).tolist(), draw_rows.tolist(), strict=True):
+        position = int(rows.kv_length[row])
+        rows.tokens[row, position] = token
+        if penalties(rows, row):
+            rows.counts[row, position] = 0
+            rows.counts[row, (rows.tokens[row, : position + 1] == token).nonzero()[0]] += 2

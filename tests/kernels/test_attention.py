@@ -8,6 +8,8 @@ from headrace.protocol import BLOCK_SIZE
 from tests.support.paged import paged_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
+find_bundles = cuda.sharing.find_bundles
+
 # Heads, KV heads, head size and window.
 MODELS = [(4, 2, 16, None), (7, 1, 24, 100), (2, 2, 128, 7)]
 if ON_GPU:
@@ -41,6 +43,29 @@ def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, win
         batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, window, dtype)
         q = randn(len(batch.positions), heads + 3, head_dim, dtype=dtype)[:, :heads]
         compare_attention(heads, window, batch, table, cache, 2 * q)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), MODELS)
+def test_attention_over_shared_prefixes(dtype, heads, kv_heads, head_dim, window):
+    torch.manual_seed(0)
+    crowd, longest = (70, 9000) if ON_GPU else (10, 1100)
+    decodes = [longest, longest - 30, 300, 290, 5, 600, 640, 700, *range(330, 330 + crowd)]
+    batch, table, cache = paged_step(decodes, [(5, 400)], kv_heads, head_dim, None, dtype)
+    rows = batch.order.rows.tolist()
+    # A deep pair, a stranger, a crowd with a prefill, and a pair that differs in an early block.
+    borrowed = {1: longest // BLOCK_SIZE - 3, 2: 17} | dict.fromkeys(range(8, len(decodes) + 1), 20)
+    for slot, blocks in borrowed.items():
+        table[rows[slot], :blocks] = table[rows[0], :blocks]
+    table[rows[6], 3:35] = table[rows[5], 3:35]
+    q = 2 * randn(len(batch.positions), heads, head_dim, dtype=dtype)
+    compare_attention(heads, window, batch, table, cache, q)
+
+    bundles = find_bundles(batch.order, batch.positions, table, size=4, tile=16)
+    deep = borrowed[1] * BLOCK_SIZE
+    shared = [deep, deep, 272, 0, 0, 0, 0, 0] + [272] * crowd + [0]
+    assert bundles.lengths[: len(shared)].tolist() == shared
+    assert bundles.members[[0, 2, 11]].tolist() == [[0, 1, -1, -1], [2, 8, 9, 10], [11, 12, 13, 14]]
 
 
 def test_more_prefills_than_the_grid_has_room_for():

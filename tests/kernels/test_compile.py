@@ -24,7 +24,7 @@ def launched_kernels(launcher):
 
 @pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166912), (90, 232448)])
 def test_every_kernel_compiles(arch, shared_bytes, tmp_path):
-    plain = seeded_checkpoint(tmp_path / "plain", "qwen3", head_dim=128)
+    plain = seeded_checkpoint(tmp_path / "plain", "qwen3", head_dim=128, num_attention_heads=16)
     halved = copy_model(plain, tmp_path / "halved", config={"dtype": "bfloat16"})
     windowed = seeded_checkpoint(tmp_path / "windowed", "mistral", sliding_window=50)
     command = [sys.executable, "-m", "tests.support.cross_compile", str(arch), halved, windowed]

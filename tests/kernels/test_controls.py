@@ -68,6 +68,31 @@ def test_controls_follow_their_rules(ops, vocab):
     torch.testing.assert_close(logits, expected)
 
 
+@pytest.mark.parametrize("ops", BACK_ENDS)
+def test_penalties_follow_appended_tokens(ops):
+    torch.manual_seed(0)
+    rng = random.Random(0)
+    penalties = {"frequency_penalty": 0.5, "presence_penalty": -1, "repetition_penalty": 1.5}
+    sampling = Sampling(max_tokens=9, **penalties)
+    prompts = [[7], [*rng.choices(range(20), k=2100), 20, 21], [-1, -1]]
+    outputs = [[], [21, 22], []]
+    rows, draw_rows = admitted(
+        [(*each, sampling) for each in zip(prompts, outputs, strict=True)], 40
+    )
+    for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True), 1):
+        rows.counts[row, len(prompt + output) :] = 5  # As the row's last request left it.
+    for _ in range(12):
+        drawn = [rng.choice([7, 20, 22, 39]) for _ in outputs]
+        ops.append_tokens(integers(drawn), rows, draw_rows)
+        rows.kv_length[draw_rows] += 1
+        outputs = [[*output, token] for output, token in zip(outputs, drawn, strict=True)]
+    logits = 3 * randn(3, 40)
+    requests = zip(logits, [*prompts[:2], []], outputs, strict=True)
+    expected = torch.stack([by_transformers(*request, sampling) for request in requests])
+    ops.penalize(logits, rows, draw_rows)
+    torch.testing.assert_close(logits, expected)
+
+
 @pytest.mark.parametrize("vocab", VOCABS)
 @pytest.mark.parametrize("ops", BACK_ENDS)
 def test_masks_map_to_draws_and_a_row_may_have_several(ops, vocab):

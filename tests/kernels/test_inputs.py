@@ -34,7 +34,6 @@ def test_a_step_is_written_and_gathered_alike(seed):
 
         ops.append_tokens(integers([9, -1]), rows, integers([order[0], 0]))
         assert rows.tokens[order[0], starts[order[0]] + 1] == 9
-        assert rows.counts[order[0], 9] == 2
         outcomes.append(torch.cat([arena.words, batch.slot_ends]))
     assert torch.equal(*outcomes)
 

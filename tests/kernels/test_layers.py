@@ -4,7 +4,9 @@ import torch
 from headrace.kernels.state import Linear, Norm
 from tests.support.twins import ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
-SHAPES = [(70, 72), (38, 1100)] + ([(6144, 4096), (9002, 1032)] if ON_GPU else [])
+SHAPES = [(70, 72), (38, 1100), (64, 528), (40, 8208)] + (
+    [(6144, 4096), (9002, 1032), (17008, 1032)] if ON_GPU else []
+)
 
 
 @pytest.fixture(autouse=True)
@@ -27,18 +29,28 @@ def test_add_rms_norm(dtype, width):
 
 
 @each_dtype
-@pytest.mark.parametrize("tokens", [1, 3, 19])
+@pytest.mark.parametrize("tokens", [1, 3, 19, 64, 70, 300] + [4200] * ON_GPU)
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_products(dtype, tokens, outputs, inputs):
     x, residual, gain = (randn(*shape, inputs, dtype=dtype) for shape in ([tokens], [tokens], []))
     bias = randn(outputs, dtype=dtype) if inputs < 100 else None
     linear = Linear(randn(outputs, inputs, dtype=dtype) / inputs**0.5, bias)
-    assert_close(cuda.linear(x, linear), reference.linear(x.float(), widened(linear)))
+    product, start = cuda.linear(x, linear), torch.zeros(tokens, outputs).to(x)
+    summed = cuda.add_rms_norm(product, start, Norm(start[0].clone(), 0.1), start.clone())
+    assert_close(summed, reference.linear(x.float(), widened(linear)))
     logits = cuda.logits(x, linear.weight)
     assert logits.dtype == torch.float32
     assert_close(logits.to(dtype), reference.logits(x.float(), linear.weight.float()))
     for op in ("norm_linear", "norm_gated_linear"):
         wide = x.float(), residual.float(), Norm(gain.float(), 0.1), widened(linear)
-        got = getattr(cuda, op)(x, residual.clone(), Norm(gain, 0.1), linear)
+        got = getattr(cuda, op)(x.clone(), residual.clone(), Norm(gain, 0.1), linear)
         for tensor, expected in zip(got, getattr(reference, op)(*wide), strict=True):
             assert_close(tensor, expected)
+
+
+def test_the_gated_product_of_many_tokens():
+    """Directly, since the interpreter is no Hopper. The tokens end in a second band of tiles."""
+    dtype = torch.bfloat16 if ON_GPU else torch.float16
+    x, weight = randn(4400, 72, dtype=dtype), randn(2 * 88, 72, dtype=dtype) / 8
+    gate, up = (x.float() @ weight.float().T).chunk(2, dim=1)
+    assert_close(cuda.gated.product(x, weight), torch.nn.functional.silu(gate) * up)

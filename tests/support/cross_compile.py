@@ -53,9 +53,9 @@ def compiled_variants():
             yield from ((name, kernel) for kernel in kernels.values())
 
 
-def compile_model(folder, logprobs_mode):
+def compile_model(folder, logprobs_mode, tokens):
     model, device = read_model_config(folder), torch.device("cpu")
-    config = ServerConfig(dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=48)
+    config = ServerConfig(dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens)
     capacity = choose_capacity(config, model, device)
     weights = Weights(model.folder, device, getattr(torch, model.dtype))
     decoder = Decoder(model, weights, cuda, capacity.max_model_len)
@@ -65,7 +65,10 @@ def compile_model(folder, logprobs_mode):
 if __name__ == "__main__":
     pretend_gpu(int(sys.argv[1]))
     for index, folder in enumerate(sys.argv[2:]):
-        compile_model(Path(folder), "processed_logprobs" if index else "raw_logprobs")
+        settings = ("processed_logprobs", 48) if index else ("raw_logprobs", 4400)
+        compile_model(Path(folder), *settings)
+    with cuda.compiling():  # A warm-up takes this one only on Hopper.
+        cuda.gated.product(*torch.empty(2, 64, 64, dtype=torch.bfloat16))
     for name, kernel in compiled_variants():
         facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))

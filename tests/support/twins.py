@@ -44,7 +44,8 @@ def make_arena(vocab=64, max_model_len=128, slots=12):
 
 def admitted(requests, vocab):
     """Rows 1 and up, holding each (prompt, output, sampling) and about to draw."""
-    arena = make_arena(vocab, slots=len(requests))
+    longest = max(len(prompt + output) for prompt, output, _ in requests)
+    arena = make_arena(vocab, longest + 128, slots=len(requests))
     staging = Staging(arena)
     staging.write_step([], [], 0, list(range(1, len(requests) + 1)), [], [])
     for row, (prompt, output, sampling) in enumerate(requests, 1):

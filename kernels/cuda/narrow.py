@@ -1,0 +1,110 @@
+"""A few tokens' product with a matrix, on tensor cores, with the gate folded in.
+
+Its speed is still that of reading the matrix. The matrix is the left operand, since that one must
+be at least 64 high. Too few lines to fill the GPU are cut by column too, into partial sums.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.cuda.launching import gpu, launch_early, prefetch, wait_for_inputs
+from headrace.kernels.cuda.matvec import program_lines
+from headrace.kernels.state import Linear
+
+MOST_TOKENS = 128
+MOST_PARTS = 8
+# Of each line, this many columns are on their way to L2 before the kernel ahead has finished.
+_PREFETCHED = tl.constexpr(256)
+_THREADS = tl.constexpr(128)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tokens: int
+    lines: int
+    columns: int
+    parts: int
+    stages: int
+
+
+def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
+    """None if the product is better left to cuBLAS."""
+    if tokens > MOST_TOKENS:
+        return None
+    multiprocessors, columns = gpu().multiprocessors, 128 if weight.itemsize == 2 else 32
+    large = tokens > 64 and len(weight) >= 128 * multiprocessors
+    lines = 128 if large else 64
+    tile = min(max(triton.next_power_of_2(tokens), 16), lines)
+    programs = triton.cdiv(len(weight), lines) * triton.cdiv(tokens, tile)
+    parts = min(max(multiprocessors // programs, 1), MOST_PARTS) if splittable else 1
+    # If there are more programs than multiprocessors, two should fit on each.
+    room = gpu().shared_bytes // (1 if large or programs <= multiprocessors else 2)
+    stages = min(room // ((lines + tile) * columns * weight.itemsize), 6)
+    return Tiling(tile, lines, columns, parts, stages) if stages >= 3 else None
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _narrow(
+    x,  # [tokens, inputs]
+    weight,  # [outputs, inputs], or twice as high if GATED
+    bias,  # as high as the weight, or None
+    out,  # [parts, tokens, outputs]
+    x_stride,
+    tokens,
+    inputs,
+    outputs,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    line, output = program_lines(tl.program_id(1), outputs, GATED, LINES)
+    part, token = tl.program_id(2), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    span = tl.cdiv(inputs, tl.num_programs(2) * COLUMNS) * COLUMNS
+    first, end = part * span, tl.minimum((part + 1) * span, inputs)
+    lines = weight + line.to(tl.int64) * inputs
+    vectors = x + tl.minimum(token, tokens - 1) * x_stride
+    if EARLY:
+        PIECES: tl.constexpr = _THREADS // LINES
+        piece = first + tl.arange(0, PIECES)[None, :] * (_PREFETCHED // PIECES)
+        count = tl.where((inputs % 8 == 0) & (tl.program_id(0) == 0), end - piece, 0)
+        prefetch(lines[:, None] + piece, tl.minimum(count, _PREFETCHED // PIECES))
+    wait_for_inputs(EARLY)
+
+    sums = tl.zeros((LINES, TOKENS), tl.float32)
+    for start in range(first, end, COLUMNS):
+        column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
+        weights = tl.load(lines[:, None] + column[None, :], column[None, :] < inputs, other=0.0)
+        values = tl.load(vectors[None, :] + column[:, None], column[:, None] < inputs, other=0.0)
+        sums = tl.dot(weights, values, sums, input_precision="ieee")
+
+    if bias is not None:
+        sums += tl.where(part == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
+    result = tl.trans(sums)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (TOKENS, LINES // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
+    target = out + (part * tokens + token[:, None]) * outputs + output[None, :]
+    tl.store(target, result, (token < tokens)[:, None] & (output < outputs)[None, :])
+
+
+def product(
+    x: Tensor, linear: Linear, tiles: Tiling, gated: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    """In several parts, the result is their stack, in float32."""
+    (height, inputs), tokens = linear.weight.shape, len(x)
+    outputs = height // 2 if gated else height
+    out = x.new_empty(
+        tiles.parts, tokens, outputs, dtype=torch.float32 if tiles.parts > 1 else dtype
+    )
+    grid = triton.cdiv(tokens, tiles.tokens), triton.cdiv(height, tiles.lines), tiles.parts
+    launch_early(
+        _narrow, grid, x, linear.weight, linear.bias, out, x.stride(0), tokens, inputs, outputs,
+        gated, tiles.tokens, tiles.lines, tiles.columns, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out.squeeze(0)
