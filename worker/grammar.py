@@ -4,17 +4,18 @@ llguidance reports a failure only through `is_error()`, and then allows nothing 
 """
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from headrace.model_config import ModelConfig
 from headrace.protocol import Admission, GrammarCompiled, Sampling
+from headrace.worker.grammar_tokenizer import load_tokenizer
 
 CACHED_GRAMMARS = 128
 
@@ -24,7 +25,7 @@ class GrammarCompiler:
 
     def __init__(self, model: ModelConfig) -> None:
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._tokenizer = self._thread.submit(_load_tokenizer, model)
+        self._tokenizer = self._thread.submit(load_tokenizer, model)
         self._compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile_now)
 
     def compile_soon(self, grammar: str, notify: Callable[[GrammarCompiled], None]) -> None:
@@ -41,14 +42,8 @@ class GrammarCompiler:
         return self._compile(grammar).deep_copy()
 
     def _compile_now(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer.result(), grammar, log_level=0)
-
-
-def _load_tokenizer(model: ModelConfig) -> LLTokenizer:
-    if not model.eos_token_ids:
-        raise ValueError("the model has no EOS token")
-    text = Path(model.folder, "tokenizer.json").read_text(encoding="utf-8")
-    return LLTokenizer(text, n_vocab=model.vocab_size, eos_token=model.eos_token_ids)
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
 
 
 @dataclass
@@ -67,7 +62,8 @@ class Constraint:
 class Grammars:
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        self._executor = LLExecutor()
+        # Matchers of one grammar share a lexer and take turns with it, so more threads would wait.
+        self._executor = LLExecutor(min(os.cpu_count() or 1, 4))
         self._by_row: dict[int, Constraint] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -94,7 +90,7 @@ class Grammars:
         errors = {}
         for index, (draw, constraint) in enumerate(constraints.items()):
             if constraint.matcher.is_error():
-                errors[draw] = constraint.matcher.get_error()
+                errors[draw] = constraint.matcher.get_error().removesuffix("<non-verbose/>").strip()
             elif constraint.generated < constraint.sampling.min_tokens:
                 _postpone_stop(masks[index], constraint.sampling.stop_token_ids)
         return errors
