@@ -26,6 +26,7 @@ from headrace.protocol import (
 from headrace.results import Logprobs
 from headrace.scheduler.cache import Cache
 from headrace.scheduler.grammars import GrammarGate
+from headrace.scheduler.pacing import step_tokens
 from headrace.scheduler.prefix import Promises, reusable_hashes
 from headrace.scheduler.request import Request
 from headrace.scheduler.slots import SlotTable
@@ -151,7 +152,8 @@ class Scheduler:
         growing = [request for request in decodes if not request.planned % BLOCK_SIZE]
         if growing and len(growing) > self.cache.available:
             return None
-        plan = _Plan(self._worker.max_num_batched_tokens - count)
+        limit, backlog = self._worker.max_num_batched_tokens, self._backlog(requests[count:])
+        plan = _Plan(step_tokens(limit, count, backlog) - count)
         for request in growing:
             plan.new_blocks += self.cache.grow(request, 1)
         self._plan_prefills(plan, requests[count:])
@@ -179,6 +181,15 @@ class Scheduler:
         for request in leaving:  # Its last draw is in this step, so the next can use its slot.
             self._leave(request)
         return step
+
+    def _backlog(self, prefills: list[Request]) -> int:
+        """An estimate, which takes each request that has a free slot to be like the first."""
+        backlog = sum(len(request.tokens) - request.planned for request in prefills)
+        head = self._waiting.peek()
+        if head is not None and head is not self._refused:
+            free = self._worker.max_num_seqs - len(self.slots)
+            backlog += len(head.tokens) * min(len(self._waiting), free)
+        return backlog
 
     def _plan_prefills(self, plan: _Plan, prefills: list[Request]) -> None:
         """Spend the budget on running prefills and waiting requests alike, in order of rank."""

@@ -66,6 +66,26 @@ class Engine:
         return [admission.sampling.seed for step in self.steps for admission in step.admissions]
 
 
+@pytest.mark.parametrize(
+    ("decoding", "lengths", "sizes"),
+    [
+        (True, [640], [256, 256, 131]),
+        (True, [1500], [512, 512, 256, 224]),
+        (True, [900] * 3, [2701]),
+        (False, [640], [640]),
+    ],
+)
+def test_a_short_backlog_is_spread_while_others_decode(decoding, lengths, sizes):
+    engine = Engine(groups=((None, 512),), tokens=4096, max_model_len=2048)
+    if decoding:
+        engine.add(prompt(1), max_tokens=20)
+        engine.run(steps=2)
+    numbers = [engine.add(prompt(length, start=i + 1)) for i, length in enumerate(lengths)]
+    engine.run()
+    assert [sum(step.widths) for step in engine.steps if max(step.widths) > 1] == sizes
+    assert all(engine.tokens(number) == engine.expected(number)[0] for number in numbers)
+
+
 def test_decoding_starts_while_the_last_chunk_is_in_flight():
     engine = Engine(tokens=64)
     engine.add(prompt(100), 5)
