@@ -1,103 +1,20 @@
-"""The `headrace` command. It only parses and prints; a failure is one line, not a traceback."""
-
-import json
-import shlex
-import time
-from typing import Annotated
+"""The `headrace` command. Its subcommands print a failure as one line, not a traceback."""
 
 import typer
-from typer import Argument, Option
 
-from headrace import launcher
-from headrace.addresses import default_socket, http_url
-from headrace.config import ServerConfig
-from headrace.errors import StartupError
-from headrace.flags import parse_flags
-from headrace.process import configure_logging
-from headrace.protocol import EngineInfo
+from headrace.commands.bench import bench
+from headrace.commands.serve import serve
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    help="Headrace, an LLM serving engine.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_DEFAULT = ServerConfig()
-
-
-@app.callback()
-def headrace() -> None:
-    """Headrace, an LLM serving engine."""
-
-
-@app.command()
-def serve(
-    context: typer.Context,
-    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")] = _DEFAULT.model,
-    host: Annotated[str, Option(help="The address for HTTP.")] = _DEFAULT.host,
-    port: Annotated[int, Option(help="The port for HTTP; 0 takes a free one.")] = _DEFAULT.port,
-    socket: Annotated[
-        str | None,
-        Option(help="For the client library: a path, ipc://PATH or tcp://127.0.0.1:PORT."),
-    ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = _DEFAULT.device,
-    dtype: Annotated[str, Option(help="auto, bfloat16, float16 or float32.")] = _DEFAULT.dtype,
-    served_model_name: Annotated[
-        str | None, Option(help="The model's name in the API; by default MODEL.")
-    ] = None,
-    max_model_len: Annotated[
-        int | None, Option(help="The most tokens in a prompt and its reply together.")
-    ] = None,
-    max_num_seqs: Annotated[
-        int, Option(help="The most requests in one step.")
-    ] = _DEFAULT.max_num_seqs,
-    max_num_batched_tokens: Annotated[
-        int | None, Option(help="The most tokens in one step: 8192 on a GPU, 512 on a CPU.")
-    ] = None,
-    gpu_memory_utilization: Annotated[
-        float, Option(help="The share of the GPU's memory to use.")
-    ] = _DEFAULT.gpu_memory_utilization,
-    kv_cache_tokens: Annotated[
-        int | None, Option(help="The size of the KV cache; by default, set from memory.")
-    ] = None,
-    chat_template: Annotated[
-        str | None, Option(help="A Jinja template, or its file, in place of the model's.")
-    ] = None,
-    logprobs_mode: Annotated[
-        str, Option(help="raw_logprobs, or processed_logprobs for after temperature and filters.")
-    ] = _DEFAULT.logprobs_mode,
-) -> None:
-    """Serve a model over HTTP and ZeroMQ, until Ctrl-C."""
-    started = time.monotonic()
-    configure_logging("launcher")
-
-    def on_ready(config: ServerConfig, engine: EngineInfo) -> None:
-        print(_welcome(config, engine, time.monotonic() - started), flush=True)
-
-    try:
-        launcher.serve(parse_flags(context.params), on_ready, use_default_socket=True)
-    except StartupError as error:
-        typer.echo(f"headrace: error: {error}", err=True)
-        raise typer.Exit(1) from None
-
-
-def _welcome(config: ServerConfig, engine: EngineInfo, seconds: float) -> str:
-    name, url = config.served_model_name or config.model, http_url(config)
-    body = json.dumps({"model": name, "prompt": "Once upon a time", "max_tokens": 32})
-    address = "" if config.socket == default_socket() else repr(config.socket)
-    return f"""
-Serving {name} on {engine.device} in {engine.dtype}, ready in {seconds:.1f} s.
-Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} tokens.
-
-  HTTP    {url}
-  Socket  {config.socket}
-
-Try one of these; Ctrl-C stops the server.
-
-  curl {url}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}
-  import headrace; print(headrace.Client({address}).generate("Once upon a time")[0].text)
-"""
+for command in (serve, bench):
+    app.command()(command)
 
 
 def main() -> None:

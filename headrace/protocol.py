@@ -219,6 +219,13 @@ class Outputs(Struct, tag=True, array_like=True):
     outputs: list[Output]
 
 
+class Slot(Struct):
+    row: int
+    decoding: bool
+    prompt_tokens: int
+    computed_tokens: int
+
+
 class Stats(Struct, tag=True, array_like=True, kw_only=True):
     running: int
     waiting: int
@@ -232,6 +239,7 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
     failed_requests: int
     nan_requests: int
     worker_restarts: int
+    slots: list[Slot]
 
 
 # Scheduler and worker

@@ -17,6 +17,7 @@ from headrace.protocol import (
     GrammarCompiled,
     NewBlocks,
     Output,
+    Slot,
     Stats,
     Step,
     StepResult,
@@ -128,6 +129,10 @@ class Scheduler:
             failed_requests=self._failed_requests,
             nan_requests=self._nan_requests,
             worker_restarts=0,
+            slots=[
+                Slot(each.row, slot < self.slots.decodes, each.prompt_length, each.kv_length)
+                for slot, each in enumerate(map(self._rows.__getitem__, self.slots.rows))
+            ],
         )
 
     # Planning

@@ -218,7 +218,7 @@ def test_models_and_status(frontend, background):
     (model,) = frontend.http.get("/v1/models").json()["data"]
     assert (model["id"], model["root"], model["max_model_len"]) == ("scripted", "scripted", 256)
     reply = background(frontend.http.get, "/status")
-    counts = {name: value for value, name in enumerate(Stats.__struct_fields__)}
+    counts = {name: value for value, name in enumerate(Stats.__struct_fields__)} | {"slots": []}
     frontend.expect(AskStats)
     frontend.send(Stats(**counts))
     status = reply.result().json()

@@ -1,0 +1,51 @@
+"""The routes that describe the server. None gives 200 before it can serve."""
+
+import os
+import time
+
+from msgspec.structs import asdict
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from headrace.frontend.api.endpoint import Endpoint
+from headrace.frontend.api.replies import json_reply
+from headrace.frontend.engine import Engine
+from headrace.protocol import Assignment, Process
+
+
+def operation_routes(assignment: Assignment, model_name: str, engine: Engine) -> list[Route]:
+    started = int(time.time())
+
+    async def health(_: bytes) -> ASGIApp:
+        return json_reply({"status": "ok", "device": engine.info.device})
+
+    async def models(_: bytes) -> ASGIApp:
+        model = {
+            "id": model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "headrace",
+            "root": assignment.config.model,
+            "max_model_len": engine.info.max_model_len,
+        }
+        return json_reply({"object": "list", "data": [model]})
+
+    async def status(_: bytes) -> ASGIApp:
+        info = engine.info
+        ours = [Process("launcher", os.getppid()), Process("frontend", os.getpid())]
+        return json_reply(
+            {
+                "model": model_name,
+                "socket": assignment.client_address,
+                "logprobs_mode": assignment.config.logprobs_mode,
+                **asdict(info),
+                "processes": ours + info.processes,
+                **asdict(await engine.stats()),
+            }
+        )
+
+    return [
+        Route("/v1/models", Endpoint("GET", models)),
+        Route("/health", Endpoint("GET", health)),
+        Route("/status", Endpoint("GET", status)),
+    ]

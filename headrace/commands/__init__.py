@@ -1,0 +1,1 @@
+"""The subcommands of `headrace`. Each imports what is slow only when it runs."""

@@ -1,0 +1,108 @@
+"""`headrace bench` against a real cluster, and against servers that misbehave."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from headrace import launch
+from headrace.bench.figures import summarize
+from headrace.bench.load import Trace
+from headrace.bench.workloads import PRESETS
+from tests.support.checkpoints import seeded_checkpoint
+
+
+def bench(url, *arguments):
+    command = [sys.executable, "-m", "headrace", "bench", "--base-url", url, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def fake():
+    """Answers each request with the events that `reply` makes of it."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            server.seen.append((self.headers["authorization"], body))
+            self.send_response(200)
+            self.end_headers()
+            for event in server.reply(body):
+                self.wfile.write(f": waiting\r\n\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
+
+        def log_message(self, *_):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def events(tokens):
+    return [{"choices": [{}]}, {"choices": [], "usage": {"completion_tokens": tokens}}]
+
+
+def test_every_preset_runs_on_a_cluster_and_never_twice_from_its_cache(tmp_path):
+    folder = seeded_checkpoint(tmp_path / "model", max_position_embeddings=16384)
+    output, few = tmp_path / "figures.json", ("--streams", 1, "--requests", 1)
+    with launch(str(folder), device="cpu") as cluster:
+        for _ in range(2):
+            assert bench(cluster.url, "cpu-solo", *few).returncode == 0
+        status = httpx.get(f"{cluster.url}/status").json()
+        assert status["cached_tokens"] == 0 and status["prompt_tokens"] == 4 * 128
+        done = bench(f"{cluster.url}/v1/", *few, "--output", output)
+        assert done.returncode == 0, done.stderr
+        assert "404" in bench(cluster.url, "solo", "--model", "another").stderr
+    figures = json.loads(output.read_text())
+    assert list(figures) == [name for name in PRESETS if "cpu" not in name]
+    for name, each in figures.items():
+        assert f"\n{name} " in done.stdout
+        assert 0 < each["first_token_ms"]["p50"] < each["request_ms"]["p99"]
+
+
+def test_requests_are_spread_over_models(fake):
+    fake.reply = lambda body: events(body["max_tokens"])
+    flags = "--streams", 18, "--requests", 30, "--rounds", 2, "--api-key", "k"
+    done = bench(fake.url, "chat", *flags, "--model", "a", "--model", "b", "--model", "c")
+    assert done.returncode == 0, done.stderr
+    assert Counter(body["model"] for _, body in fake.seen) == dict.fromkeys("abc", 6 + 20)
+    assert {key for key, _ in fake.seen} == {"Bearer k"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (events(3), "3 tokens in place of"),
+        (events(3)[:1], "usage"),
+        ([{"error": {"message": "out of memory"}}], "out of memory"),
+        (["text"], "no usable answer"),
+    ],
+)
+def test_a_wrong_reply_gives_no_figure(fake, reply, message):
+    fake.reply = lambda _: reply
+    done = bench(fake.url, "solo", "--model", "m")
+    assert done.returncode == 1 and "solo" not in done.stdout
+    assert message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_bad_arguments_are_named(fake, tmp_path):
+    assert "no workload is named sol" in bench(fake.url, "sol").stderr
+    assert "--output" in bench(fake.url, "--output", tmp_path / "absent" / "x.json").stderr
+    assert "501" in bench(fake.url).stderr
+
+
+def test_figures():
+    traces = [Trace(10 + i / 100, [10.5 + i / 50, 13, 14], tokens=4) for i in range(100)]
+    figures = summarize(traces)
+    assert figures.tokens_per_s == 100
+    assert figures.first_token_ms == {"p50": 1000, "p90": 1400, "p99": 1490}
+    assert figures.gap_ms["p50"] == 1000 and figures.gap_ms["p99"] == 2480
+    assert figures.request_ms["p99"] == 4000
