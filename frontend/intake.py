@@ -24,6 +24,7 @@ from headrace.frontend.tokenizer import MAX_BATCH, MAX_CHARACTERS, Tokenizer
 from headrace.model_config import ModelConfig
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
 from headrace.protocol import Sampling
+from headrace.results import Completion
 
 MAX_CHOICES = 2**18
 PLAIN_MAX_TOKENS = 16
@@ -84,6 +85,14 @@ class Intake:
 
     def start(self, jobs: Sequence[Job], stream: bool) -> Generation:
         return Generation(self.engine, self.vocabulary, jobs, stream)
+
+    async def run(self, jobs: Sequence[Job]) -> list[Completion]:
+        """Every choice whole, in order."""
+        choices: list[Completion] = []
+        with self.start(jobs, stream=False) as generation:
+            while not generation.done:
+                choices += await generation.read()
+        return sorted(choices, key=lambda choice: choice.index)
 
     async def tokenize(
         self, prompt: Prompt, add_special_tokens: bool, truncate: int | None

@@ -6,6 +6,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.api.chat_completions import complete_chat
 from headrace.frontend.api.completions import complete
 from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.operations import operation_routes
@@ -17,6 +18,7 @@ from headrace.protocol import Assignment
 def build_app(assignment: Assignment, model_name: str, intake: Intake) -> ASGIApp:
     routes = [
         Route("/v1/completions", Endpoint("POST", partial(complete, intake, model_name))),
+        Route("/v1/chat/completions", Endpoint("POST", partial(complete_chat, intake, model_name))),
         *operation_routes(assignment, model_name, intake.engine),
     ]
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from starlette.types import ASGIApp
 
-from headrace.errors import InvalidRequestError
 from headrace.frontend.api.completion_request import CompletionRequest
-from headrace.frontend.api.logprobs import LogprobsWriter, RankedToken, TokenLogprobs, rank_tokens
+from headrace.frontend.api.fields import check_model
+from headrace.frontend.api.logprobs import LogprobsWriter, RankedToken, TokenLogprobs, rank_prompt
 from headrace.frontend.api.replies import json_reply
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.intake import Intake
@@ -41,21 +41,12 @@ class TextCompletion(
 
 async def complete(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
     request = CompletionRequest(body)
-    if request.options.model not in (None, model_name):
-        raise InvalidRequestError(
-            f"the model {request.options.model!r} does not exist; this server has {model_name!r}",
-            "model",
-            "model_not_found",
-        )
+    check_model(request.options.model, model_name)
     jobs = await intake.prepare(request.prompts, [request.params], request.grammar_field)
     writer = _Writer(request, jobs, model_name, intake.vocabulary)
     if request.options.stream:
         return EventStream(intake, jobs, writer.chunk, writer.last_chunks)
-    choices: list[TextChoice] = []
-    with intake.start(jobs, stream=False) as generation:
-        while not generation.done:
-            choices += map(writer.choice, await generation.read())
-    return json_reply(writer.reply(sorted(choices, key=lambda choice: choice.index), usage=True))
+    return json_reply(writer.reply(list(map(writer.choice, await intake.run(jobs))), usage=True))
 
 
 class _Writer:
@@ -90,10 +81,7 @@ class _Writer:
         if self._with_ids:
             choice.token_ids, choice.prompt_token_ids = piece.token_ids, piece.prompt_token_ids
         if piece.prompt_logprobs is not None and (top := self._prompt_logprobs) is not None:
-            choice.prompt_logprobs = [
-                None if entry is None else rank_tokens(entry, top, self._vocabulary)
-                for entry in piece.prompt_logprobs
-            ]
+            choice.prompt_logprobs = rank_prompt(piece.prompt_logprobs, top, self._vocabulary)
         return choice
 
     def reply(self, choices: list[TextChoice], usage: bool) -> TextCompletion:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -27,7 +27,9 @@ BOOKKEEPING = frozenset(
 )
 
 Decoders = Mapping[str, msgspec.json.Decoder[Any]]
+S = TypeVar("S", bound=msgspec.Struct)
 
+_ANY = msgspec.json.Decoder()
 _BODY = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _NULL = msgspec.Raw(b"null")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -39,7 +41,8 @@ def decoders_for(struct: type[msgspec.Struct]) -> Decoders:
     }
 
 
-def read_fields(body: bytes, decoders: Decoders) -> dict[str, Any]:
+def read_fields(body: bytes, decoders: Decoders, neutral: Mapping[str, object]) -> dict[str, Any]:
+    """`neutral` holds features that we lack, each with the value that asks for nothing."""
     try:
         members = _BODY.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except UNDECODABLE as error:
@@ -50,13 +53,30 @@ def read_fields(body: bytes, decoders: Decoders) -> dict[str, Any]:
     for name, raw in members.items():
         if raw == _NULL or name in BOOKKEEPING:
             continue
-        if name not in decoders:
+        if name not in decoders and name not in neutral:
             raise InvalidRequestError(f"{name} is not a field that this route supports", name)
         try:
-            values[name] = decoders[name].decode(raw)
+            values[name] = decoders.get(name, _ANY).decode(raw)
         except UNDECODABLE as error:
             raise InvalidRequestError(f"{name} is not valid: {error}", name) from None
+        if name in neutral and values.pop(name) != neutral[name]:
+            unless = "" if neutral[name] is None else f", unless it is {json.dumps(neutral[name])}"
+            raise InvalidRequestError(f"{name} is not supported{unless}", name)
     return values
+
+
+def take(values: dict[str, Any], struct: type[S]) -> S:
+    """Move the struct's own fields out of `values`."""
+    return struct(**{name: values.pop(name) for name in struct.__struct_fields__ & values.keys()})
+
+
+def check_model(asked: str | None, served: str) -> None:
+    if asked not in (None, served):
+        raise InvalidRequestError(
+            f"the model {asked!r} does not exist; this server has {served!r}",
+            "model",
+            "model_not_found",
+        )
 
 
 def _field_with_surrogate(body: bytes) -> str | None:

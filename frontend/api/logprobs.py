@@ -1,4 +1,4 @@
-"""Logprobs in the shapes of OpenAI's completions and of vLLM's `prompt_logprobs`.
+"""Logprobs in the shapes of OpenAI's completions and chats, and of vLLM's `prompt_logprobs`.
 
 JSON has no infinity, so every value is raised to `FLOOR`.
 """
@@ -26,6 +26,13 @@ class RankedToken(Struct, gc=False):
     logprob: float
     rank: int
     decoded_token: str
+
+
+class ChatToken(Struct, omit_defaults=True, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[ChatToken] | None" = None
 
 
 class LogprobsWriter:
@@ -80,7 +87,7 @@ class LogprobsWriter:
         written.text_offset.append(offset)
 
 
-def rank_tokens(entry: Logprobs, top: int, vocabulary: Vocabulary) -> dict[int, RankedToken]:
+def _rank_tokens(entry: Logprobs, top: int, vocabulary: Vocabulary) -> dict[int, RankedToken]:
     """One prompt position: its own token, then the `top` likeliest."""
     names, own = vocabulary.names, entry.token_id
     ranked = {own: RankedToken(max(entry.logprob, FLOOR), entry.rank, names[own])}
@@ -92,3 +99,20 @@ def rank_tokens(entry: Logprobs, top: int, vocabulary: Vocabulary) -> dict[int, 
         if token != own:
             ranked[token] = RankedToken(max(value, FLOOR), rank, names[token])
     return ranked
+
+
+def rank_prompt(
+    entries: list[Logprobs | None], top: int, vocabulary: Vocabulary
+) -> list[dict[int, RankedToken] | None]:
+    return [None if entry is None else _rank_tokens(entry, top, vocabulary) for entry in entries]
+
+
+def chat_tokens(entries: list[Logprobs], vocabulary: Vocabulary, as_ids: bool) -> list[ChatToken]:
+    def describe(token: int, logprob: float) -> ChatToken:
+        name = f"token_id:{token}" if as_ids else vocabulary.names[token]
+        return ChatToken(name, max(logprob, FLOOR), list(vocabulary.bytes_of(token)))
+
+    tokens = [describe(entry.token_id, entry.logprob) for entry in entries]
+    for token, entry in zip(tokens, entries, strict=True):
+        token.top_logprobs = list(map(describe, entry.top_token_ids, entry.top_logprobs))
+    return tokens
