@@ -1,10 +1,12 @@
 """The link to the scheduler. It mints request ids and routes each output to its listener.
 
-A listener hears nothing after its request has finished, failed or been aborted.
+A listener hears nothing after its request has finished, failed or been aborted. Every request
+passes through here, so this is also where each is timed and counted, once.
 """
 
 import asyncio
 import itertools
+import time
 from collections import deque
 from typing import Protocol
 
@@ -13,6 +15,7 @@ import zmq
 
 from headrace.errors import HeadraceError, ServerUnavailableError
 from headrace.frontend.channel import Channel
+from headrace.frontend.tally import Ending, Tally, Timeline
 from headrace.process import make_lossless
 from headrace.protocol import (
     Abort,
@@ -39,10 +42,13 @@ class Listener(Protocol):
 class Engine:
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str) -> None:
         self.started = asyncio.Event()
+        self.tally = Tally()
         self._info: EngineInfo | None = None
         self._outage: str | None = None
         self._ids = itertools.count(1)
-        self._listeners: dict[int, Listener] = {}
+        self._open: dict[int, tuple[Listener, Timeline]] = {}
+        self._delivering: int | None = None  # The request whose listener is being called.
+        self._last_step = time.monotonic()  # When tokens last arrived.
         self._asked: deque[asyncio.Future[Stats]] = deque()
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromScheduler)
@@ -70,10 +76,17 @@ class Engine:
         if self._outage is not None:
             raise ServerUnavailableError(self._outage)
         self._send(request)
-        self._listeners[request.id] = listener
+        self._open[request.id] = listener, Timeline(len(request.prompt), time.monotonic())
 
     def abort(self, ids: list[int]) -> None:
-        if live := [id for id in ids if self._listeners.pop(id, None) is not None]:
+        """A listener that aborts a request while receiving its output has met a stop string."""
+        live = []
+        for id in ids:
+            if (entry := self._open.pop(id, None)) is not None:
+                live.append(id)
+                ending: Ending = "stop" if id == self._delivering else "abort"
+                self.tally.end(entry[1], ending, time.monotonic())
+        if live:
             self._send(Abort(live))
 
     async def stats(self) -> Stats:
@@ -88,7 +101,7 @@ class Engine:
     def fail_all(self, reason: str) -> None:
         """Fail every open request, and refuse new ones."""
         self._outage = reason
-        for listener in set(self._listeners.values()):
+        for listener in {listener for listener, _ in self._open.values()}:
             listener.fail(ServerUnavailableError(reason))
 
     def close(self) -> None:
@@ -100,16 +113,42 @@ class Engine:
     def _receive(self) -> None:
         message = self._decoder.decode(self._socket.recv())
         if isinstance(message, Outputs):
-            listeners = self._listeners
-            for output in message.outputs:
-                # An aborted request's last outputs may already be on their way.
-                if (listener := listeners.get(output.id)) is not None:
-                    if output.finish_reason is not None:
-                        del listeners[output.id]
-                    listener.receive(output)
+            self._deliver(message.outputs)
         elif isinstance(message, Stats):
             if not (answer := self._asked.popleft()).done():
                 answer.set_result(message)
         else:
             self._info = message
             self.started.set()
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        """This loop runs for every token. Most gaps in a step are alike, and are counted as one."""
+        entries, tally, now = self._open, self.tally, time.monotonic()
+        previous, tokens, alike = self._last_step, 0, 0
+        for output in outputs:
+            # An aborted request's last outputs may already be on their way.
+            if (entry := entries.get(output.id)) is None:
+                continue
+            listener, timeline = entry
+            if count := len(output.token_ids):
+                if timeline.last_token is previous:
+                    alike += 1
+                elif timeline.last_token is None:
+                    tally.first_token(timeline, now)
+                else:
+                    tally.gap_seconds.observe(now - timeline.last_token)
+                timeline.last_token = now
+                timeline.tokens += count
+                tokens += count
+            elif output.finish_reason is None and timeline.admitted is None:
+                tally.admit(timeline, now)
+            if output.finish_reason is not None:
+                del entries[output.id]
+                tally.end(timeline, output.finish_reason, now)
+            self._delivering = output.id
+            listener.receive(output)
+        self._delivering = None
+        if tokens:
+            self._last_step = now
+            tally.tokens += tokens
+            tally.gap_seconds.observe(now - previous, alike)

@@ -67,6 +67,7 @@ class Scheduler:
         self._free_rows = list(range(worker.rows, 0, -1))
         self._draining: deque[tuple[int, Request]] = deque()  # With the step count that frees it.
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
+        self._admitted: list[Request] = []  # For the first time, since outputs were last taken.
 
         self._steps = self._preemptions = self._failed_requests = self._nan_requests = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -109,9 +110,17 @@ class Scheduler:
     def abort_all(self, frontend: bytes) -> None:
         self.abort(frontend, [key[1] for key in self._requests if key[0] == frontend])
 
-    def take_outputs(self) -> dict[bytes, list[Output]]:
-        """All that has been emitted since the last call, by frontend."""
+    def take_outputs(self, *, admissions: bool = False) -> dict[bytes, list[Output]]:
+        """All that has been emitted since the last call, by frontend.
+
+        With `admissions`, an empty output tells that a request has left the queue.
+        """
         outputs, self._outputs = self._outputs, defaultdict(list)
+        if admissions:
+            for request in self._admitted:
+                offset = len(request.tokens) - request.prompt_length
+                outputs[request.frontend].append(Output(request.id, offset, []))
+        self._admitted.clear()
         return outputs
 
     def stats(self) -> Stats:
@@ -234,6 +243,7 @@ class Scheduler:
             request.cached_tokens = min(request.kv_length, request.prompt_length)
             self._cached_tokens += request.cached_tokens
             self._prompt_tokens += request.prompt_length
+            self._admitted.append(request)
         if score_prompt := request.score_prompt:
             request.prompt_logprobs = []
         plan.admissions.append(

@@ -1,4 +1,4 @@
-"""The socket loop around the scheduler. It sleeps unless a message is waiting.
+"""The socket loop around the scheduler. It sleeps until a message or a log line is due.
 
 Between a result and the next step the device may be running dry, so outputs are encoded after.
 """
@@ -30,6 +30,7 @@ from headrace.protocol import (
     ToWorker,
     WorkerReady,
 )
+from headrace.scheduler.pulse import Pulse, read_interval
 from headrace.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ _POLLIN, _EVENTS, _SNDMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)
 
 
 def serve(assignment: Assignment) -> None:
+    log_interval = read_interval()
     with (
         zmq.Context() as context,
         context.socket(zmq.ROUTER) as frontends,
@@ -52,7 +54,7 @@ def serve(assignment: Assignment) -> None:
         worker, frame = workers.recv_multipart()
         server = Server(frontends, workers, worker, msgspec.msgpack.decode(frame, type=WorkerReady))
         gc.freeze()  # Or each full collection would walk the pools' lists of blocks.
-        server.run()
+        server.run(log_interval)
 
 
 class Server:
@@ -79,16 +81,17 @@ class Server:
         self._decode_request = msgspec.msgpack.Decoder(ToScheduler).decode
         self._decode_result = msgspec.msgpack.Decoder(StepResult | GrammarCompiled).decode
 
-    def run(self) -> None:
+    def run(self, log_interval: float) -> None:
+        scheduler, pulse = self._scheduler, Pulse(self._scheduler.stats, log_interval)
         sockets = [(self._frontends, _POLLIN), (self._workers, _POLLIN)]
         while True:
-            readable = dict(zmq.zmq_poll(sockets, -1))
+            readable = dict(zmq.zmq_poll(sockets, pulse.beat(busy=bool(scheduler.in_flight))))
             if self._workers in readable:
                 self._read_worker()
             if self._frontends in readable:
                 self._read_frontends()
             self._send_steps()
-            for frontend, outputs in self._scheduler.take_outputs().items():
+            for frontend, outputs in scheduler.take_outputs(admissions=True).items():
                 self._tell_frontend(frontend, Outputs(outputs))
 
     def _read_worker(self) -> None:

@@ -1,9 +1,10 @@
-"""The routes that describe the server. None gives 200 before it can serve."""
+"""The routes that describe the server. None that a probe reads gives 200 before it can serve."""
 
 import os
 import time
 
 from msgspec.structs import asdict
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -11,6 +12,7 @@ from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.replies import json_reply
 from headrace.frontend.engine import Engine
 from headrace.protocol import Assignment, Process
+from headrace.version import VERSION
 
 
 def operation_routes(assignment: Assignment, model_name: str, engine: Engine) -> list[Route]:
@@ -44,8 +46,20 @@ def operation_routes(assignment: Assignment, model_name: str, engine: Engine) ->
             }
         )
 
+    async def metrics(_: bytes) -> ASGIApp:
+        # Imported by the first scrape, to keep prometheus-client out of start-up.
+        from headrace.frontend.metrics import CONTENT_TYPE, Scrape
+
+        scrape = Scrape(model_name, engine.info, await engine.stats(), engine.tally)
+        return Response(scrape.render(), media_type=CONTENT_TYPE)
+
+    async def version(_: bytes) -> ASGIApp:
+        return json_reply({"version": VERSION})
+
     return [
         Route("/v1/models", Endpoint("GET", models)),
         Route("/health", Endpoint("GET", health)),
         Route("/status", Endpoint("GET", status)),
+        Route("/metrics", Endpoint("GET", metrics)),
+        Route("/version", Endpoint("GET", version)),
     ]

@@ -163,3 +163,9 @@ def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
 def test_the_scheduler_imports_no_tensor_library():
     code = "import sys, headrace.scheduler.__main__; print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_an_empty_output_tells_of_an_admission_before_any_step_has_run(cluster):
+    cluster.frontend.send(Submit(7, [1, 2, 3], Sampling(max_tokens=2)))
+    assert cluster.frontend.receive().outputs == [protocol.Output(7, 0, [])]
+    assert len(cluster.receive(cluster.frontend).outputs[0].token_ids) == 1

@@ -1,0 +1,105 @@
+"""One scrape in Prometheus's format, under vLLM's names wherever vLLM has the metric.
+
+Nothing is counted here. The numbers are read from the scheduler's stats and the frontend's tally.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from headrace.frontend.tally import Histogram, Tally
+from headrace.protocol import BLOCK_SIZE, EngineInfo, Stats
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@dataclass
+class Scrape(Collector):
+    model_name: str
+    info: EngineInfo
+    stats: Stats
+    tally: Tally
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+        yield from self._histograms()
+
+    @property
+    def _labels(self) -> dict[str, str]:
+        return {"engine": "0", "model_name": self.model_name}
+
+    def _gauges(self) -> Iterator[Metric]:
+        stats = self.stats
+        usage = stats.kv_blocks_used / stats.kv_blocks_total
+        for name, meaning, value in (
+            ("vllm:num_requests_running", "Requests in the batch.", stats.running),
+            ("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", usage),
+            ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
+        ):
+            gauge = GaugeMetricFamily(name, meaning)
+            gauge.add_sample(name, self._labels, value)
+            yield gauge
+        config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's size, as labels.")
+        sizes = {
+            "block_size": str(BLOCK_SIZE),
+            "num_gpu_blocks": str(self.info.kv_cache_tokens // BLOCK_SIZE),
+            "enable_prefix_caching": "True",
+        }
+        config.add_sample(config.name, self._labels | sizes, 1)
+        yield config
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self.stats
+        for name, meaning, value in (
+            ("vllm:prompt_tokens", "Prompt tokens admitted, cached or not.", stats.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated for requests.", self.tally.tokens),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
+            ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
+            ("vllm:num_preemptions", "Requests sent back to the queue.", stats.preemptions),
+            ("headrace:steps", "Forward passes.", stats.steps),
+            ("headrace:nan_requests", "Requests that failed on NaN logits.", stats.nan_requests),
+        ):
+            counter = CounterMetricFamily(name, meaning)
+            counter.add_sample(f"{name}_total", self._labels, value)
+            yield counter
+        ended = CounterMetricFamily("vllm:request_success", "Requests that have ended, by reason.")
+        for reason, count in self.tally.endings.items():
+            labels = self._labels | {"finished_reason": reason}
+            ended.add_sample(f"{ended.name}_total", labels, count)
+        yield ended
+
+    def _histograms(self) -> Iterator[Metric]:
+        tally = self.tally
+        for name, meaning, histogram in (
+            ("request_queue_time_seconds", "Submission to admission.", tally.queue_seconds),
+            ("request_prefill_time_seconds", "Admission to first token.", tally.prefill_seconds),
+            (
+                "time_to_first_token_seconds",
+                "Submission to first token.",
+                tally.first_token_seconds,
+            ),
+            ("inter_token_latency_seconds", "Each token to the next.", tally.gap_seconds),
+            ("request_decode_time_seconds", "First token to last.", tally.decode_seconds),
+            ("request_time_per_output_token_seconds", "A request's mean.", tally.mean_gap_seconds),
+            ("e2e_request_latency_seconds", "Submission to last token.", tally.request_seconds),
+            ("request_prompt_tokens", "The lengths of prompts.", tally.prompt_lengths),
+            ("request_generation_tokens", "The lengths of replies.", tally.output_lengths),
+        ):
+            yield self._histogram(f"vllm:{name}", meaning, histogram)
+
+    def _histogram(self, name: str, meaning: str, histogram: Histogram) -> Metric:
+        labels = self._labels
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family = HistogramMetricFamily(name, meaning, labels=list(labels))
+        family.add_metric(list(labels.values()), buckets, histogram.sum)
+        return family
