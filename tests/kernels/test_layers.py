@@ -4,7 +4,7 @@ import torch
 from headrace.kernels.state import Linear, Norm
 from tests.support.twins import ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
-SHAPES = [(70, 72), (38, 1100), (64, 528), (40, 8208)] + (
+SHAPES = [(70, 72), (38, 1100), (64, 528), (512 if ON_GPU else 40, 8208)] + (
     [(6144, 4096), (9002, 1032), (17008, 1032)] if ON_GPU else []
 )
 
