@@ -37,7 +37,8 @@ class Ops(Protocol):
     # Layers. The ops that take `residual` add `x` to it first, and return the sum as well.
     # They may overwrite both.
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor: ...
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
+        """`out` may be `x`, or `residual` if the sum is not needed."""
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         """May return partial sums [parts, tokens, outputs], for an op that takes `residual`."""

@@ -37,7 +37,9 @@ class Runner:
         sizes = buckets(1, capacity.slots, step=8)
         self.decoding = Graphs(partial(self._forward, has_prefills=False), sizes)
         self.sampling = Graphs(partial(self.sampler.sample, self.hidden), sizes)
-        sizes = buckets(16, capacity.step_tokens, step=16)
+        # Larger products run in tiles of 128 tokens, and are often slower at sizes in between.
+        sizes = buckets(16, min(capacity.step_tokens, 384), step=16)
+        sizes += [size for size in buckets(512, capacity.step_tokens, step=128) if size > 384]
         self.prefilling = Graphs(partial(self._forward, has_prefills=True), sizes)
 
         self.buffers = deque(Buffers(self.arena, self.sampler) for _ in range(2))

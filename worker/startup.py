@@ -56,7 +56,7 @@ def _start(
     logger.info("weights and kernels ready after %.1f s", time.monotonic() - started)
 
     if on_gpu:
-        held, working = working_bytes(runner)
+        reserved, working = working_bytes(runner)
         spare = _spare_gpu_bytes(config.gpu_memory_utilization) - working
     else:
         spare = CPU_CACHE_BYTES
@@ -83,7 +83,7 @@ def _start(
         capacity = replace(capacity, max_model_len=blocks * BLOCK_SIZE)
     runner.cache = KvCache(model, blocks, device, decoder.dtype)
     if on_gpu:
-        capture_graphs(runner, held)
+        capture_graphs(runner, reserved)
     logger.info(
         "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
         device,

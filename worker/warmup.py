@@ -4,6 +4,7 @@ All of this runs on an empty step, which touches only row 0 and block 0.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -24,21 +25,29 @@ def reserve(size: int) -> None:
 
 
 def working_bytes(runner: Runner) -> tuple[int, int]:
-    """The most that the graphs hold at once, and all the memory that serving will still take."""
+    """What to reserve for the graphs, and all the memory that serving will still take."""
+
+    def run_largest(reserved: int = 1) -> None:
+        reserve(reserved)
+        for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+            graphs.function(graphs.sizes[-1])
+
     _run_extremes(runner)  # cuBLAS takes its workspace once, and keeps it.
-    held, _ = _peaks(lambda: _run_extremes(runner))
-    held += held // 32
-
-    def run_as_captured() -> None:
-        reserve(held)
-        _run_extremes(runner)
-
-    return held, _peaks(run_as_captured)[1] + _peaks(lambda: _run_uncaptured(runner))[1]
+    held, _ = _peaks(run_largest)
+    # Tensors leave holes between them, and one that then fits nowhere takes a second segment.
+    sizes = (held + held // share for share in (32, 7, 3))
+    taken, size = min((_peaks(partial(run_largest, size))[1], size) for size in sizes)
+    return size, taken + _peaks(lambda: _run_uncaptured(runner))[1]
 
 
-def capture_graphs(runner: Runner, held: int) -> None:
+def capture_graphs(runner: Runner, reserved: int) -> None:
     pool = torch.cuda.graph_pool_handle()
-    for graphs in (Graphs(reserve, [held]), runner.prefilling, runner.sampling, runner.decoding):
+    for graphs in (
+        Graphs(reserve, [reserved]),
+        runner.prefilling,
+        runner.sampling,
+        runner.decoding,
+    ):
         graphs.capture(pool)
     _run_uncaptured(runner)
     torch.cuda.synchronize()

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.cuda import gated, narrow
+from headrace.kernels.cuda import narrow
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matvec import matvec
 from headrace.kernels.state import Linear, Norm
@@ -80,19 +80,17 @@ def linear(x: Tensor, linear: Linear) -> Tensor:
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, gating: bool = False
+    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
     tokens = len(residual)
     if tokens == 1:
-        return matvec(x, linear, (residual, norm), gating)
+        return matvec(x, linear, (residual, norm), gated)
     normed = x if x.ndim == 2 else torch.empty_like(residual)
     residual = add_rms_norm(x, residual, norm, normed)
     if tiles := narrow.tiling(tokens, linear.weight, splittable=False):
-        return narrow.product(normed, linear, tiles, gating), residual
-    if gating and gated.suits(tokens, linear):
-        return gated.product(normed, linear.weight), residual
+        return narrow.product(normed, linear, tiles, gated), residual
     out = functional.linear(normed, linear.weight, linear.bias)
-    if not gating:
+    if not gated:
         return out, residual
     width = out.shape[1] // 2
     launch_early(_gate, (tokens * triton.cdiv(width, 2048),), out, width, TILE=2048)
@@ -102,7 +100,7 @@ def norm_linear(
 def norm_gated_linear(
     x: Tensor, residual: Tensor, norm: Norm, linear: Linear
 ) -> tuple[Tensor, Tensor]:
-    return norm_linear(x, residual, norm, linear, gating=True)
+    return norm_linear(x, residual, norm, linear, gated=True)
 
 
 def logits(hidden: Tensor, head: Tensor) -> Tensor:

@@ -68,7 +68,8 @@ def _narrow(
     span = tl.cdiv(inputs, tl.num_programs(2) * COLUMNS) * COLUMNS
     first, end = part * span, tl.minimum((part + 1) * span, inputs)
     lines = weight + line.to(tl.int64) * inputs
-    vectors = x + tl.minimum(token, tokens - 1) * x_stride
+    # Padding is masked. Repeating the last token instead makes every program queue for its lines.
+    vectors, real = x + token[None, :] * x_stride, token[None, :] < tokens
     if EARLY:
         PIECES: tl.constexpr = _THREADS // LINES
         piece = first + tl.arange(0, PIECES)[None, :] * (_PREFETCHED // PIECES)
@@ -80,7 +81,7 @@ def _narrow(
     for start in range(first, end, COLUMNS):
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
         weights = tl.load(lines[:, None] + column[None, :], column[None, :] < inputs, other=0.0)
-        values = tl.load(vectors[None, :] + column[:, None], column[:, None] < inputs, other=0.0)
+        values = tl.load(vectors + column[:, None], real & (column[:, None] < inputs), other=0.0)
         sums = tl.dot(weights, values, sums, input_precision="ieee")
 
     if bias is not None:

@@ -46,11 +46,3 @@ def test_products(dtype, tokens, outputs, inputs):
         got = getattr(cuda, op)(x.clone(), residual.clone(), Norm(gain, 0.1), linear)
         for tensor, expected in zip(got, getattr(reference, op)(*wide), strict=True):
             assert_close(tensor, expected)
-
-
-def test_the_gated_product_of_many_tokens():
-    """Directly, since the interpreter is no Hopper. The tokens end in a second band of tiles."""
-    dtype = torch.bfloat16 if ON_GPU else torch.float16
-    x, weight = randn(4400, 72, dtype=dtype), randn(2 * 88, 72, dtype=dtype) / 8
-    gate, up = (x.float() @ weight.float().T).chunk(2, dim=1)
-    assert_close(cuda.gated.product(x, weight), torch.nn.functional.silu(gate) * up)

@@ -67,8 +67,6 @@ if __name__ == "__main__":
     for index, folder in enumerate(sys.argv[2:]):
         settings = ("processed_logprobs", 48) if index else ("raw_logprobs", 4400)
         compile_model(Path(folder), *settings)
-    with cuda.compiling():  # A warm-up takes this one only on Hopper.
-        cuda.gated.product(*torch.empty(2, 64, 64, dtype=torch.bfloat16))
     for name, kernel in compiled_variants():
         facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))

@@ -63,11 +63,12 @@ class Decoder:
             for table, group in zip(tables, cache.groups, strict=True)
         ]
         ops.embed(batch.token_ids, self.embedding, hidden)
-        x, residual = hidden, torch.zeros_like(hidden)
+        x, residual = torch.zeros_like(hidden), hidden
         for layer, kv, group in zip(self.layers, cache.layers, cache.layer_groups, strict=True):
             x, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv)
             x = ops.rope_and_store(x, layer.qk_norms, self.cos_sin, batch, tables[group], kv)
-            x = ops.linear(attend[group](x, kv), layer.output)
+            x = attend[group](x, kv)
+            x = ops.linear(x, layer.output)
             x, residual = ops.norm_gated_linear(x, residual, layer.mlp_norm, layer.gate_up)
             x = ops.linear(x, layer.down)
         ops.add_rms_norm(x, residual, self.norm, out=hidden)
