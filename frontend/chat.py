@@ -1,26 +1,55 @@
-"""Chat messages and the template that renders them, always in transformers' Jinja sandbox.
+"""The chat template, always rendered in transformers' Jinja sandbox.
 
-The template comes from the model or the operator, never from a request.
+It comes from the model or the operator, never from a request. What it cannot render is found by
+trying it, on first need, and a conversation is then rewritten so that none of it is lost.
 """
 
+import inspect
 import os
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
+from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
+from headrace.frontend.messages import Message, fold_system, read_message
+from headrace.frontend.tools import history
+from headrace.frontend.tools.detection import find_format
+from headrace.frontend.tools.json_formats import Hermes, Llama, Mistral, MistralList
+from headrace.frontend.tools.toolset import Tool, declaration, read_toolset
 from headrace.params import Chat
+
+# These would steer transformers itself, or stand in for what has been checked.
+_RESERVED = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *("messages", "conversations"),
+} - {"documents"}
+_MARK = "probe_mark"
+_USER = {"role": "user", "content": "Hello"}
+_REPLY = {"role": "assistant", "content": "Hi"}
+_NOTE = {"role": "system", "content": _MARK}
+_TOOLS = [declaration(Tool(_MARK, "A tool"))]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, override: str | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: ServerConfig) -> None:
         self._tokenizer = tokenizer
-        if override is not None:
-            tokenizer.chat_template = _read_template(override)
+        if config.chat_template is not None:
+            tokenizer.chat_template = _read_template(config.chat_template)
+        given = tokenizer.chat_template or ""
+        self.source: str = "\n".join(given.values()) if isinstance(given, dict) else given
+        self._words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", self.source))
+        self._own_format = find_format(config.tool_call_parser, self.source)
+        self.call_format = self._own_format or Hermes()
+        self._defaults = config.default_chat_template_kwargs or {}
+        if reserved := sorted(_RESERVED & self._defaults.keys()):
+            raise StartupError(f"--default-chat-template-kwargs cannot set {reserved[0]}")
         try:
-            self.render(Chat([{"role": "user", "content": "Hello"}]))
+            self.render(Chat([_USER]))
         except InvalidRequestError as error:
             # A template may refuse this one conversation, but it has to compile.
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
@@ -35,8 +64,24 @@ class ChatTemplate:
         """Rendering and tokenizing in one, by transformers itself."""
         return list(self._apply(chat, tokenize=True, return_dict=False))
 
+    def variables(self, chat: Chat) -> dict[str, Any]:
+        """What the template is given besides messages and tools."""
+        given = chat.chat_template_kwargs or {}
+        if reserved := sorted(_RESERVED & given.keys()):
+            field = "chat_template_kwargs"
+            raise InvalidRequestError(f"{field} cannot set {reserved[0]}", field)
+        effort = chat.reasoning_effort
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        present = {name: value for name, value in given.items() if value is not None}
+        return self._defaults | (implied if effort else {}) | present
+
+    @cached_property
+    def thinking_prompt(self) -> str:
+        """A short prompt with thinking switched on."""
+        return self._try([_USER], enable_thinking=True)
+
     def _apply(self, chat: Chat, **options: Any) -> Any:
-        if not self._tokenizer.chat_template:
+        if not self.source:
             raise InvalidRequestError(
                 "this model has no chat template; start the server with --chat-template", "messages"
             )
@@ -47,10 +92,18 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
-        messages = [_normalize(each, f"messages[{i}]") for i, each in enumerate(chat.messages)]
+        options |= self.variables(chat)
+        messages = self._fit_calls(
+            [read_message(m, f"messages[{i}]", self._words) for i, m in enumerate(chat.messages)]
+        )
+        if (toolset := read_toolset(chat)) is not None:
+            if self._takes_tools:
+                options["tools"] = list(map(declaration, toolset.offered))
+            else:
+                messages = history.describe_tools(messages, toolset.offered, self.call_format)
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
+                self._fit_system(messages),
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 **options,
@@ -59,6 +112,52 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"the chat template cannot render these messages: {error}", "messages"
             ) from error
+
+    def _fit_calls(self, messages: list[Message]) -> list[Message]:
+        if not any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+            return messages
+        if not self._takes_calls:
+            return history.spell_out_calls(messages, self.call_format)
+        if isinstance(self.call_format, Mistral | MistralList):
+            return history.shorten_ids(messages)
+        if isinstance(self.call_format, Llama):
+            return history.one_call_a_turn(messages)
+        return messages
+
+    def _fit_system(self, messages: list[Message]) -> list[Message]:
+        places = [place for place, each in enumerate(messages) if each["role"] == "system"]
+        if not places or (self._takes_late_system if places[-1] else self._takes_system):
+            return messages
+        return fold_system(messages, keep_first=self._takes_system)
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return self._own_format is not None and _MARK in self._try([_USER], tools=_TOOLS)
+
+    @cached_property
+    def _takes_calls(self) -> bool:
+        id, function = "123456789", {"name": "probe_call", "arguments": {}}
+        call = {"id": id, "type": "function", "function": function}
+        result = {"role": "tool", "tool_call_id": id, "content": "probe_result"}
+        text = self._try([_USER, _REPLY | {"tool_calls": [call]}, result], tools=_TOOLS)
+        return self._own_format is not None and "probe_call" in text and "probe_result" in text
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return _MARK in self._try([_NOTE, _USER])
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        """In its place: a template that moves it to the top would spoil the cached prefix."""
+        return _MARK in self._try([_USER, _REPLY, _NOTE, _USER]).partition("Hello")[2]
+
+    def _try(self, messages: list[Any], **options: Any) -> str:
+        """The prompt, or nothing if the template refuses."""
+        options = self._defaults | options | {"tokenize": False, "add_generation_prompt": True}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **options))
+        except Exception:
+            return ""
 
 
 def _read_template(given: str) -> str:
@@ -70,33 +169,3 @@ def _read_template(given: str) -> str:
     if "{{" not in given and "{%" not in given:
         raise StartupError(f"--chat-template {given!r} is neither a file nor a Jinja template")
     return given
-
-
-def _normalize(message: dict[str, Any], where: str) -> dict[str, Any]:
-    """A message with string content and no nulls, which a template would print as "None"."""
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(role, str) or not role:
-        raise InvalidRequestError(f"{where} needs a role", "messages")
-    if content is None and role == "assistant":
-        content = ""
-    elif isinstance(content, list):
-        content = "\n".join(_text_of(part, where) for part in content)
-    elif not isinstance(content, str):
-        raise InvalidRequestError(
-            f"{where}.content must be a string or a list of text parts", "messages"
-        )
-    present = {key: value for key, value in message.items() if value is not None}
-    return present | {"content": content}
-
-
-def _text_of(part: object, where: str) -> str:
-    if not isinstance(part, dict):
-        raise InvalidRequestError(f"each part of {where}.content must be an object", "messages")
-    if part.get("type") != "text":
-        raise InvalidRequestError(
-            f"{where}.content has a part of type {part.get('type')!r}; this model takes only text",
-            "messages",
-        )
-    if not isinstance(text := part.get("text"), str):
-        raise InvalidRequestError(f"a text part of {where}.content has no text", "messages")
-    return text

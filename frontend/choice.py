@@ -18,6 +18,7 @@ class Choice:
         self._job = job
         self._detokenizer = Detokenizer(vocabulary, job.params.skip_special_tokens, job.context)
         self._scanner = None if job.stops is None else StopScanner(job.stops)
+        self._scans = self._scanner is not None
         self._stop_reason: str | int | None = None
         self._count = 0
         self._cached_tokens = 0
@@ -29,7 +30,7 @@ class Choice:
         self._logprobs: list[Logprobs] | None = None if job.sampling.logprobs is None else []
 
     def receive(self, output: Output) -> None:
-        tokens, reason, scanner = output.token_ids, output.finish_reason, self._scanner
+        tokens, reason, scans = output.token_ids, output.finish_reason, self._scans
         if not self._count:
             self._cached_tokens = output.cached_tokens or self._cached_tokens
             self._prompt_logprobs = output.prompt_logprobs or self._prompt_logprobs
@@ -38,9 +39,9 @@ class Choice:
         before = self._count
         for token in tokens[:-1] if hidden else tokens:
             self._count += 1
-            if scanner is None:
+            if not scans:
                 self._texts.append(self._detokenizer.push(token))
-            elif self._scan(scanner, self._detokenizer.push(token)):
+            elif self._scan(self._detokenizer.push(token)):
                 tokens = tokens[: self._count - before]  # The engine ran on past the stop string.
                 break
         self._tokens += tokens
@@ -57,7 +58,7 @@ class Choice:
         rest = self._detokenizer.flush()
         if self._scanner is None:
             self._texts.append(rest)
-        elif not self._scan(self._scanner, rest):
+        elif not self._scan(rest):
             self._texts.append(self._scanner.held)
 
     def take(self) -> Completion:
@@ -78,7 +79,10 @@ class Choice:
             self._describe_prompt(piece)
         return piece
 
-    def _scan(self, scanner: StopScanner, text: str) -> bool:
+    def _scan(self, text: str) -> bool:
+        """Whether the text ends the choice."""
+        scanner = self._scanner
+        assert scanner is not None
         self._texts.append(scanner.push(text, armed=self._count > self._job.sampling.min_tokens))
         if scanner.match is None:
             return False

@@ -16,6 +16,7 @@ from headrace.frontend.backlog import Backlog
 from headrace.frontend.choice import Choice
 from headrace.frontend.engine import Engine
 from headrace.frontend.job import Job
+from headrace.frontend.marked_choice import MarkedChoice
 from headrace.frontend.sampling import resolve_seed
 from headrace.frontend.vocabulary import Vocabulary
 from headrace.protocol import Output, Submit
@@ -34,7 +35,8 @@ class Generation:
         self._running: dict[int, Choice] = {}
         self._unread: dict[Choice, None] = {}  # An ordered set.
         self._error: HeadraceError | None = None
-        self._reader: asyncio.Future[None] | None = None
+        self._reader: asyncio.Future[bool] | None = None
+        self._pulse: asyncio.TimerHandle | None = None
         self._cancelled = False
         self._backlog = Backlog(jobs)
         self._start_more()
@@ -44,6 +46,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._abort()
+        if self._pulse is not None:
+            self._pulse.cancel()
 
     @property
     def done(self) -> bool:
@@ -55,7 +59,8 @@ class Generation:
             if self._error is not None:
                 raise self._error
             self._reader = self._loop.create_future()
-            await self._reader
+            if not await self._reader:
+                return []
         pieces = [choice.take() for choice in self._unread]
         self._unread.clear()
         if self._backlog:
@@ -64,6 +69,12 @@ class Generation:
                     self._backlog.finish(piece.index)
             self._start_more()
         return pieces
+
+    def pulse(self, seconds: float, waiting: asyncio.Future[bool] | None = None) -> None:
+        """From now on, a `read` that has waited one or two such spans returns no pieces."""
+        if waiting is not None and not waiting.done():
+            waiting.set_result(False)
+        self._pulse = self._loop.call_later(seconds, self.pulse, seconds, self._reader)
 
     def cancel(self) -> None:
         """Finish the open choices with the reason "abort"."""
@@ -95,7 +106,8 @@ class Generation:
 
     def _start_more(self) -> None:
         for index, job, number in self._backlog.take():
-            self._start(Choice(index, job, self._vocabulary), job, number)
+            kind = Choice if job.markup is None else MarkedChoice
+            self._start(kind(index, job, self._vocabulary), job, number)
 
     def _start(self, choice: Choice, job: Job, number: int) -> None:
         params = job.params
@@ -122,4 +134,4 @@ class Generation:
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+            self._reader.set_result(True)

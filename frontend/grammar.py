@@ -78,13 +78,24 @@ def _compile(kind: str, text: str) -> str:
         body = {"lark_grammar": _choice(json.loads(text))}
     else:
         body = {"lark_grammar": _lark(text)}
-    grammar = json.dumps({"grammars": [body]}, separators=(",", ":"))
-    if problem := _problem(grammar):
+    grammar = join_grammars([body])
+    if problem := find_problem(grammar):
         raise ValueError(f"the {'schema' if kind == 'json' else kind} cannot be used: {problem}")
     return grammar
 
 
-def _problem(grammar: str) -> str:
+def join_grammars(bodies: list[dict[str, Any]]) -> str:
+    """The first is the whole; it may refer to the others by their names."""
+    return json.dumps({"grammars": bodies}, separators=(",", ":"))
+
+
+def embed_schema(root: Any, part: Any = None) -> str:
+    """A schema, or a `part` of it, as an expression in Lark. Refusals are `ValueError`s."""
+    return "%json " + json.dumps(_enforceable(root, part))
+
+
+def find_problem(grammar: str) -> str:
+    """Why the grammar cannot be used, or nothing."""
     # Unlike `validate_grammar`, a matcher notices a grammar that matches nothing.
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
@@ -102,12 +113,16 @@ def _read_schema(text: str, start: int) -> tuple[dict[str, Any], int]:
         given, end = decoder.raw_decode(text, start)
     except json.JSONDecodeError as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
-    schema = prepare_schema(given)
+    return _enforceable(given), end
+
+
+def _enforceable(root: Any, part: Any = None) -> dict[str, Any]:
+    schema = prepare_schema(root, part)
     # With \u, an extra key can spell a declared one and so escape that property's schema.
     needs_u = _CONTROL_CHARACTER.search(json.dumps(schema, ensure_ascii=False))
     escapes = 'nrbtf\\"u' if needs_u else 'nrbtf\\"'
     schema["x-guidance"] = {"whitespace_pattern": WHITESPACE, "json_allowed_escapes": escapes}
-    return schema, end
+    return schema
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

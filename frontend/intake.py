@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from headrace.config import LogprobsMode
+from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError
 from headrace.frontend.defaults import Defaults
 from headrace.frontend.detokenizer import decode
+from headrace.frontend.dialect import Dialect
 from headrace.frontend.embeds import read_embeds
 from headrace.frontend.engine import Engine
 from headrace.frontend.generation import Generation
@@ -38,15 +39,18 @@ class Intake:
         model: ModelConfig,
         tokenizer: Tokenizer,
         defaults: Defaults,
-        logprobs_mode: LogprobsMode,
+        config: ServerConfig,
         engine: Engine,
     ) -> None:
         self.engine = engine
         self.vocabulary = tokenizer.vocabulary
         self._model = model
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._defaults = defaults
-        self._logprobs_mode = logprobs_mode
+        self._logprobs_mode = config.logprobs_mode
+        self._dialect = Dialect(
+            tokenizer.template, self.vocabulary, model.eos_token_ids, config.reasoning_parser
+        )
 
     async def prepare(
         self,
@@ -106,12 +110,12 @@ class Intake:
 
     async def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
         check_token_ids("token_ids", tokens, self.vocabulary.token_count)
-        return await self._tokenizer.decode(tokens, skip_special_tokens)
+        return await self.tokenizer.decode(tokens, skip_special_tokens)
 
     async def _controls(self, params: SamplingParams, grammar_field: str) -> _Controls:
         stops = resolve_stops(params)
         sampling = await resolve_sampling(
-            params, self._model, self._defaults, self._tokenizer, self._logprobs_mode, grammar_field
+            params, self._model, self._defaults, self.tokenizer, self._logprobs_mode, grammar_field
         )
         return params, stops, sampling
 
@@ -120,7 +124,10 @@ class Intake:
         field = _field_of(prompt)
         reserved = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         keep = _tokens_to_keep(params.truncate_prompt_tokens, max(limit - reserved, 1))
-        embeds, echo = None, ""
+        embeds, echo, markup = None, "", None
+        if params.thinking_token_budget is not None and not isinstance(prompt, Chat):
+            name = "thinking_token_budget"
+            raise InvalidRequestError(f"{name} applies only to a chat", name)
         if isinstance(prompt, PromptEmbeds):
             _check_embeds_params(params)
             hidden = self._model.hidden_size
@@ -132,6 +139,8 @@ class Intake:
             if not tokens or prompt == "":
                 raise InvalidRequestError(f"{field} must not be empty", field)
             check_token_ids(field, tokens, self._model.token_count)
+            if isinstance(prompt, Chat):
+                sampling, markup = await self._dialect.plan(prompt, text or "", params, sampling)
             if keep is not None and keep < len(tokens):
                 tokens, text = tokens[-keep:], None
         if len(tokens) + reserved > limit:
@@ -148,6 +157,7 @@ class Intake:
             embeds=embeds,
             context=_context(prompt, tokens, params),
             echo=echo,
+            markup=markup,
         )
 
     async def _encode(
@@ -156,7 +166,7 @@ class Intake:
         """The prompt's tokens and text. Text that cannot come to `limit` tokens is not encoded."""
         if isinstance(prompt, list):
             return prompt, None
-        text = prompt if isinstance(prompt, str) else await self._tokenizer.render(prompt)
+        text = prompt if isinstance(prompt, str) else await self.tokenizer.render(prompt)
         if len(text) > limit * self.vocabulary.longest:
             raise _too_long(int(limit), f"the prompt has {len(text)} characters", _field_of(prompt))
         if len(text) > MAX_CHARACTERS:
@@ -165,8 +175,8 @@ class Intake:
                 f"{field} has {len(text)} characters; at most {MAX_CHARACTERS} are tokenized", field
             )
         if isinstance(prompt, Chat):
-            return await self._tokenizer.encode_chat(prompt, text), text
-        return await self._tokenizer.encode(text, add_special_tokens), text
+            return await self.tokenizer.encode_chat(prompt, text), text
+        return await self.tokenizer.encode(text, add_special_tokens), text
 
     def _max_tokens(self, prompt: Prompt, params: SamplingParams, room: int) -> int:
         if params.max_tokens is not None:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from headrace.frontend.markup import Markup
 from headrace.frontend.stops import StopStrings
 from headrace.params import SamplingParams
 from headrace.protocol import Embeds, Sampling
@@ -20,3 +21,5 @@ class Job(Struct, frozen=True, kw_only=True):
     """What the reply's text follows, as `Detokenizer` takes it."""
     echo: str
     """What the reply's text starts with."""
+    markup: Markup | None = None
+    """Set if the reply may think or call tools."""

@@ -11,6 +11,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "n": (1, 4096),
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, 2**31),
     "temperature": (0, 1_000_000),
     "top_p": (0, 1),
     "min_p": (0, 1),

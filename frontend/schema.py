@@ -47,9 +47,10 @@ MAX_OPTIONAL_RUN = 490
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
-def prepare_schema(root: Any) -> Schema:
+def prepare_schema(root: Any, part: Any = None) -> Schema:
+    """With `part`, only that subschema, whose references still point into `root`."""
     rewriter = _Rewriter(root)
-    body = rewriter.rewrite(root, "#", alone=True)
+    body = rewriter.rewrite(root if part is None else part, "#", alone=True)
     return {"allOf": [body], "$defs": rewriter.definitions}
 
 

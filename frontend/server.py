@@ -60,7 +60,7 @@ class HttpServer(uvicorn.Server):
 def run(assignment: Assignment) -> None:
     folder = Path(assignment.model.folder)
     defaults = read_defaults(folder)
-    tokenizer = Tokenizer(folder, assignment.model.vocab_size, assignment.config.chat_template)
+    tokenizer = Tokenizer(folder, assignment.model.vocab_size, assignment.config)
     # A full collection over transformers' objects would pause every stream.
     gc.freeze()
     gc.set_threshold(20_000)
@@ -71,7 +71,7 @@ async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Default
     context, stop = zmq.Context(), asyncio.Event()
     name = assignment.config.served_model_name or assignment.config.model
     engine = Engine(context, assignment.request_address)
-    intake = Intake(assignment.model, tokenizer, defaults, assignment.config.logprobs_mode, engine)
+    intake = Intake(assignment.model, tokenizer, defaults, assignment.config, engine)
     clients = ClientServer(context, assignment.client_address, name, intake)
     http = HttpServer(build_app(assignment, name, intake), stop)
 

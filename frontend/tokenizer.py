@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
+from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.batcher import MicroBatcher
 from headrace.frontend.chat import ChatTemplate
@@ -26,7 +27,7 @@ _PROBE = "The naïve river runs,  twice.\n鰻 12"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, model_rows: int, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, model_rows: int, config: ServerConfig) -> None:
         try:
             loaded: Any = AutoTokenizer.from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False
@@ -42,7 +43,10 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
         if [decode(self.vocabulary, probe, False)] != self._decode([probe], False):
             raise StartupError(f"the tokenizer in {folder} has a decoder that cannot be streamed")
-        self._template = ChatTemplate(loaded, chat_template)
+        self.template = ChatTemplate(loaded, config)
+        self.named_tokens: dict[str, str | None] = {
+            name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token")
+        }
         self._sanitizes = bool(getattr(loaded, "sanitize_control_tokens", False))
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
@@ -55,9 +59,9 @@ class Tokenizer:
         return self._decoder.submit(tokens, skip_special_tokens)
 
     async def render(self, chat: Chat) -> str:
-        if len(chat.messages) <= _MESSAGES_RENDERED_INLINE:
-            return self._template.render(chat)
-        return await asyncio.to_thread(self._template.render, chat)
+        if len(chat.messages) + len(chat.tools or ()) <= _MESSAGES_RENDERED_INLINE:
+            return self.template.render(chat)
+        return await asyncio.to_thread(self.template.render, chat)
 
     async def encode_chat(self, chat: Chat, rendered: str) -> list[int]:
         if self._sanitizes:
@@ -79,6 +83,6 @@ class Tokenizer:
     def _encode_sanitized(self, chat: Chat) -> list[int]:
         """For a model that wants control tokens inside messages to be read as plain text."""
         try:
-            return self._template.tokenize(chat)
+            return self.template.tokenize(chat)
         finally:
             self._backend.encode_special_tokens = self._splits_special  # transformers changes it.

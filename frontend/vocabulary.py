@@ -39,9 +39,16 @@ class Vocabulary:
             self.names[token] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
         self.texts_without_special = list(self.texts)
+        self.special: dict[str, int] = {}
+        self.controls: dict[str, int] = {}
+        """The added tokens that a grammar never takes as text: special ones, and any `<...>`."""
         for token, added in backend.get_added_tokens_decoder().items():
+            name = added.content
             if added.special:
                 self.texts_without_special[token] = ""
+                self.special[name] = token
+            if added.special or (name.startswith("<") and name.endswith(">")):
+                self.controls[name] = token
 
     def bytes_of(self, token: int) -> bytes:
         text = self.texts[token]

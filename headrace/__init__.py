@@ -12,7 +12,7 @@ from headrace.errors import (
     StartupError,
 )
 from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
-from headrace.results import Completion, Logprobs
+from headrace.results import Completion, Logprobs, ToolCall
 
 if TYPE_CHECKING:
     from headrace.async_client import AsyncClient, AsyncStream
@@ -44,5 +44,6 @@ __all__ = [
     "StartupError",
     "Stream",
     "StructuredOutputs",
+    "ToolCall",
     "launch",
 ]

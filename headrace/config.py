@@ -1,6 +1,6 @@
 """The server's flags, each with its default and its range."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -9,6 +9,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+ToolCallParser = Literal["auto", "hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"]
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,4 +29,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.92
     kv_cache_tokens: Annotated[int, Meta(ge=16)] | None = None
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    tool_call_parser: ToolCallParser = "auto"
+    enable_auto_tool_choice: bool = True
+    """Never false. vLLM needs this flag, so its users' commands have it."""
+    reasoning_parser: ReasoningParser = "auto"
     logprobs_mode: LogprobsMode = "raw_logprobs"

@@ -3,12 +3,12 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from headrace.addresses import socket_address
-from headrace.config import ServerConfig
+from headrace.config import ReasoningParser, ServerConfig, ToolCallParser
 from headrace.errors import StartupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -16,6 +16,10 @@ _CHOICES = {
     "device": "auto, cpu, cuda or cuda:N",
     "dtype": "auto, bfloat16, float16 (half) or float32 (float)",
     "logprobs_mode": "raw_logprobs or processed_logprobs",
+    "default_chat_template_kwargs": "a JSON object",
+    "tool_call_parser": f"one of {', '.join(get_args(ToolCallParser))}",
+    "enable_auto_tool_choice": "true, or leave it out; a request's tool_choice decides",
+    "reasoning_parser": f"one of {', '.join(get_args(ReasoningParser))}",
 }
 
 
@@ -33,12 +37,16 @@ def _parse(name: str, value: Any) -> Any:
     if name == "dtype" and isinstance(value, str):
         value = _DTYPE_ALIASES.get(value, value)
     try:
+        if name == "default_chat_template_kwargs" and isinstance(value, str):
+            value = msgspec.json.decode(value)
         value = getattr(msgspec.convert({name: value}, ServerConfig), name)
         msgspec.msgpack.encode(value)  # Refuses lone surrogates, and integers over 64 bits.
+        if name == "enable_auto_tool_choice" and not value:
+            raise ValueError("it is always on")
         if value == "":
             raise ValueError("it is empty")
         return socket_address(value) if name == "socket" and value else value
-    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+    except (msgspec.DecodeError, TypeError, ValueError, OverflowError) as error:
         reason = f"give {_CHOICES[name]}" if name in _CHOICES else str(error).split(" - at `$")[0]
         raise StartupError(f"{spell(name)} cannot be {value!r}: {reason}") from None
 

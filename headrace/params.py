@@ -1,8 +1,10 @@
 """What a caller asks for. These types only carry values; the frontend validates them all."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StructuredOutputs(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,6 +42,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = None
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -59,6 +62,12 @@ class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
     messages: list[dict[str, Any]]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: list[dict[str, Any]] | None = None
+    """Functions, in the shape of OpenAI's chat completions, as is `tool_choice`."""
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class PromptEmbeds(Struct, tag="embeds", forbid_unknown_fields=True):

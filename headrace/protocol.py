@@ -21,6 +21,7 @@ MAX_LOGIT_BIAS = 4096
 # A request's bad words, plus its stop ids under min_tokens, must fit the worker's row.
 MAX_BANS = 1024
 MAX_BAN_TOKENS = 4096
+THINKING_SPACE = " \t\r\n"  # What may come before the tag that opens a think block.
 
 Role = Literal["launcher", "frontend", "scheduler", "worker"]
 
@@ -132,6 +133,29 @@ class Failure(Struct, tag=True):
 # Frontend and scheduler
 
 
+class Thinking(Struct, frozen=True, kw_only=True):
+    """A think block that may lead the reply. A grammar binds only what follows it.
+
+    Each table is indexed by how many bytes of the tag the reply so far ends with.
+    """
+
+    start: bytes
+    """The opening tag, or nothing if the prompt has opened the block."""
+    end: bytes
+    gap: bytes
+    """What is written between the closing tag and an answer that a grammar or the budget begins."""
+    tag_tokens: dict[int, bytes]
+    """The tags that are tokens of their own."""
+    budget: int | None = None
+    """After this many tokens inside the block, it is closed."""
+    openers: list[list[int]]
+    """The tokens that go on with the opening tag."""
+    closers: list[int]
+    """The token to force next, through the closing tag and the gap."""
+    overruns: list[list[int]]
+    """The tokens that would end the block and run on into the answer, past its grammar."""
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A request's controls, validated and resolved: no defaults are left to look up."""
 
@@ -155,6 +179,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_words: list[list[int]] | None = None
     grammar: str | None = None
     """In llguidance's form, and known to compile."""
+    thinking: Thinking | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 

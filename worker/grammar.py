@@ -1,4 +1,4 @@
-"""Grammar matchers and their masks. A matcher has always consumed its request's whole output.
+"""Grammar matchers and their masks. A matcher has always consumed its request's whole answer.
 
 llguidance reports a failure only through `is_error()`, and then allows nothing but EOS.
 """
@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from headrace.model_config import ModelConfig
 from headrace.protocol import Admission, GrammarCompiled, Sampling
+from headrace.worker.grammar_thinking import Stage, Thought, forbid
 from headrace.worker.grammar_tokenizer import load_tokenizer
 
 CACHED_GRAMMARS = 128
@@ -41,22 +42,40 @@ class GrammarCompiler:
     def matcher(self, grammar: str) -> LLMatcher:
         return self._compile(grammar).deep_copy()
 
+    def tokenizer(self) -> LLTokenizer:
+        return self._tokenizer.result()
+
     def _compile_now(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
+        return LLMatcher(self.tokenizer(), grammar, log_level=0, limits=limits)
 
 
 @dataclass
 class Constraint:
-    matcher: LLMatcher
+    row: int
+    matcher: LLMatcher | None
+    """None if there is only a thinking budget."""
     sampling: Sampling
     generated: int
+    thought: Thought | None = None
+    """Until the answer begins."""
+    error: str | None = None
     unread: int | None = None
     """A token that was drawn and is consumed before the next mask, after its result has left."""
 
     def add(self, token: int) -> None:
         self.unread = token
         self.generated += 1
+
+    def consume(self, tokens: list[int]) -> None:
+        used = 0
+        while self.thought is not None and used < len(tokens):
+            self.thought.consume(tokens[used])
+            used += 1
+            if self.thought.stage is Stage.ANSWERING:
+                self.thought = None
+        if self.matcher is not None and used < len(tokens):
+            self.matcher.consume_tokens(tokens[used:])
 
 
 class Grammars:
@@ -67,12 +86,19 @@ class Grammars:
         self._by_row: dict[int, Constraint] = {}
 
     def admit(self, admission: Admission) -> None:
-        self._by_row.pop(admission.row, None)
-        if grammar := admission.sampling.grammar:
-            matcher = self._compiler.matcher(grammar)
-            output = admission.tokens[admission.prompt_length :]
-            matcher.consume_tokens(output)
-            self._by_row[admission.row] = Constraint(matcher, admission.sampling, len(output))
+        row, sampling = admission.row, admission.sampling
+        self._by_row.pop(row, None)
+        if not (sampling.grammar or sampling.thinking):
+            return
+        matcher = self._compiler.matcher(sampling.grammar) if sampling.grammar else None
+        output = admission.tokens[admission.prompt_length :]
+        self._by_row[row] = constraint = Constraint(row, matcher, sampling, len(output))
+        if sampling.thinking is not None:
+            try:
+                constraint.thought = Thought(sampling.thinking, self._compiler.tokenizer(), matcher)
+            except Exception as failure:  # With no grammar to compile, nothing has tried it yet.
+                constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
+        constraint.consume(output)
 
     def constraints(self, draw_rows: list[int]) -> dict[int, Constraint]:
         """By draw. A constraint's place among them is the index of its mask."""
@@ -81,16 +107,31 @@ class Grammars:
 
     def fill_masks(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
         """Returns the errors, by draw."""
-        for constraint in constraints.values():
-            if constraint.unread is not None:
-                constraint.matcher.consume_token(constraint.unread)
-                constraint.unread = None
-        matchers = [(each.matcher, index) for index, each in enumerate(constraints.values())]
-        fill_next_token_bitmask_par(self._executor, matchers, masks)
+        matchers = []
+        for index, constraint in enumerate(constraints.values()):
+            token, constraint.unread = constraint.unread, None
+            if constraint.thought is None and constraint.matcher is not None:
+                if token is not None:
+                    constraint.matcher.consume_token(token)
+                matchers.append((constraint.matcher, index))
+                continue
+            constraint.consume([] if token is None else [token])
+            if constraint.thought is not None:
+                constraint.thought.fill_mask(masks[index])
+            elif constraint.matcher is not None:
+                matchers.append((constraint.matcher, index))
+            else:  # Only the thinking was bounded, so later steps need not wait for this row.
+                masks[index] = -1
+                del self._by_row[constraint.row]
+        if matchers:
+            fill_next_token_bitmask_par(self._executor, matchers, masks)
         errors = {}
         for index, (draw, constraint) in enumerate(constraints.items()):
-            if constraint.matcher.is_error():
-                errors[draw] = constraint.matcher.get_error().removesuffix("<non-verbose/>").strip()
+            if (matcher := constraint.matcher) is None:
+                if constraint.error is not None:
+                    errors[draw] = constraint.error
+            elif matcher.is_error():
+                errors[draw] = matcher.get_error().removesuffix("<non-verbose/>").strip()
             elif constraint.generated < constraint.sampling.min_tokens:
                 _postpone_stop(masks[index], constraint.sampling.stop_token_ids)
         return errors
@@ -98,8 +139,7 @@ class Grammars:
 
 def _postpone_stop(mask: np.ndarray, stop_token_ids: tuple[int, ...]) -> None:
     """Apply min_tokens, unless the grammar allows nothing else."""
-    narrowed = mask.view(np.uint32).copy()
-    for token in stop_token_ids:
-        narrowed[token // 32] &= ~np.uint32(1 << token % 32)
+    narrowed = mask.copy()
+    forbid(narrowed, stop_token_ids)
     if narrowed.any():
-        mask[:] = narrowed.view(np.int32)
+        mask[:] = narrowed

@@ -1,6 +1,5 @@
 """POST /v1/completions. A streamed reply and a whole one are written from the same pieces."""
 
-import random
 import time
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from starlette.types import ASGIApp
 from headrace.frontend.api.completion_request import CompletionRequest
 from headrace.frontend.api.fields import check_model
 from headrace.frontend.api.logprobs import LogprobsWriter, RankedToken, TokenLogprobs, rank_prompt
-from headrace.frontend.api.replies import json_reply
+from headrace.frontend.api.replies import json_reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.intake import Intake
 from headrace.frontend.job import Job
@@ -54,7 +53,7 @@ class _Writer:
         self, request: CompletionRequest, jobs: Sequence[Job], model: str, vocabulary: Vocabulary
     ) -> None:
         options, self._n = request.options, request.params.n
-        self._id = f"cmpl-{random.getrandbits(96):024x}"
+        self._id = random_id("cmpl-")
         self._created = int(time.time())
         self._model = model
         self._vocabulary = vocabulary

@@ -9,23 +9,24 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.api.replies import error_reply
+from headrace.frontend.api.replies import ErrorShape, describe, error_reply
 from headrace.frontend.decoding import MAX_REQUEST_BYTES, too_large
 
 Handler = Callable[[bytes], Awaitable[ASGIApp]]
 
 
 class Endpoint:
-    def __init__(self, method: str, handler: Handler) -> None:
+    def __init__(self, method: str, handler: Handler, errors: ErrorShape = describe) -> None:
         """`handler` takes the request's body and returns the response."""
         self._methods = ("GET", "HEAD") if method == "GET" else (method,)
         self._handler = handler
+        self._errors = errors
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await self._read(scope, receive)
         except InvalidRequestError as error:
-            refusal = error_reply(error)
+            refusal = error_reply(error, self._errors)
             refusal.headers["allow"] = ", ".join(self._methods)
             await refusal(scope, receive, send)
             return
@@ -38,7 +39,7 @@ class Endpoint:
             try:
                 response = await self._handler(body)
             except Exception as error:
-                response = error_reply(error)
+                response = error_reply(error, self._errors)
             await response(scope, receive, send)
         except asyncio.CancelledError:
             if not watcher.done():

@@ -1,6 +1,9 @@
 """JSON replies, and errors in OpenAI's shape. Every failure leaves the server through here."""
 
 import logging
+import random
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -8,6 +11,8 @@ from starlette.responses import Response
 from headrace.errors import GenerationError, InvalidRequestError, ServerUnavailableError
 
 logger = logging.getLogger(__name__)
+
+ErrorShape = Callable[[Exception], tuple[int, dict[str, Any]]]
 
 _STATUS_BY_CODE = {
     "model_not_found": 404,
@@ -21,7 +26,11 @@ def json_reply(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def describe(error: Exception) -> tuple[int, dict[str, object]]:
+def random_id(prefix: str) -> str:
+    return f"{prefix}{random.getrandbits(96):024x}"
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that stand for an error."""
     message, param, code = str(error), None, None
     if isinstance(error, InvalidRequestError):
@@ -37,8 +46,8 @@ def describe(error: Exception) -> tuple[int, dict[str, object]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_reply(error: Exception) -> Response:
-    status, body = describe(error)
+def error_reply(error: Exception, shape: ErrorShape = describe) -> Response:
+    status, body = shape(error)
     reply = json_reply(body, status)
     if status == 500:
         reply.headers["x-should-retry"] = "false"  # Or OpenAI's client runs it twice more.

@@ -51,6 +51,18 @@ def serve(
     chat_template: Annotated[
         str | None, Option(help="A Jinja template, or its file, in place of the model's.")
     ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, Option(help="A JSON object of template variables, which a request's override.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str, Option(help="auto (from the template), hermes, qwen3_xml, llama3_json or mistral.")
+    ] = _DEFAULT.tool_call_parser,
+    enable_auto_tool_choice: Annotated[
+        bool, Option("--enable-auto-tool-choice", help="Always on; accepted as vLLM needs it.")
+    ] = _DEFAULT.enable_auto_tool_choice,
+    reasoning_parser: Annotated[
+        str, Option(help="auto (from the template), none, qwen3, deepseek_r1 or mistral.")
+    ] = _DEFAULT.reasoning_parser,
     logprobs_mode: Annotated[
         str, Option(help="raw_logprobs, or processed_logprobs for after temperature and filters.")
     ] = _DEFAULT.logprobs_mode,

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.frontend.pipeline import Pipeline
 from tests.frontend.scripted import ScriptedFrontend
 from tests.support.checkpoints import smol_folder
+from tests.support.templates import with_tag_tokens
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +32,20 @@ def background():
     """Runs a call that blocks until the test, as the scheduler, has answered."""
     with ThreadPoolExecutor() as pool:
         yield pool.submit
+
+
+@pytest.fixture(scope="session")
+def spelt():
+    """With SmolLM2's tokenizer, where each tag is several ordinary tokens."""
+    return Pipeline(smol_folder())
+
+
+@pytest.fixture(scope="session")
+def tagged(tmp_path_factory):
+    """With a token for each tag."""
+    return Pipeline(with_tag_tokens(tmp_path_factory.mktemp("tagged")))
+
+
+@pytest.fixture(scope="session", params=["spelt", "tagged"])
+def pipeline(request):
+    return request.getfixturevalue(request.param)

@@ -152,5 +152,6 @@ def events(text):
     """The JSON events of a whole stream, which must end in [DONE]."""
     *bodies, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    bodies = [body for body in bodies if not body.startswith(":")]
     assert all(body.startswith("data: {") for body in bodies)
     return [strict_json(body.removeprefix("data: ")) for body in bodies]

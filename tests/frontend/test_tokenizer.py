@@ -4,6 +4,7 @@ import pytest
 from tokenizers import decoders
 from transformers import AutoTokenizer
 
+from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.params import Chat
@@ -27,7 +28,7 @@ def pair(request, metaspace, tmp_path_factory):
     if request.param == "sanitizing":
         edit = {"sanitize_control_tokens": True}
         folder = copy_model(folder, tmp_path_factory.mktemp("model"), tokenizer_config=edit)
-    return Tokenizer(folder, 0), AutoTokenizer.from_pretrained(folder)
+    return Tokenizer(folder, 0, ServerConfig()), AutoTokenizer.from_pretrained(folder)
 
 
 def encode_chat(tokenizer, messages, **options):
@@ -66,7 +67,7 @@ def test_text_equals_transformers(pair, special):
 
 
 def test_text_that_is_not_unicode_fails_alone(metaspace):
-    tokenizer = Tokenizer(metaspace, 0)
+    tokenizer = Tokenizer(metaspace, 0, ServerConfig())
 
     async def main():
         calls = [tokenizer.encode(text, False) for text in ("cat", "\ud800")]
@@ -79,7 +80,7 @@ def test_text_that_is_not_unicode_fails_alone(metaspace):
 
 def test_null_content_of_an_assistant_is_empty(metaspace):
     chat = Chat([*HELLO, {"role": "assistant", "content": None, "refusal": None}])
-    rendered = asyncio.run(Tokenizer(metaspace, 0).render(chat))
+    rendered = asyncio.run(Tokenizer(metaspace, 0, ServerConfig()).render(chat))
     assert rendered == "<s>[user] Hello</s>[assistant] </s>[assistant]"
 
 
@@ -98,14 +99,19 @@ def test_null_content_of_an_assistant_is_empty(metaspace):
 )
 def test_bad_chats_are_refused(metaspace, chat, words):
     with pytest.raises(InvalidRequestError, match=words):
-        asyncio.run(Tokenizer(metaspace, 0).render(chat))
+        asyncio.run(Tokenizer(metaspace, 0, ServerConfig()).render(chat))
 
 
 def test_the_template_can_be_a_file_or_text(metaspace, tmp_path):
     template = "say {{ messages[0].content }}" + "{# longer than any file name #}" * 200
     (tmp_path / "t.jinja").write_text(template, encoding="utf-8-sig")
     for given in (template, str(tmp_path / "t.jinja")):
-        assert asyncio.run(Tokenizer(metaspace, 0, given).render(Chat(HELLO))) == "say Hello"
+        assert (
+            asyncio.run(
+                Tokenizer(metaspace, 0, ServerConfig(chat_template=given)).render(Chat(HELLO))
+            )
+            == "say Hello"
+        )
 
 
 @pytest.mark.parametrize(
@@ -113,13 +119,15 @@ def test_the_template_can_be_a_file_or_text(metaspace, tmp_path):
 )
 def test_templates_render_in_a_sandbox(metaspace, template):
     with pytest.raises(InvalidRequestError, match="unsafe"):
-        asyncio.run(Tokenizer(metaspace, 0, template).render(Chat(HELLO)))
+        asyncio.run(
+            Tokenizer(metaspace, 0, ServerConfig(chat_template=template)).render(Chat(HELLO))
+        )
 
 
 def test_a_model_without_a_template_refuses_only_chats(metaspace, tmp_path):
     folder = copy_model(metaspace, tmp_path, tokenizer_config={"chat_template": None})
     with pytest.raises(InvalidRequestError, match="--chat-template"):
-        asyncio.run(Tokenizer(folder, 0).render(Chat(HELLO)))
+        asyncio.run(Tokenizer(folder, 0, ServerConfig()).render(Chat(HELLO)))
 
 
 @pytest.mark.parametrize(
@@ -127,13 +135,17 @@ def test_a_model_without_a_template_refuses_only_chats(metaspace, tmp_path):
 )
 def test_a_bad_template_stops_the_start(metaspace, template, words):
     with pytest.raises(StartupError, match=words):
-        Tokenizer(metaspace, 0, template)
+        Tokenizer(metaspace, 0, ServerConfig(chat_template=template))
 
 
 def test_a_bad_tokenizer_stops_the_start(metaspace, tmp_path):
     with pytest.raises(StartupError, match="cannot load the tokenizer"):
-        Tokenizer(copy_model(metaspace, tmp_path / "a", tokenizer={"model": {"type": "?"}}), 0)
+        Tokenizer(
+            copy_model(metaspace, tmp_path / "a", tokenizer={"model": {"type": "?"}}),
+            0,
+            ServerConfig(),
+        )
     across_tokens = [decoders.Fuse(), decoders.Replace("▁river▁runs", "!")]
     write_metaspace_tokenizer(tmp_path / "b", across_tokens)
     with pytest.raises(StartupError, match="cannot be streamed"):
-        Tokenizer(tmp_path / "b", 0)
+        Tokenizer(tmp_path / "b", 0, ServerConfig())

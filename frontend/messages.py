@@ -1,0 +1,122 @@
+"""Chat messages, checked and put into the one shape that templates are written for."""
+
+from collections.abc import Container
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from headrace.errors import InvalidRequestError
+from headrace.frontend.decoding import UNDECODABLE
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING_KEYS = ("reasoning", "reasoning_content")
+_UNSUPPORTED_KEYS = ("function_call", "audio")
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+
+
+def read_message(message: Message, where: str, own_roles: Container[str]) -> Message:
+    """With string content, arguments as objects, and no nulls, which would print as "None".
+
+    `own_roles` are those that the template names.
+    """
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or not role:
+        raise _refusal(f"{where} needs a role")
+    if role not in ROLES and role not in own_roles:
+        raise _refusal(f"{where} has the role {role!r}; the roles are {', '.join(ROLES)}")
+    if role == "developer" and role not in own_roles:
+        role = "system"
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    elif isinstance(content, list):
+        content = "\n".join(_text_of(part, where) for part in content)
+    elif not isinstance(content, str):
+        raise _refusal(f"{where}.content must be a string or a list of text parts")
+    read = {key: value for key, value in message.items() if value is not None}
+    read |= {"role": role, "content": content}
+    for key in _UNSUPPORTED_KEYS:
+        if key in read:
+            raise _refusal(f"{where}.{key} is not supported")
+    for key in _REASONING_KEYS:
+        if not isinstance(read.get(key, ""), str):
+            raise _refusal(f"{where}.{key} must be a string")
+    if "reasoning" in read:
+        read.setdefault("reasoning_content", read["reasoning"])
+    if calls := _read_calls(read.pop("tool_calls", []), where):
+        if role != "assistant":
+            raise _refusal(f"{where} has tool_calls, which only the assistant can make")
+        read["tool_calls"] = calls
+    return read
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """A call's arguments as an object, also if the model broke them or was cut short."""
+    try:
+        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+    except UNDECODABLE:
+        return {"INVALID_JSON": text}
+
+
+def fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
+    """For a template that takes system text only at the start, or nowhere.
+
+    The rest becomes the user's and stays in place, so that earlier turns remain a cached prefix.
+    """
+    folded: list[Message] = []
+    joins = False
+    for message in messages:
+        leads = keep_first and (not folded or folded[-1]["role"] == "system")
+        is_system = message["role"] == "system"
+        if is_system and not leads:
+            message = message | {"role": "user"}
+        if (is_system or joins) and folded and folded[-1]["role"] == message["role"]:
+            message = message | {"content": join_text(folded.pop()["content"], message["content"])}
+        joins = is_system
+        folded.append(message)
+    return folded
+
+
+def join_text(first: str, second: str, separator: str = "\n\n") -> str:
+    return separator.join(filter(None, (first, second)))
+
+
+def _text_of(part: object, where: str) -> str:
+    if not isinstance(part, dict):
+        raise _refusal(f"each part of {where}.content must be an object")
+    if part.get("type") != "text":
+        raise _refusal(
+            f"{where}.content has a part of type {part.get('type')!r}; this model takes only text"
+        )
+    if not isinstance(text := part.get("text"), str):
+        raise _refusal(f"a text part of {where}.content has no text")
+    return text
+
+
+def _read_calls(given: object, where: str) -> list[dict[str, Any]]:
+    try:
+        calls = msgspec.convert(given, list[_Call])
+    except msgspec.ValidationError as error:
+        raise _refusal(f"{where}.tool_calls is not valid: {error}") from None
+    written = []
+    for call in calls:
+        values = call.function.arguments or {}
+        values = read_arguments(values) if isinstance(values, str) else values
+        function = {"name": call.function.name, "arguments": values}
+        written.append({"id": call.id or "", "type": "function", "function": function})
+    return written
+
+
+def _refusal(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, "messages")

@@ -1,0 +1,72 @@
+"""A model's think tags, and the tables of tokens with which the worker follows them."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from headrace.config import ReasoningParser
+from headrace.frontend.vocabulary import Vocabulary
+from headrace.protocol import Thinking
+
+
+class ThinkTags(Struct, frozen=True):
+    start: str
+    end: str
+    gap: str
+    """What such models write between the closing tag and the answer."""
+
+
+_ANGLED = ThinkTags("<think>", "</think>", "\n\n")
+_MISTRAL = ThinkTags("[THINK]", "[/THINK]", "")
+
+
+def find_think_tags(parser: ReasoningParser, template: str) -> ThinkTags | None:
+    """The tags that the flag names, or else those in the template's source."""
+    if parser != "auto":
+        return {"none": None, "mistral": _MISTRAL}.get(parser, _ANGLED)
+    shown = (tags for tags in (_ANGLED, _MISTRAL) if tags.start in template or tags.end in template)
+    return next(shown, None)
+
+
+def build_thinking(tags: ThinkTags, vocabulary: Vocabulary) -> Thinking:
+    """Reads the whole vocabulary."""
+    start, end, gap = tags.start.encode(), tags.end.encode(), tags.gap.encode()
+    opening, closing = start + gap[:1], end + gap
+    letters = frozenset(tags.start + tags.end + tags.gap)
+    controls = vocabulary.controls
+    near = {
+        token: vocabulary.bytes_of(token)
+        for token, text in enumerate(vocabulary.texts)
+        if text is None or tags.end[-1] in text or (text and letters.issuperset(text))
+        if text not in controls
+    }
+
+    def matching(test: Callable[[bytes], bool]) -> list[int]:
+        return [token for token, data in near.items() if test(data)]
+
+    def openers(matched: int) -> list[int]:
+        if tags.start in controls:
+            return [] if matched else [controls[tags.start]]
+        return matching(opening[matched:].startswith)
+
+    def closer(matched: int) -> int:
+        if tags.end in controls and matched < len(end):
+            return controls[tags.end]
+        return max(matching(closing[matched:].startswith), key=lambda t: (len(near[t]), t))
+
+    def overruns(matched: int) -> list[int]:
+        def test(data: bytes) -> bool:
+            _, found, after = (end[:matched] + data).partition(end)
+            return bool(found) and not gap.startswith(after)
+
+        return matching(test)
+
+    return Thinking(
+        start=start,
+        end=end,
+        gap=gap,
+        tag_tokens={controls[t]: t.encode() for t in (tags.start, tags.end) if t in controls},
+        openers=list(map(openers, range(len(start)))),
+        closers=list(map(closer, range(len(closing)))),
+        overruns=list(map(overruns, range(len(end)))),
+    )

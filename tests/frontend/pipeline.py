@@ -1,0 +1,65 @@
+"""A chat's way from its plan to its completion, in this process and with a real tokenizer."""
+
+import asyncio
+import copy
+
+from msgspec.structs import replace
+from transformers import AutoTokenizer
+
+from headrace import SamplingParams
+from headrace.config import ServerConfig
+from headrace.frontend.chat import ChatTemplate
+from headrace.frontend.choice import Choice
+from headrace.frontend.dialect import Dialect
+from headrace.frontend.grammar import build_grammar
+from headrace.frontend.job import Job
+from headrace.frontend.marked_choice import MarkedChoice
+from headrace.frontend.sampling import resolve_stops
+from headrace.frontend.vocabulary import Vocabulary
+from headrace.model_config import read_model_config
+from headrace.protocol import Output, Sampling
+
+EOS = 2
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Pipeline:
+    def __init__(self, folder):
+        self.model = read_model_config(folder)
+        self._loaded = AutoTokenizer.from_pretrained(folder)
+        self.vocabulary = Vocabulary(self._loaded.backend_tokenizer, self.model.vocab_size)
+        self._dialects = {}
+
+    def encode(self, text):
+        return self._loaded.encode(text, add_special_tokens=False)
+
+    def template(self, source, **flags):
+        return ChatTemplate(copy.copy(self._loaded), ServerConfig(chat_template=source, **flags))
+
+    def job(self, source, chat, reasoning_parser="auto", **fields):
+        if (key := (source, reasoning_parser)) not in self._dialects:
+            template = self.template(source)
+            dialect = Dialect(template, self.vocabulary, [EOS], reasoning_parser)
+            self._dialects[key] = template, dialect
+        template, dialect = self._dialects[key]
+        params = SamplingParams(**fields)
+        sampling = Sampling(max_tokens=1000, stop_token_ids=(EOS,), min_tokens=params.min_tokens)
+        if params.structured_outputs is not None:
+            sampling = replace(sampling, grammar=build_grammar(params.structured_outputs, "field"))
+        sampling, markup = asyncio.run(dialect.plan(chat, template.render(chat), params, sampling))
+        return Job(
+            params=params,
+            sampling=sampling,
+            stops=resolve_stops(params),
+            prompt=[1],
+            embeds=None,
+            context=None,
+            echo="",
+            markup=markup,
+        )
+
+    def complete(self, job, tokens):
+        """The whole reply. It ends with `stop` if the last token is EOS."""
+        choice = (Choice if job.markup is None else MarkedChoice)(0, job, self.vocabulary)
+        choice.receive(Output(1, 0, tokens, "stop" if tokens[-1] == EOS else "length"))
+        return choice.take()

@@ -1,0 +1,68 @@
+"""Small chat templates, one for each way of calling tools, and tokenizers with their tags."""
+
+import json
+
+from tests.support.checkpoints import copy_model, smol_folder
+
+
+def _chatml(calls, ending="", before_each=""):
+    return (
+        "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+        "{% for m in messages %}" + before_each + "<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content %}(thought: {{ m.reasoning_content }}){% endif %}{{ m.content }}"
+        "{% for call in m.tool_calls %}{% set f = call.function %}" + calls + "{% endfor %}"
+        "<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n" + ending + "{% endif %}"
+    )
+
+
+def _refuse(condition, reason):
+    return "{% if " + condition + " %}{{ raise_exception('" + reason + "') }}{% endif %}"
+
+
+_JSON_CALL = "<tool_call>\n{{ f | tojson }}\n</tool_call>"
+_SHORT_ID = _refuse("m.role == 'tool' and m.tool_call_id | length != 9", "ids have nine letters")
+
+TOOLS = _chatml(_JSON_CALL)
+THINK = _chatml(_JSON_CALL, "{% if enable_thinking %}<think>\n{% endif %}")
+"""Its switch opens the block in the prompt."""
+MAY_THINK = _chatml(_JSON_CALL, "{% if enable_thinking is false %}<think></think>\n\n{% endif %}")
+"""The model opens the block, unless the switch closes it first."""
+FORMATS = {
+    "hermes": TOOLS,
+    "xml": _chatml(
+        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    ),
+    "llama": _chatml(
+        "<|python_tag|>{{ {'name': f.name, 'parameters': f.arguments} | tojson }}",
+        before_each=_refuse("m.tool_calls and m.tool_calls | length > 1", "one call a turn"),
+    ),
+    "mistral_list": _chatml("[TOOL_CALLS][{{ f | tojson }}]", before_each=_SHORT_ID),
+    "mistral": _chatml("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+}
+
+ADDED_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+SPECIAL_TAGS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
+
+
+def with_tag_tokens(folder):
+    """SmolLM2 where each tag is one token: plainly added as Qwen's are, or special as the rest."""
+    added = json.loads((smol_folder() / "tokenizer.json").read_text())["added_tokens"]
+    added += [
+        added[-1] | {"id": id, "content": tag, "special": tag in SPECIAL_TAGS}
+        for id, tag in enumerate(ADDED_TAGS + SPECIAL_TAGS, 49152)
+    ]
+    edits = {"tokenizer": {"added_tokens": added}, "config": {"vocab_size": 49184}}
+    return copy_model(smol_folder(), folder, **edits)
+
+
+def tool(name, strict=None, required=None, **properties):
+    required = list(properties) if required is None else required
+    parameters = {"type": "object", "properties": properties, "required": required}
+    function = {"name": name, "parameters": parameters | {"additionalProperties": False}}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+LAMP = tool("set_lamp", on={"type": "boolean"})
+BELL = tool("ring_bell")
