@@ -47,6 +47,11 @@ class Request:
         """`kv_length` plus the widths in flight: where the next step starts."""
 
     @property
+    def decoding(self) -> bool:
+        """Whether the only token left to compute is the last one drawn."""
+        return self.kv_length >= max(self.prompt_length, len(self.tokens) - 1)
+
+    @property
     def score_prompt(self) -> bool:
         """Whether prompt logprobs are still missing, so that the whole prompt must be computed."""
         gathered = self.prompt_logprobs

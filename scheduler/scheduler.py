@@ -138,9 +138,10 @@ class Scheduler:
             failed_requests=self._failed_requests,
             nan_requests=self._nan_requests,
             worker_restarts=0,
+            # The table promotes a prefill once its last chunk is planned, too soon to show.
             slots=[
-                Slot(each.row, slot < self.slots.decodes, each.prompt_length, each.kv_length)
-                for slot, each in enumerate(map(self._rows.__getitem__, self.slots.rows))
+                Slot(each.row, each.decoding, each.prompt_length, each.kv_length)
+                for each in map(self._rows.__getitem__, self.slots.rows)
             ],
         )
 

@@ -1,10 +1,25 @@
 #!/usr/bin/env bash
 # Usage: scripts/test.sh [PYTEST ARGUMENT...]
-# Sets up .venv if needed, then runs lint, types and tests from the repository's root.
+# Sets up .venv (and, as root, Chromium) if needed, then runs lint, types and tests from the repository's root.
 set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/setup.sh"
 
+# The console's tests need a browser. Without one they are skipped, and say why.
+install_chromium() {
+    local name
+    for name in ${CHROMIUM:+"$CHROMIUM"} chromium chromium-browser google-chrome; do
+        if command -v "$name" >/dev/null; then return; fi
+    done
+    if ((EUID == 0)) && command -v apt-get >/dev/null; then
+        echo "Installing Chromium for the console's tests"
+        apt-get update -qq || true # One unreachable source need not be the one that has it.
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+            chromium fonts-dejavu-core >/dev/null || echo "Chromium could not be installed"
+    fi
+} >&2
+
 set_up test
+install_chromium
 cd "$root"
 "$python" -m ruff check
 "$python" -m ruff format --check

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from headrace.version import VERSION
+
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("headrace", "frontend", "scheduler", "worker", "kernels")
 
@@ -67,6 +69,11 @@ def test_importing_the_package_stays_light():
     assert loaded & {"asyncio", "numpy", "tqdm", "typer"} == set()
 
 
+def test_a_command_pays_for_its_imports_only_when_it_runs():
+    loaded = set(python("import sys, headrace.cli; print(*sys.modules)").split())
+    assert loaded & {"aiohttp", "asyncio", "prometheus_client", "readline", "tqdm"} == set()
+
+
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_nothing_is_pickled(folder):
     pattern = re.compile(r"\b(c|cloud)?pickle\b|(send|recv)_pyobj|\btorch\.load\b")
@@ -99,6 +106,9 @@ def test_a_wheel_holds_every_source_file(tmp_path):
     }
     assert {name for name in held if name.endswith(".py")} == expected
     assert "headrace/py.typed" in held
+    console = {f"headrace/frontend/console/{path.name}" for path in ROOT.glob("frontend/console/*")}
+    assert "headrace/frontend/console/index.html" in console and console <= held
+    assert wheel.name.startswith(f"headrace-{VERSION}-")
 
 
 def test_python_scripts_are_type_checked():

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from headrace.frontend.api.console import console_routes
 from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.replies import json_reply
 from headrace.frontend.engine import Engine
@@ -62,4 +63,5 @@ def operation_routes(assignment: Assignment, model_name: str, engine: Engine) ->
         Route("/status", Endpoint("GET", status)),
         Route("/metrics", Endpoint("GET", metrics)),
         Route("/version", Endpoint("GET", version)),
+        *console_routes(),
     ]

@@ -339,3 +339,13 @@ def test_only_recent_grammars_are_remembered():
     engine.add(prompt(3), grammar="0")
     engine.add(prompt(3), grammar="1")
     assert engine.scheduler.grammars.take_unasked() == ["0"]
+
+
+def test_stats_show_a_prefill_until_its_last_chunk_is_committed():
+    engine, seen = Engine(tokens=32), []
+    engine.add(prompt(70), max_tokens=9)
+    for _ in range(4):
+        engine.run(steps=1)
+        [slot] = engine.scheduler.stats().slots
+        seen.append((slot.computed_tokens, slot.decoding))
+    assert seen == [(32, False), (64, False), (70, True), (71, True)]

@@ -1,0 +1,126 @@
+// The live view, drawn from /status. A page that is hidden asks the server for nothing.
+
+const BUSY_POLL_MS = 250;
+const IDLE_POLL_MS = 1000;
+const TIMEOUT_MS = 8000;
+const CHART_SECONDS = 60;
+const RATE_SECONDS = 2;
+const FEWEST_PLACES = 32;
+
+const byId = (id) => document.getElementById(id);
+const show = (id, text) => byId(id).textContent === text || (byId(id).textContent = text);
+const count = (value) => Math.round(value).toLocaleString("en");
+const rate = (value) => (value > 0 && value < 100 ? value.toFixed(1) : count(value));
+const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
+
+let samples = [];
+let tiles = new Map();
+
+function record(status) {
+  const time = performance.now() / 1000;
+  const tokens = status.generated_tokens;
+  if (tokens < samples.at(-1)?.tokens) samples = []; // The server has been restarted.
+  samples = samples.filter((sample) => time - sample.time <= CHART_SECONDS);
+  const base = samples.findLast((sample) => time - sample.time >= RATE_SECONDS) ?? samples[0];
+  const speed = base ? (tokens - base.tokens) / (time - base.time) : null;
+  samples.push({ time, tokens, speed, slots: status.slots.length });
+}
+
+function drawSpeed() {
+  const known = samples.filter((sample) => sample.speed !== null);
+  const now = samples.at(-1);
+  const peak = Math.max(0, ...known.map((sample) => sample.speed));
+  const xs = known.map((sample) => CHART_SECONDS - (now.time - sample.time));
+  const points = known.map((sample, i) => `${xs[i]},${1 - sample.speed / (peak || 1)}`).join(" ");
+  byId("curve").setAttribute("points", points);
+  byId("area").setAttribute("points", points && `${xs[0]},1 ${points} ${CHART_SECONDS},1`);
+  show("speed", rate(now.speed ?? 0));
+  show("peak", rate(peak));
+}
+
+function drawLoad(status) {
+  const used = (100 * status.kv_blocks_used) / status.kv_blocks_total;
+  byId("kv-fill").style.width = `${used}%`;
+  show("kv", `${used.toFixed(1)}% of ${count(status.kv_cache_tokens)} tokens`);
+  show("running", count(status.running));
+  show("waiting", count(status.waiting));
+  show("hits", `${count((100 * status.cached_tokens) / (status.prompt_tokens || 1))}%`);
+  show("preemptions", count(status.preemptions));
+}
+
+/** Sizes the grid for the fullest batch of the last minute, and returns its number of columns. */
+function drawPlaces() {
+  const most = Math.max(FEWEST_PLACES, ...samples.map((sample) => sample.slots));
+  const places = 2 ** Math.ceil(Math.log2(most));
+  const columns = 2 ** Math.ceil(Math.log2(places) / 2);
+  if (byId("places").childElementCount !== places) {
+    byId("places").replaceChildren(...Array.from({ length: places }, () => document.createElement("div")));
+    byId("slots").style.setProperty("--columns", columns);
+    byId("slots").classList.toggle("dense", columns > 8);
+  }
+  return columns;
+}
+
+function drawSlots(slots) {
+  const columns = drawPlaces();
+  const before = tiles;
+  tiles = new Map();
+  slots.forEach((slot, index) => {
+    // A request keeps its row when its slot moves. The prompt's length tells it from the row's last.
+    const key = `${slot.row} ${slot.prompt_tokens}`;
+    const tile = before.get(key) ?? byId("slots").appendChild(document.createElement("div"));
+    tiles.set(key, tile);
+    tile.className = slot.decoding ? "tile" : "tile prefill";
+    tile.textContent = compact(slot.computed_tokens);
+    tile.title = `Slot ${index}, row ${slot.row}: ${count(slot.computed_tokens)} tokens computed, a prompt of ${count(slot.prompt_tokens)}`;
+    tile.style.setProperty("--x", index % columns);
+    tile.style.setProperty("--y", Math.floor(index / columns));
+    tile.style.setProperty("--done", `${(100 * slot.computed_tokens) / slot.prompt_tokens}%`);
+  });
+  for (const [key, tile] of before) if (!tiles.has(key)) tile.remove();
+  const decodes = slots.filter((slot) => slot.decoding).length;
+  show("decodes", count(decodes));
+  show("prefills", count(slots.length - decodes));
+}
+
+function setState(text, down) {
+  show("state", text);
+  document.body.classList.toggle("down", down);
+}
+
+/** Returns whether anything is moving. */
+async function refresh() {
+  let response, status;
+  try {
+    response = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    status = await response.json();
+  } catch {
+    setState("No connection", true);
+    return false;
+  }
+  if (!response.ok) {
+    setState("Not ready", true);
+    return false;
+  }
+  const busy = status.running + status.waiting > 0;
+  setState(busy ? "Busy" : "Idle", false);
+  show("model", `${status.model} · ${status.device} · ${status.dtype}`);
+  record(status);
+  drawSpeed();
+  drawLoad(status);
+  drawSlots(status.slots);
+  return busy || samples.at(-1).speed > 0;
+}
+
+/** Ends early when the page is shown again, or when the chat is about to make work. */
+function pause(milliseconds) {
+  const over = new AbortController();
+  return new Promise((resolve) => {
+    if (!document.hidden) setTimeout(resolve, milliseconds);
+    document.addEventListener("visibilitychange", resolve, { signal: over.signal });
+    document.addEventListener("submit", () => setTimeout(resolve, 50), { signal: over.signal });
+  }).finally(() => over.abort());
+}
+
+drawPlaces();
+for (;;) await pause((await refresh()) ? BUSY_POLL_MS : IDLE_POLL_MS);
