@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +36,7 @@ class Server:
     def session(self) -> aiohttp.ClientSession:
         headers = {"Content-Type": "application/json"}
         if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key}"
+            headers["Authorization"] = f"Bearer {self.api_key.strip()}"
         return aiohttp.ClientSession(
             headers=headers,
             connector=aiohttp.TCPConnector(limit=0),
@@ -88,10 +89,13 @@ def first_model(server: Server) -> str:
     return models[0].id
 
 
-def start_readers() -> Pool:
-    """Leaving its `with` block ends them, which closes their connections."""
+@contextmanager
+def start_readers() -> Iterator[Pool]:
+    """Leaving the block ends them, which closes their connections."""
     ignore_ctrl_c = signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    return multiprocessing.get_context("fork").Pool(READERS, *ignore_ctrl_c)
+    with multiprocessing.get_context("fork").Pool(READERS, *ignore_ctrl_c) as readers:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        yield readers
 
 
 def send_all(readers: Pool, server: Server, bodies: list[Body], streams: int) -> list[Trace]:
@@ -151,5 +155,7 @@ async def _check_status(reply: aiohttp.ClientResponse) -> None:
 def _explained(server: Server) -> Iterator[None]:
     try:
         yield
+    except aiohttp.InvalidURL:
+        raise BenchError(f"{server.url} is not a valid URL") from None
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
         raise BenchError(f"no usable answer from {server.url}: {error}") from None

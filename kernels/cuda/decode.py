@@ -56,7 +56,9 @@ def bundle_tiling(cache: LayerCache, group: int) -> Tiling:
     alone = tiling(cache, group)
     if cache.keys.itemsize > 2 or cache.keys.shape[3] > 128:
         return alone
-    return Tiling(max(alone.query_tile, 64), alone.kv_tile, 1, 4, 4 if gpu().hopper else 2)
+    return Tiling(
+        max(alone.query_tile, 64), alone.kv_tile, 1, 4, 4 if gpu().shared_bytes >= 200_000 else 2
+    )
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import psutil
 import pytest
 
 from headrace import launch
@@ -70,7 +71,7 @@ def test_every_preset_runs_on_a_cluster_and_never_twice_from_its_cache(tmp_path)
 
 def test_requests_are_spread_over_models(fake):
     fake.reply = lambda body: events(body["max_tokens"])
-    flags = "--streams", 18, "--requests", 30, "--rounds", 2, "--api-key", "k"
+    flags = "--streams", 18, "--requests", 30, "--rounds", 2, "--api-key", "k\n"
     done = bench(fake.url, "chat", *flags, "--model", "a", "--model", "b", "--model", "c")
     assert done.returncode == 0, done.stderr
     assert Counter(body["model"] for _, body in fake.seen) == dict.fromkeys("abc", 6 + 20)
@@ -93,9 +94,22 @@ def test_a_wrong_reply_gives_no_figure(fake, reply, message):
     assert message in done.stderr and len(done.stderr.splitlines()) == 1
 
 
+def test_readers_end_with_the_command(fake):
+    asked, released = threading.Event(), threading.Event()
+    fake.reply = lambda _: (asked.set(), released.wait(), [])[-1]
+    command = [sys.executable, "-m", "headrace", "bench", "--base-url", fake.url, "--model", "m"]
+    with subprocess.Popen(command) as running:
+        assert asked.wait(60)
+        readers = psutil.Process(running.pid).children()
+        running.terminate()
+    released.set()
+    assert readers and not any(reader.is_running() for reader in readers)
+
+
 def test_bad_arguments_are_named(fake, tmp_path):
     assert "no workload is named sol" in bench(fake.url, "sol").stderr
     assert "--output" in bench(fake.url, "--output", tmp_path / "absent" / "x.json").stderr
+    assert "not a valid URL" in bench("127.0.0.1:99999").stderr
     assert "501" in bench(fake.url).stderr
 
 

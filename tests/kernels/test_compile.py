@@ -22,7 +22,7 @@ def launched_kernels(launcher):
     }
 
 
-@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166912), (90, 232448)])
+@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 166912), (90, 232448), (120, 101376)])
 def test_every_kernel_compiles(arch, shared_bytes, tmp_path):
     plain = seeded_checkpoint(tmp_path / "plain", "qwen3", head_dim=128, num_attention_heads=16)
     halved = copy_model(plain, tmp_path / "halved", config={"dtype": "bfloat16"})

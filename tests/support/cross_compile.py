@@ -23,7 +23,7 @@ from headrace.worker.runner import Runner
 from headrace.worker.warmup import compile_kernels
 from headrace.worker.weights import Weights
 
-SHARED_BYTES = {80: 166912, 90: 232448}
+SHARED_BYTES = {80: 166912, 90: 232448, 120: 101376}
 
 
 def pretend_gpu(arch):
