@@ -23,6 +23,7 @@ _ROUTES = (_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages")
 _OPENAI_LINE = re.compile(r'\s*\{(.*[,\s])?"(custom_id|body)"\s*:')
 _JSON_START = re.compile(r'\s*(\{\s*(["\']|$)|\[\s*([{\["\']|$))')
 _DOCUMENT_START = re.compile(r"\{\\rtf|%PDF-|<\?xml|<!doctype html", re.IGNORECASE)
+_HALF_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _NOT_PLAIN = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".yaml", ".yml")
 
 
@@ -129,7 +130,9 @@ def _openai_request(line: Line, served: str, model: str | None) -> Request:
     try:
         entry = msgspec.json.decode(line.text, type=_Entry)
     except UNDECODABLE as error:
-        raise ValueError(f"the line is not a batch request: {error}") from None
+        # Text cut inside an emoji is a common mistake, which msgspec calls truncated input.
+        fault = "it holds half of a surrogate pair" if _HALF_PAIR.search(line.text) else error
+        raise ValueError(f"the line is not a batch request: {fault}") from None
     route = entry.url if entry.url.startswith("/v1/") else f"/v1{entry.url}"  # As Azure spells it.
     if route not in _ROUTES:
         raise ValueError(f"url must be one of {', '.join(_ROUTES)}, not {entry.url!r}")

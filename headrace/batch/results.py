@@ -47,9 +47,8 @@ class Results:
 
     def add(self, record: Record) -> None:
         data = msgspec.json.encode(record) + b"\n"
-        start = self._end
         self._append(data)
-        self._spans[record.line] = start, len(data)
+        self._spans[record.line] = self._end - len(data), len(data)
 
     def tidy(self) -> None:
         """Leave one record for each line that has one, in order. Nothing may be added after."""
@@ -115,10 +114,14 @@ class Results:
         self._spans[line] = self._end, size
 
     def _append(self, data: bytes) -> None:
-        while data:
-            written = os.write(self._descriptor, data)
-            self._end += written
-            data = data[written:]
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(self._descriptor, data[written:])
+        except OSError:
+            os.ftruncate(self._descriptor, self._end)  # Or the next would follow half a line.
+            raise
+        self._end += written
 
     def _refuse(self, reason: str) -> NoReturn:
         raise BatchError(f"{self._name} was left as it is: {reason}; name another output file")

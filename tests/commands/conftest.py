@@ -16,8 +16,8 @@ EOS = 2
 
 
 class Server(ScriptedFrontend):
-    def __init__(self):
-        super().__init__(smol_folder())
+    def __init__(self, **flags):
+        super().__init__(smol_folder(), **flags)
         self.url = f"http://127.0.0.1:{self.port}"
         self._tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 
 import pexpect
 import pytest
@@ -115,11 +114,18 @@ def test_a_failed_generation_is_a_result_and_is_written_at_once(server, start, s
     process = start("batch", source, out, "--concurrency", 1, "--raw")
     request, prompt = server.next_request()
     server.emit(Output(request.id, 0, [], "error", error="NaN logits"))
-    while not server.pending():
-        time.sleep(0.01)
+    assert server.pending(30_000)
     assert (prompt, records(out)[0]["error"]["message"]) == ("one", "NaN logits")
     assert [server.echo() for _ in WORDS[1:]] == WORDS[1:]
     assert process.wait() == 3
+
+
+def test_a_full_disk_is_explained_and_leaves_whole_lines(server, run, source, out):
+    command = server.command("batch", source, out, "--concurrency", 1)
+    full = run(command=["bash", "-c", 'ulimit -f 1; exec "$@"', "bash", *command])
+    assert full.returncode == 1 and f"{out}: File too large" in full.stderr
+    kept = len(records(out))
+    assert 0 < kept < 5 and sorted(run("batch", source, out).asked) == sorted(WORDS[kept:])
 
 
 def test_answers_follow_their_prompts_and_are_never_dropped(run, source, out, tmp_path):

@@ -156,6 +156,8 @@ def test_other_formats_do_not_pass_for_prompts(name, text):
         (entry("b", body="Hi"), "b", "body"),
         (entry("b", body={"stream": True}), "b", "stream"),
         (entry("b", body={"temperature": float("nan")}), None, "malformed"),
+        (entry("b", body={"prompt": "\ud83e"}), None, "surrogate"),
+        (entry("b", body={"prompt": "🦜"}, extra=1), "b", "extra"),
         (entry("b", temperature=0), "b", "temperature"),
         ('{"custom_id": "b", "body": {}}', "b", "url"),
         pytest.param('{"body": {"a":' + "[" * 100_000, None, "not a batch request", id="deep"),

@@ -77,6 +77,14 @@ def test_one_message_gives_only_the_reply(run, tmp_path):
     assert (refused.returncode, refused.stdout) == (1, "") and "'another'" in refused.stderr
 
 
+def test_reasoning_stays_out_of_standard_output(server, start):
+    with type(server)(chat_template="{{ messages[-1].content }}<think>") as thinker:
+        thinker.come_up()
+        process = start(command=thinker.command("chat", "-q", "Why?"))
+        thinker.write(thinker.next_request()[0], "Let me see.</think>Because.")
+        assert process.communicate() == ("Because.\n", "Let me see.\n")
+
+
 def test_status_shows_the_load(server, start):
     counts = dict.fromkeys(Stats.__struct_fields__, 0) | {
         "running": 2,
