@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
+from headrace.frontend.decoding import check_json
 from headrace.frontend.messages import Message, fold_system, read_message
 from headrace.frontend.tools import history
 from headrace.frontend.tools.detection import find_format
@@ -42,6 +43,7 @@ class ChatTemplate:
             tokenizer.chat_template = _read_template(config.chat_template)
         given = tokenizer.chat_template or ""
         self.source: str = "\n".join(given.values()) if isinstance(given, dict) else given
+        self.default_source = (given.get("default") if isinstance(given, dict) else given) or None
         self._words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", self.source))
         self._own_format = find_format(config.tool_call_parser, self.source)
         self.call_format = self._own_format or Hermes()
@@ -92,6 +94,8 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
+        for field in ("tools", "tool_choice", "chat_template_kwargs"):
+            check_json(getattr(chat, field), field)
         options |= self.variables(chat)
         messages = self._fit_calls(
             [read_message(m, f"messages[{i}]", self._words) for i, m in enumerate(chat.messages)]

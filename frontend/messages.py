@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.decoding import UNDECODABLE
+from headrace.frontend.decoding import UNDECODABLE, check_json, convert
 
 Message = dict[str, Any]
 
@@ -105,14 +105,12 @@ def _text_of(part: object, where: str) -> str:
 
 
 def _read_calls(given: object, where: str) -> list[dict[str, Any]]:
-    try:
-        calls = msgspec.convert(given, list[_Call])
-    except msgspec.ValidationError as error:
-        raise _refusal(f"{where}.tool_calls is not valid: {error}") from None
+    calls: list[_Call] = convert(given, list[_Call], f"{where}.tool_calls")
     written = []
     for call in calls:
         values = call.function.arguments or {}
         values = read_arguments(values) if isinstance(values, str) else values
+        check_json(values, "messages")
         function = {"name": call.function.name, "arguments": values}
         written.append({"id": call.id or "", "type": "function", "function": function})
     return written

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import Self, TypeVar, Unpack
 
 from headrace import calls
 from headrace.connection import DEFAULT_TIMEOUT, Connection, Deliver, Reply, Request, expect
@@ -45,10 +45,15 @@ class AsyncClient:
         return AsyncStream(self, calls.generate(prompt, params, stream=True))
 
     async def chat(
-        self, messages: calls.Messages, params: SamplingParams | None = None
+        self,
+        messages: calls.Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[calls.ChatOptions],
     ) -> Completion:
-        """The assistant's reply to a conversation."""
-        [reply] = [piece async for piece in AsyncStream(self, calls.chat(messages, params))]
+        """The assistant's reply to a conversation. The keywords are those of `Chat`."""
+        [reply] = [
+            piece async for piece in AsyncStream(self, calls.chat(messages, params, options))
+        ]
         return reply
 
     async def tokenize(

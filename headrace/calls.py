@@ -7,14 +7,22 @@ by its field's name. Ranges are the frontend's to check. The connection fills in
 import dataclasses
 from collections.abc import Iterator, Sequence
 from numbers import Number
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
-from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams, StructuredOutputs
+from headrace.params import (
+    Chat,
+    Prompt,
+    PromptEmbeds,
+    ReasoningEffort,
+    SamplingParams,
+    StructuredOutputs,
+    ToolChoice,
+)
 from headrace.protocol import Detokenize, Generate, Tokenize
 
 
@@ -22,6 +30,16 @@ class Array(Protocol):
     """A numpy array or a torch tensor."""
 
     def tolist(self) -> Any: ...
+
+
+class ChatOptions(TypedDict, total=False):
+    """The fields of `Chat` that `chat` takes as keywords."""
+
+    tools: list[dict[str, Any]] | None
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    reasoning_effort: ReasoningEffort | None
+    chat_template_kwargs: dict[str, Any] | None
 
 
 TokenIds = Sequence[int] | Array
@@ -45,10 +63,9 @@ def generate(prompts: Prompts, params: Params, *, stream: bool) -> Generate:
     return Generate(0, batch, [_params(SamplingParams() if params is None else params)], stream)
 
 
-def chat(messages: Messages, params: SamplingParams | None) -> Generate:
-    message = generate(
-        Chat(_copy(messages, list[dict[str, Any]], "messages")), params, stream=False
-    )
+def chat(messages: Messages, params: SamplingParams | None, options: ChatOptions) -> Generate:
+    prompt = Chat(_copy(messages, list[dict[str, Any]], "messages"), **options)
+    message = generate(prompt, params, stream=False)
     if message.params[0].n > 1:
         raise InvalidRequestError(
             "chat returns one reply, so n must be 1; use generate(Chat(messages), params)", "n"

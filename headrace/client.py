@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import Self, TypeVar
+from typing import Self, TypeVar, Unpack
 
 from headrace import calls
 from headrace.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, expect
@@ -46,9 +46,14 @@ class Client:
         """Start generating now, and yield the pieces as they come."""
         return Stream(self, calls.generate(prompt, params, stream=True))
 
-    def chat(self, messages: calls.Messages, params: SamplingParams | None = None) -> Completion:
-        """The assistant's reply to a conversation."""
-        [reply] = Stream(self, calls.chat(messages, params))
+    def chat(
+        self,
+        messages: calls.Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[calls.ChatOptions],
+    ) -> Completion:
+        """The assistant's reply to a conversation. The keywords are those of `Chat`."""
+        [reply] = Stream(self, calls.chat(messages, params, options))
         return reply
 
     def tokenize(

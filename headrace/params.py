@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolChoice = Literal["auto", "none", "required"] | dict[str, Any]
 
 
 class StructuredOutputs(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -64,7 +65,7 @@ class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
     continue_final_message: bool = False
     tools: list[dict[str, Any]] | None = None
     """Functions, in the shape of OpenAI's chat completions, as is `tool_choice`."""
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: dict[str, Any] | None = None

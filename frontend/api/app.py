@@ -1,24 +1,39 @@
 """The route table."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.api.anthropic import anthropic_error, count_tokens, create_message
 from headrace.frontend.api.chat_completions import complete_chat
 from headrace.frontend.api.completions import complete
 from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.operations import operation_routes
-from headrace.frontend.api.replies import error_reply
+from headrace.frontend.api.replies import ErrorShape, describe, error_reply
+from headrace.frontend.api.responses import respond
+from headrace.frontend.api.tokens import detokenize, tokenize, tokenizer_info
 from headrace.frontend.intake import Intake
 from headrace.protocol import Assignment
 
+_Handler = Callable[[Intake, str, bytes], Awaitable[ASGIApp]]
+
 
 def build_app(assignment: Assignment, model_name: str, intake: Intake) -> ASGIApp:
+    def post(path: str, handler: _Handler, errors: ErrorShape = describe) -> Route:
+        return Route(path, Endpoint("POST", partial(handler, intake, model_name), errors))
+
     routes = [
-        Route("/v1/completions", Endpoint("POST", partial(complete, intake, model_name))),
-        Route("/v1/chat/completions", Endpoint("POST", partial(complete_chat, intake, model_name))),
+        post("/v1/completions", complete),
+        post("/v1/chat/completions", complete_chat),
+        post("/v1/responses", respond),
+        post("/v1/messages", create_message, anthropic_error),
+        post("/v1/messages/count_tokens", count_tokens, anthropic_error),
+        post("/tokenize", tokenize),
+        post("/detokenize", detokenize),
+        Route("/tokenizer_info", Endpoint("GET", partial(tokenizer_info, intake))),
         *operation_routes(assignment, model_name, intake.engine),
     ]
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -51,7 +51,7 @@ def read_fields(body: bytes, decoders: Decoders, neutral: Mapping[str, object]) 
         raise InvalidRequestError(f"the body must be a JSON object: {error}") from None
     values = {}
     for name, raw in members.items():
-        if raw == _NULL or name in BOOKKEEPING:
+        if raw == _NULL or (name in BOOKKEEPING and name not in decoders):
             continue
         if name not in decoders and name not in neutral:
             raise InvalidRequestError(f"{name} is not a field that this route supports", name)
@@ -68,6 +68,25 @@ def read_fields(body: bytes, decoders: Decoders, neutral: Mapping[str, object]) 
 def take(values: dict[str, Any], struct: type[S]) -> S:
     """Move the struct's own fields out of `values`."""
     return struct(**{name: values.pop(name) for name in struct.__struct_fields__ & values.keys()})
+
+
+def require(values: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if name not in values:
+            raise InvalidRequestError(f"{name} is required", name)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Make refusals name fields as the route does. `names` has its name for each of ours."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        message = str(error)
+        for ours, theirs in names.items():
+            message = re.sub(rf"^{ours}\b|(?<=lower ){ours}\b", theirs, message)
+        param = error.param and names.get(error.param, error.param)
+        raise InvalidRequestError(message, param, error.code) from None
 
 
 def check_model(asked: str | None, served: str) -> None:

@@ -3,10 +3,10 @@
 import re
 from typing import Any, Literal
 
-import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.decoding import convert
 from headrace.params import Chat
 
 MAX_TOOLS = 1024
@@ -19,6 +19,8 @@ class Tool(Struct, forbid_unknown_fields=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    returns: Any = field(default=None, name="return")
+    """As transformers describes a function's result."""
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def read_toolset(chat: Chat) -> Toolset | None:
     offered, parallel = list(tools.values()), chat.parallel_tool_calls
     if isinstance(choice, str):
         return None if choice == "none" else Toolset(offered, tools, choice == "required", parallel)
-    chosen: _Function | _AllowedTools = _read(choice, _Function | _AllowedTools, "tool_choice")
+    chosen: _Function | _AllowedTools = convert(choice, _Function | _AllowedTools, "tool_choice")
     if isinstance(chosen, _Function):
         allowed, parallel = _Allowed("required", [chosen]), False
     else:
@@ -79,9 +81,14 @@ def read_toolset(chat: Chat) -> Toolset | None:
 
 def declaration(tool: Tool) -> dict[str, Any]:
     """As chat templates take a tool."""
-    described = {} if tool.description is None else {"description": tool.description}
-    function = {"name": tool.name, **described, "parameters": tool.parameters or tool.schema}
-    return {"type": "function", "function": function}
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters or tool.schema,
+        "return": tool.returns,
+    }
+    present = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": present}
 
 
 def _read_tools(given: list[dict[str, Any]]) -> dict[str, Tool]:
@@ -94,7 +101,7 @@ def _read_tools(given: list[dict[str, Any]]) -> dict[str, Tool]:
             raise InvalidRequestError(
                 f"{where} has the type {kind!r}; only function tools are supported", "tools"
             )
-        tool: Tool = _read(entry, _Function, where).function
+        tool: Tool = convert(entry, _Function, where).function
         if not NAME.fullmatch(tool.name):
             problem = "must have a name of 1 to 256 letters, digits or any of _.:/-"
         elif tool.name in tools:
@@ -106,12 +113,3 @@ def _read_tools(given: list[dict[str, Any]]) -> dict[str, Tool]:
             continue
         raise InvalidRequestError(f"{where} {problem}", "tools")
     return tools
-
-
-def _read(value: object, kind: Any, where: str) -> Any:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        reason = str(error).replace("`$", f"`{where}")
-        field = where.partition("[")[0]
-        raise InvalidRequestError(f"{where} is not valid: {reason}", field) from None

@@ -7,7 +7,7 @@ import pytest
 from tests.frontend.pipeline import Pipeline
 from tests.frontend.scripted import ScriptedFrontend
 from tests.support.checkpoints import smol_folder
-from tests.support.templates import with_tag_tokens
+from tests.support.templates import THINK, with_tag_tokens
 
 
 @pytest.fixture(scope="session")
@@ -16,15 +16,31 @@ def _frontend():
         yield frontend.come_up()
 
 
+@pytest.fixture(scope="session")
+def _thinker():
+    with ScriptedFrontend(smol_folder(), chat_template=THINK) as frontend:
+        yield frontend.come_up(1024)
+
+
+def _accounted(frontend):
+    """A test must account for every message to the scheduler, and cause no logged error."""
+    yield frontend
+    left = []
+    while frontend.pending():
+        left.append(frontend.receive())
+    assert left == []
+    assert "Traceback" not in frontend.log.read_text()
+
+
 @pytest.fixture
 def frontend(_frontend):
-    """A test must account for every message to the scheduler, and cause no logged error."""
-    yield _frontend
-    left = []
-    while _frontend.pending():
-        left.append(_frontend.receive())
-    assert left == []
-    assert "Traceback" not in _frontend.log.read_text()
+    yield from _accounted(_frontend)
+
+
+@pytest.fixture
+def thinker(_thinker):
+    """A frontend whose template has tools and a switch for thinking."""
+    yield from _accounted(_thinker)
 
 
 @pytest.fixture
@@ -43,7 +59,9 @@ def spelt():
 @pytest.fixture(scope="session")
 def tagged(tmp_path_factory):
     """With a token for each tag."""
-    return Pipeline(with_tag_tokens(tmp_path_factory.mktemp("tagged")))
+    pipeline = Pipeline(with_tag_tokens(tmp_path_factory.mktemp("tagged")))
+    assert len(pipeline.encode("<think>[ARGS]")) == 2
+    return pipeline
 
 
 @pytest.fixture(scope="session", params=["spelt", "tagged"])

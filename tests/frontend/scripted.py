@@ -106,6 +106,14 @@ class ScriptedFrontend(ExitStack):
         self.emit(Output(request.id, 0, tokens, finish_reason, **fields))
         return request
 
+    def replay(self, tokens, finish_reason="stop", **first):
+        """Answer the next submission a token at a time, and return it."""
+        request = self.expect(Submit)
+        for offset, token in enumerate(tokens):
+            reason = finish_reason if offset == len(tokens) - 1 else None
+            self.emit(Output(request.id, offset, [token], reason, **({} if offset else first)))
+        return request
+
     def dial(self, **options):
         return RawClient(self._socket(zmq.DEALER), self.address, options)
 
@@ -155,3 +163,13 @@ def events(text):
     bodies = [body for body in bodies if not body.startswith(":")]
     assert all(body.startswith("data: {") for body in bodies)
     return [strict_json(body.removeprefix("data: ")) for body in bodies]
+
+
+def named_events(text):
+    """The events of a stream in which each has a name, which must be its type."""
+    *bodies, rest = text.split("\n\n")
+    assert rest == ""
+    pairs = [body.split("\ndata: ") for body in bodies if not body.startswith(":")]
+    found = [strict_json(data) for _, data in pairs]
+    assert [name for name, _ in pairs] == [f"event: {event['type']}" for event in found]
+    return found

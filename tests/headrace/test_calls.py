@@ -84,7 +84,7 @@ def test_the_other_calls_name_their_fields():
     with pytest.raises(InvalidRequestError, match="token_ids"):
         calls.detokenize("a", False)
     with pytest.raises(InvalidRequestError, match=r"generate\(Chat"):
-        calls.chat(CHAT.messages, SamplingParams(n=2))
+        calls.chat(CHAT.messages, SamplingParams(n=2), {})
 
 
 class PetStruct(msgspec.Struct):

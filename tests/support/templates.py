@@ -53,8 +53,14 @@ def with_tag_tokens(folder):
         added[-1] | {"id": id, "content": tag, "special": tag in SPECIAL_TAGS}
         for id, tag in enumerate(ADDED_TAGS + SPECIAL_TAGS, 49152)
     ]
-    edits = {"tokenizer": {"added_tokens": added}, "config": {"vocab_size": 49184}}
-    return copy_model(smol_folder(), folder, **edits)
+    by_id = {token["id"]: {k: v for k, v in token.items() if k != "id"} for token in added}
+    return copy_model(
+        smol_folder(),
+        folder,
+        tokenizer={"added_tokens": added},
+        tokenizer_config={"added_tokens_decoder": by_id},
+        config={"vocab_size": 49184},
+    )
 
 
 def tool(name, strict=None, required=None, **properties):

@@ -1,0 +1,85 @@
+"""The `system` and `messages` of Anthropic's API, as chat messages."""
+
+import re
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from headrace.errors import InvalidRequestError
+from headrace.frontend.messages import Message, join_text
+
+# Claude Code leads with this line, and changes it so often that no prefix would stay cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class Text(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Text(Struct, tag="text"):
+    text: str
+
+
+class _Thinking(Struct, tag="thinking"):
+    thinking: str
+
+
+class _RedactedThinking(Struct, tag="redacted_thinking"):
+    """Another server's, and unreadable."""
+
+
+class _ToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _ToolResult(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[Text] | None = None
+    is_error: bool | None = None
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
+
+
+def read_conversation(system: str | list[Text], turns: list[Turn]) -> list[Message]:
+    """A later system message stays where it is, so that the turns before it remain cached."""
+    if not turns:
+        raise InvalidRequestError("messages must not be empty", "messages")
+    prompt = _BILLING_HEADER.sub("", _text(system))
+    messages: list[Message] = [{"role": "system", "content": prompt}] if prompt else []
+    for index, turn in enumerate(turns):
+        messages += _read_turn(turn, f"messages[{index}]")
+    return messages
+
+
+def _read_turn(turn: Turn, where: str) -> list[Message]:
+    message: Message = {"role": turn.role, "content": ""}
+    texts, results = [], []
+    for block in [_Text(turn.content)] if isinstance(turn.content, str) else turn.content:
+        if isinstance(block, _Text):
+            texts.append(block.text)
+        elif turn.role != ("user" if isinstance(block, _ToolResult) else "assistant"):
+            kind = block.__struct_config__.tag
+            raise InvalidRequestError(
+                f"{where} has the role {turn.role}, which cannot have a {kind} block", "messages"
+            )
+        elif isinstance(block, _ToolResult):
+            content = ("Error: " if block.is_error else "") + _text(block.content or "")
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+        elif isinstance(block, _ToolUse):
+            call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+            message.setdefault("tool_calls", []).append(call)
+        elif isinstance(block, _Thinking):
+            message["reasoning"] = join_text(message.get("reasoning", ""), block.thinking, "\n")
+    if results and not texts:
+        return results
+    return [*results, message | {"content": "\n".join(texts)}]
+
+
+def _text(content: str | list[Text]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)

@@ -1,0 +1,14 @@
+"""The least body of each chat API, and the same two tools in the shape of each."""
+
+from tests.frontend.pipeline import HELLO
+from tests.support.templates import BELL, tool
+
+SAY = tool("say", text={"type": "string"})
+FLAT = [{"type": "function", **each["function"]} for each in (BELL, SAY)]
+CUSTOM = [{"name": each["name"], "input_schema": each["parameters"]} for each in FLAT]
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+PLAIN = {
+    CHAT: {"messages": HELLO},
+    RESPONSES: {"input": "Hello"},
+    MESSAGES: {"messages": HELLO, "max_tokens": 200},
+}
