@@ -2,11 +2,9 @@
 
 import json
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-import httpx
 import jsonschema
 import msgspec
 import openai
@@ -19,49 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from headrace import Chat, Client, InvalidRequestError, SamplingParams, launch
 from headrace.protocol import Failure, Generate, ToClient
 from tests.frontend.metaspace import write_metaspace_tokenizer
-from tests.frontend.scripted import events, strict_json
 from tests.support.checkpoints import SMOL, seeded_checkpoint, smol_folder
+from tests.support.http import Api
 
 CAT, DOG, DOT, EOS = 2644, 2767, 30, 2
-
-
-class Api(httpx.Client):
-    def __init__(self, cluster):
-        super().__init__(base_url=cluster.url, timeout=300, trust_env=False)
-
-    def ask(self, **fields):
-        body = {"prompt": "The river runs", "temperature": 0, "return_token_ids": True} | fields
-        return self.post("/v1/completions", json=body)
-
-    def choice(self, **fields):
-        reply = self.ask(**fields)
-        assert reply.status_code == 200, reply.text
-        return strict_json(reply.text)["choices"][0]
-
-    def deltas(self, **fields):
-        return [chunk["choices"][0] for chunk in events(self.ask(stream=True, **fields).text)]
-
-    def both_ways(self, **fields):
-        """The whole choice and its streamed deltas, which must agree."""
-        with ThreadPoolExecutor() as pool:
-            streamed = pool.submit(self.deltas, **fields)
-            whole, deltas = self.choice(**fields), streamed.result()
-        assert "".join(delta["text"] for delta in deltas) == whole["text"]
-        reasons = [delta["finish_reason"] for delta in deltas]
-        assert reasons == [None] * (len(deltas) - 1) + [whole["finish_reason"]]
-        return whole, deltas
-
-    def refusal(self, **fields):
-        reply = self.ask(stream=True, **fields)
-        assert reply.status_code == 400, reply.text
-        return reply.json()["error"]
-
-    def wait_for(self, condition):
-        deadline = time.monotonic() + 60
-        while not condition(status := self.get("/status").json()):
-            assert time.monotonic() < deadline, status
-            time.sleep(0.02)
-        return status
 
 
 def force(text):

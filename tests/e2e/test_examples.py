@@ -1,0 +1,23 @@
+"""Each file in examples/ runs against a real cluster."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PRINTS = {
+    "openai_chat.py": ["Paris", "City(name='Lisbon'"],
+    "anthropic_messages.py": ["Paris", " tokens"],
+    "client_tools.py": ["get_weather {", "sunny"],
+}
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_runs(cluster, monkeypatch, capsys, path):
+    address = cluster.socket if path.name.startswith("client") else cluster.url
+    monkeypatch.setattr(sys, "argv", [path.name, address])
+    runpy.run_path(str(path))["client"].close()
+    printed = capsys.readouterr().out
+    assert [text for text in PRINTS[path.name] if text not in printed] == [], printed
