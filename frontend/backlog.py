@@ -50,5 +50,7 @@ def _size(job: Job) -> int:
     sampling = job.sampling
     lists = job.prompt, sampling.stop_token_ids, sampling.allowed_token_ids, sampling.logit_bias
     ids = sum(map(len, filter(None, lists))) + sum(map(len, sampling.bad_words or ()))
+    if sampling.thinking is not None:
+        ids += sum(map(len, sampling.thinking.overruns))
     blobs = sampling.grammar, job.params.cache_salt, job.embeds.data if job.embeds else None
     return _ID_BYTES * ids + sum(map(len, filter(None, blobs)))

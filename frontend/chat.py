@@ -97,11 +97,14 @@ class ChatTemplate:
         for field in ("tools", "tool_choice", "chat_template_kwargs"):
             check_json(getattr(chat, field), field)
         options |= self.variables(chat)
-        messages = self._fit_calls(
-            [read_message(m, f"messages[{i}]", self._words) for i, m in enumerate(chat.messages)]
-        )
-        if (toolset := read_toolset(chat)) is not None:
-            if self._takes_tools:
+        messages = [
+            read_message(each, f"messages[{index}]", self._words)
+            for index, each in enumerate(chat.messages)
+        ]
+        toolset = read_toolset(chat)
+        messages = self._fit_calls(messages, may_call=toolset is not None)
+        if toolset is not None:
+            if self.takes_tools:
                 options["tools"] = list(map(declaration, toolset.offered))
             else:
                 messages = history.describe_tools(messages, toolset.offered, self.call_format)
@@ -117,11 +120,11 @@ class ChatTemplate:
                 f"the chat template cannot render these messages: {error}", "messages"
             ) from error
 
-    def _fit_calls(self, messages: list[Message]) -> list[Message]:
+    def _fit_calls(self, messages: list[Message], may_call: bool) -> list[Message]:
         if not any(each["role"] == "tool" or "tool_calls" in each for each in messages):
             return messages
         if not self._takes_calls:
-            return history.spell_out_calls(messages, self.call_format)
+            return history.spell_out_calls(messages, self.call_format if may_call else None)
         if isinstance(self.call_format, Mistral | MistralList):
             return history.shorten_ids(messages)
         if isinstance(self.call_format, Llama):
@@ -135,7 +138,7 @@ class ChatTemplate:
         return fold_system(messages, keep_first=self._takes_system)
 
     @cached_property
-    def _takes_tools(self) -> bool:
+    def takes_tools(self) -> bool:
         return self._own_format is not None and _MARK in self._try([_USER], tools=_TOOLS)
 
     @cached_property

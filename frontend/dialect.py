@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -46,7 +47,8 @@ class Dialect:
         calls, tags = None, list[str]()
         if (toolset := read_toolset(chat)) is not None:
             format, has_answer = self._template.call_format, sampling.grammar is not None
-            enforced = toolset.needs_grammar or has_answer
+            # A model that only reads of tools in its system prompt makes up names and arguments.
+            enforced = toolset.needs_grammar or has_answer or not self._template.takes_tools
             leading = format.bare or toolset.required or has_answer
             calls, tags = CallPlan(format, toolset, enforced, leading), list(format.tags)
             if enforced:
@@ -74,7 +76,15 @@ class Dialect:
 
     def _compile_calls(self, key: bytes, answer: str | None) -> str:
         toolset, format = msgspec.json.decode(key, type=Toolset), self._template.call_format
-        return build_call_grammar(format, toolset, answer, self._vocabulary.controls)
+        controls = self._vocabulary.controls
+        if not self._template.takes_tools:
+            strict = {name: replace(tool, strict=True) for name, tool in toolset.callable.items()}
+            # If that fails, only the tools that asked to be strict are a reason to refuse.
+            with suppress(InvalidRequestError):
+                return build_call_grammar(
+                    format, replace(toolset, callable=strict), answer, controls
+                )
+        return build_call_grammar(format, toolset, answer, controls)
 
     def _find_opening(self, tags: ThinkTags, chat: Chat, prompt: str) -> bool | None:
         """Whether the prompt opens a think block; None if the reply cannot have one."""
@@ -105,13 +115,7 @@ class Dialect:
         if budget is None and sampling.grammar is None:
             return sampling
         thinking = replace(self._thinking, budget=budget)
-        allowed = sampling.allowed_token_ids
-        if allowed is not None and not set(thinking.closers).issubset(allowed):
-            raise InvalidRequestError(
-                "allowed_token_ids must hold the tokens that end the model's thinking: "
-                f"{sorted(set(thinking.closers))}",
-                "allowed_token_ids",
-            )
+        _check_closers(set(thinking.closers), sampling)
         return replace(sampling, thinking=replace(thinking, start=b"") if opened else thinking)
 
     @functools.cached_property
@@ -123,3 +127,15 @@ class Dialect:
         special = self._vocabulary.special
         marks = {token: text if text in tags else SKIPPED for text, token in special.items()}
         return marks, tuple(tag for tag in tags if tag in special)
+
+
+def _check_closers(closers: set[int], sampling: Sampling) -> None:
+    if sampling.allowed_token_ids is not None and closers.difference(sampling.allowed_token_ids):
+        field = "allowed_token_ids"
+    elif any(len(word) == 1 and word[0] in closers for word in sampling.bad_words or ()):
+        field = "bad_words"
+    else:
+        return
+    raise InvalidRequestError(
+        f"{field} must leave the tokens that end the model's thinking: {sorted(closers)}", field
+    )

@@ -216,10 +216,10 @@ def _context(prompt: Prompt, tokens: list[int], params: SamplingParams) -> list[
 
 
 def _too_long(limit: int, detail: str, field: str) -> InvalidRequestError:
-    # Clients recognise this error by its first words and by its code.
+    # Clients recognise this error by its code, its first words, or "prompt is too long".
     return InvalidRequestError(
-        f"This model's maximum context length is {limit} tokens. However, {detail}. "
-        "Shorten the prompt or lower max_tokens.",
+        f"This model's maximum context length is {limit} tokens. However, {detail}, so the "
+        "prompt is too long. Shorten it or lower max_tokens.",
         field,
         "context_length_exceeded",
     )

@@ -14,29 +14,40 @@ def describe_tools(messages: list[Message], tools: list[Tool], format: CallForma
     example = format.write([("tool_name", {"parameter_name": "value"})])
     text = (
         f"You can call these tools, whose parameters are given as JSON schemas:\n{listing}\n\n"
-        f"To call a tool, reply in exactly this form, with its name and arguments:\n{example}\n"
-        "The result then comes back to you. If no tool helps, answer directly."
+        f"When a request needs a tool, begin your reply with {format.tags[0]} and write only the "
+        f"call, in exactly this form:\n{example}\n"
+        "Otherwise, and once you have the tool's result, answer in words."
     )
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": join_text(messages[0]["content"], text)}, *messages[1:]]
 
 
-def spell_out_calls(messages: list[Message], format: CallFormat) -> list[Message]:
-    """For a template that knows no calls: they become the assistant's text, results the user's."""
+def spell_out_calls(messages: list[Message], format: CallFormat | None) -> list[Message]:
+    """For a template that knows no calls: they become the assistant's text, results the user's.
+
+    With no `format` the user tells of the calls too, or a model that may not call would copy them.
+    """
     plain: list[Message] = []
-    for place, message in enumerate(messages):
+
+    def tell(text: str) -> None:
+        if not plain or plain[-1]["role"] != "user":
+            plain.append({"role": "user", "content": ""})
+        plain[-1]["content"] = join_text(plain[-1]["content"], text, "\n")
+
+    for message in map(dict, messages):
+        functions = [call["function"] for call in message.pop("tool_calls", ())]
+        calls = [(each["name"], each["arguments"]) for each in functions]
         if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if place and messages[place - 1]["role"] == "tool":
-                text = f"{plain.pop()['content']}\n{text}"
-            message = {"role": "user", "content": text}
-        elif "tool_calls" in message:
-            message = dict(message)
-            functions = [call["function"] for call in message.pop("tool_calls")]
-            written = format.write([(each["name"], each["arguments"]) for each in functions])
-            message["content"] = join_text(message["content"], written, "\n")
-        plain.append(message)
+            tell(f"The tool returned: {message['content']}")
+        elif calls and format is not None:
+            text = join_text(message["content"], format.write(calls), "\n")
+            plain.append(message | {"content": text})
+        else:
+            if message["content"] or not calls:
+                plain.append(message)
+            for name, values in calls:
+                tell(f"The tool {name} was called with {to_json(values)}.")
     return plain
 
 

@@ -66,7 +66,7 @@ def test_each_sdk_parses_a_reply_into_a_class(gpt, claude):
 
 
 @pytest.mark.parametrize(
-    "choice", ["required", {"type": "function", "function": {"name": "set_lamp"}}]
+    "choice", ["auto", "required", {"type": "function", "function": {"name": "set_lamp"}}]
 )
 def test_a_chat_calls_a_tool_and_goes_on(gpt, choice):
     ask = {**GREEDY, "tools": [LAMP], "parallel_tool_calls": False}
@@ -108,8 +108,7 @@ def test_a_message_calls_a_tool_and_goes_on(claude):
 
 
 def test_the_client_library_streams_a_call_as_it_returns_it(cluster, client):
-    options = {"tools": [dict(LAMP)], "tool_choice": "required", "parallel_tool_calls": False}
-    options["tools"][0]["function"] = dict(LAMP["function"])
+    options = {"tools": [LAMP], "tool_choice": "required", "parallel_tool_calls": False}
     params = SamplingParams(temperature=0)
 
     async def whole():

@@ -55,7 +55,16 @@ def test_llama_gets_each_call_before_its_own_result(spelt):
 )
 def test_earlier_arguments_become_an_object(spelt, source, arguments, shown):
     turn = {"role": "assistant", "tool_calls": [call("a", arguments)]}
-    assert f'"arguments": {shown}}}' in spelt.template(source).render(Chat([*HELLO, turn]))
+    chat = Chat([*HELLO, turn], tools=[LAMP])
+    assert f'"arguments": {shown}}}' in spelt.template(source).render(chat)
+
+
+def test_a_model_that_may_not_call_is_shown_no_call_to_copy(spelt):
+    prompt = spelt.template(None).render(Chat(HISTORY, tools=[LAMP], tool_choice="none"))
+    assert (prompt.count('set_lamp was called with {"on": true}'), "<tool_call>" in prompt) == (
+        2,
+        False,
+    )
 
 
 def test_tools_join_the_system_prompt_of_a_template_without_them(spelt):

@@ -135,6 +135,13 @@ def test_a_reply_either_calls_or_fits_its_schema(walker, format):
     assert {type(json.loads(reply.text)) for reply in replies if not reply.tool_calls} == {str}
 
 
+def test_a_model_without_tools_is_held_to_them_as_far_as_can_be(walker):
+    job = walker.pipeline.job(None, Chat(HELLO, tools=[LAMP, BELL]))
+    assert called(walker.replies(job, 20)) == {"set_lamp", "ring_bell"}
+    job = walker.pipeline.job(None, Chat(HELLO, tools=[tool("odd", a={"not": {}})]))
+    assert {call.name for reply in walker.replies(job, 20) for call in reply.tool_calls} == {"odd"}
+
+
 def test_allowed_tools_narrow_the_calls(walker):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [BELL]}}
     job = walker.pipeline.job(TOOLS, Chat(HELLO, tools=[LAMP, BELL], tool_choice=choice))
