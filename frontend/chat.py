@@ -47,6 +47,7 @@ class ChatTemplate:
         self._words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", self.source))
         self._own_format = find_format(config.tool_call_parser, self.source)
         self.call_format = self._own_format or Hermes()
+        self._efforts: dict[str, bool] = {}
         self._defaults = config.default_chat_template_kwargs or {}
         if reserved := sorted(_RESERVED & self._defaults.keys()):
             raise StartupError(f"--default-chat-template-kwargs cannot set {reserved[0]}")
@@ -72,10 +73,21 @@ class ChatTemplate:
         if reserved := sorted(_RESERVED & given.keys()):
             field = "chat_template_kwargs"
             raise InvalidRequestError(f"{field} cannot set {reserved[0]}", field)
-        effort = chat.reasoning_effort
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        implied: dict[str, Any] = {}
+        if (effort := chat.reasoning_effort) is not None:
+            implied["enable_thinking"] = effort != "none"
+            if self.takes_effort(effort):
+                implied["reasoning_effort"] = effort
         present = {name: value for name, value in given.items() if value is not None}
-        return self._defaults | (implied if effort else {}) | present
+        return self._defaults | implied | present
+
+    def takes_effort(self, effort: str) -> bool:
+        """A template that reads `reasoning_effort` may know only some of the levels."""
+        if effort not in self._efforts:
+            reads = "reasoning_effort" in self.source
+            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            self._efforts[effort] = reads and bool(self._try([_USER], **options))
+        return self._efforts[effort]
 
     @cached_property
     def thinking_prompt(self) -> str:

@@ -21,7 +21,7 @@ from headrace.frontend.vocabulary import Vocabulary
 from headrace.params import Chat, SamplingParams
 from headrace.protocol import Sampling, Thinking
 
-# What `reasoning_effort` means to a template that does not read it. Higher ones set no limit.
+# What `reasoning_effort` means to a template that does not take it. Higher ones set no limit.
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 
@@ -109,9 +109,9 @@ class Dialect:
     ) -> Sampling:
         """Tell the worker of the think block, if a budget or a grammar depends on it."""
         budget, effort = params.thinking_token_budget, chat.reasoning_effort
-        reads_effort = "reasoning_effort" in self._template.source
-        if budget is None and effort is not None and (effort == "none" or not reads_effort):
-            budget = EFFORT_BUDGETS.get(effort)
+        if budget is None and effort is not None:
+            applied = effort != "none" and self._template.takes_effort(effort)
+            budget = None if applied else EFFORT_BUDGETS.get(effort)
         if budget is None and sampling.grammar is None:
             return sampling
         thinking = replace(self._thinking, budget=budget)

@@ -120,6 +120,7 @@ def test_a_request_overrides_its_effort_which_overrides_the_servers_defaults(spe
         (THINK, "high", None, None),
         (MAY_THINK, "none", 7, None),
         (THINK + "{# reasoning_effort #}", "low", None, None),
+        (THINK + "{{ raise_exception('no') if reasoning_effort == 'low' }}", "low", None, 1024),
         (LINES + "<think>", "none", None, 0),
         (LINES, "low", 7, None),
     ],

@@ -30,6 +30,8 @@ def test_aliases_and_paths_are_normalized(tmp_path, monkeypatch):
         model=str(tmp_path), dtype="float16", socket=f"ipc://{tmp_path}/s"
     )
     assert parse_flags({"dtype": "float"}).dtype == "float32"
+    config = parse_flags({"default_chat_template_kwargs": '{"enable_thinking": false}'})
+    assert config.default_chat_template_kwargs == {"enable_thinking": False}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,12 @@ def test_aliases_and_paths_are_normalized(tmp_path, monkeypatch):
         ({"port": "80"}, "--port cannot be '80'"),
         ({"dtype": "int8"}, "--dtype .* bfloat16"),
         ({"device": "tpu"}, "--device .* cuda:N"),
+        ({"tool_call_parser": "pythonic"}, "--tool-call-parser.* hermes"),
+        ({"reasoning_parser": "granite"}, "--reasoning-parser.* qwen3"),
+        ({"enable_auto_tool_choice": False}, "--enable-auto-tool-choice"),
+        ({"default_chat_template_kwargs": "[1]"}, "kwargs.* a JSON object"),
+        ({"default_chat_template_kwargs": "{a"}, "kwargs.* a JSON object"),
+        ({"default_chat_template_kwargs": {"a": object()}}, "kwargs.* a JSON object"),
         ({"max_num_seqs": 0}, "--max-num-seqs"),
         ({"max_model_len": True}, "--max-model-len"),
         ({"gpu_memory_utilization": 1.5}, "--gpu-memory-utilization"),
