@@ -23,6 +23,8 @@ logger = logging.getLogger("headrace.hosted")
 
 def main(host_pid: int) -> None:
     configure_logging("launcher")
+    # Unless it is asked for, the periodic line stays out of the host's output and progress bars.
+    os.environ["HEADRACE_LOG_STATS_INTERVAL"] = os.environ.get("HEADRACE_LOG_STATS_INTERVAL") or "0"
     link = socket.socket(fileno=sys.stdin.fileno())
     if not (line := sys.stdin.buffer.readline()):
         return
