@@ -21,8 +21,12 @@ _MARKS = (
 # Not `str.splitlines`, which also cuts at U+2028 and others that can be part of a prompt.
 _LINE_END = re.compile(r"\r?\r?\n|\r")
 # Escape is let through, since logs are full of it.
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ud800-\udfff]")
-_NARROW_ENDING = re.compile(rb"[ -~]{2}\r?\n\Z")
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff]")
+# What a few characters of GBK or the like turn into, when they happen to be valid UTF-8.
+_BY_CHANCE = re.compile(r"[\u0100-\u07ff]")
+# Bytes that UTF-16 text all but never holds. They would decode, as Chinese.
+_NARROW_WORDS = re.compile(rb"[a-z]{2} [a-z]+ [a-z]{2}|[a-z]{4} [a-z]{4}")
+_NARROW_ENDING = re.compile(rb"[ -\xff]{2}\r?\n\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,23 +44,59 @@ def read_lines(data: bytes, name: str, advice: str, encoding: str | None = None)
     marked = next((codec for mark, codec in _MARKS if data.startswith(mark)), None)
     if (codec := marked or encoding or _unmarked_encoding(data)) is None:
         raise InvalidRequestError(f"{name} holds NUL bytes; if it is text at all, {advice}")
-    texts = _LINE_END.split(data.decode(codec, "replace"))
-    # Bytes that do not decode are where two ways of replacing them differ.
-    spelled = _LINE_END.split(data.decode(codec, "backslashreplace"))
+    codec = codecs.lookup(codec).name
+    decoded = _decode(data, codec)
+    if marked:
+        advice = ""
+    if codec.startswith("utf-16"):
+        doubts = _narrow_lines(decoded, data, codec)
+    elif marked or data.isascii() or "\n".encode(codec) != b"\n":
+        doubts = {}
+    else:
+        utf8, by_chance = _utf8_lines(decoded if codec == "utf-8" else _decode(data, "utf-8"))
+        if codec != "utf-8":
+            doubts = dict.fromkeys(utf8, f"the line is UTF-8, not {codec.upper()}")
+        else:
+            doubts = dict.fromkeys(by_chance, f"the file is mostly not UTF-8; {advice}")
+            if utf8:  # No other encoding would be right for the whole file.
+                advice = "other lines are, so mend this one"
     lines = []
-    for number, (text, twin) in enumerate(zip(texts, spelled, strict=True), 1):
-        fault = None
-        if text != twin:
-            fault = f"the line is not valid {codec.upper()}" + ("" if marked else f"; {advice}")
-        elif control := _NOT_TEXT.search(text):
+    for number, (text, valid) in enumerate(decoded, 1):
+        fault = doubts.get(number)
+        if not fault and not valid:
+            fault = f"the line is not valid {codec.upper()}" + (advice and f"; {advice}")
+        if not fault and (control := _NOT_TEXT.search(text)):
             fault = f"the line holds U+{ord(control[0]):04X}, which is not text"
         # Joining files leaves the mark of each at the start of a line.
         lines.append(Line(number, text.lstrip("\ufeff"), fault))
-    if codec == "utf-16-le" and _NARROW_ENDING.search(data[-4:]):
-        # `echo more >> file` on what PowerShell wrote. It would decode, as Chinese.
-        fault = "the file is UTF-16, but from here on it is not"
-        lines[-1] = Line(len(lines), lines[-1].text, fault)
     return lines
+
+
+def _decode(data: bytes, codec: str) -> list[tuple[str, bool]]:
+    """Each line, and whether all its bytes decode: if so, two ways of replacing them agree."""
+    texts = _LINE_END.split(data.decode(codec, "replace"))
+    spelled = _LINE_END.split(data.decode(codec, "backslashreplace"))
+    return [(text, text == twin) for text, twin in zip(texts, spelled, strict=True)]
+
+
+def _utf8_lines(decoded: list[tuple[str, bool]]) -> tuple[set[int], set[int]]:
+    """The lines beyond ASCII that are UTF-8, and those that may be valid as such only by chance."""
+    valid = {n: text for n, (text, ok) in enumerate(decoded, 1) if ok and not text.isascii()}
+    outnumbered = sum(not ok for _, ok in decoded) > len(valid)
+    by_chance = {n for n, text in valid.items() if outnumbered and _BY_CHANCE.search(text)}
+    return valid.keys() - by_chance, by_chance
+
+
+def _narrow_lines(decoded: list[tuple[str, bool]], data: bytes, codec: str) -> dict[int, str]:
+    """Faults for UTF-8 within UTF-16, as from `echo more >> file` on what PowerShell wrote."""
+    numbers = [
+        number
+        for number, (text, _) in enumerate(decoded, 1)
+        if _NARROW_WORDS.search(text.encode(codec))
+    ]
+    if codec == "utf-16-le" and _NARROW_ENDING.search(data[-4:]):
+        numbers.append(len(decoded))
+    return dict.fromkeys(numbers, "the file is read as UTF-16, but this line is not")
 
 
 def _unmarked_encoding(data: bytes) -> str | None:

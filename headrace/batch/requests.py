@@ -20,7 +20,7 @@ ID_PREFIX = "headrace-"
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ROUTES = (_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages")
 
-_OPENAI_LINE = re.compile(r'\s*\{(.*[,\s])?"(custom_id|body)"\s*:')
+_OPENAI_LINE = re.compile(r'\s*\{(.*[,\s])?("custom_id"\s*:|"body"\s*:\s*\{)')
 _JSON_START = re.compile(r'\s*(\{\s*(["\']|$)|\[\s*([{\["\']|$))')
 _DOCUMENT_START = re.compile(r"\{\\rtf|%PDF-|<\?xml|<!doctype html", re.IGNORECASE)
 _HALF_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)

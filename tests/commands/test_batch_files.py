@@ -75,6 +75,17 @@ def test_any_text_comes_back_or_is_refused_for_having_no_mark(prompts, codec, ne
         ("a\n\ud83e\nc".encode("utf-16", "surrogatepass"), {1: "a", 2: None, 3: "c"}),
         ("one\r\n".encode("utf-16") + b"two\n", {1: "one", 2: None}),
         ("one\r\n".encode("utf-16") + b"four\n", {1: "one", 2: None}),
+        ("one\r\n".encode("utf-16") + "a café\n".encode(), {1: "one", 2: None}),
+        ("one\r\n".encode("utf-16") + b"with no last newline", {1: "one", 2: None}),
+        ("\ufeffone\n".encode("utf-16-be") + b"What is it?\n", {1: "one", 2: None}),
+        (b"more text\n".join(["a\n".encode("utf-16"), b"b\0\n\0c\0"]), {1: "a", 2: None, 3: "c"}),
+        (
+            "慢慢慢慢慢\nこんにちは\nਸਤਿ".encode("utf-16"),
+            {1: "慢慢慢慢慢", 2: "こんにちは", 3: "ਸਤਿ"},
+        ),
+        ("one\n你好\n为什么\n再见".encode("gbk"), {1: "one", 2: None, 3: None, 4: None}),
+        ("да\n".encode() + b"caf\xe9", {1: "да", 2: None}),
+        ("café\n".encode() + b"\xe9\n\xe8", {1: "café", 2: None, 3: None}),
         ("one\n".encode("utf-8-sig") + "two\n".encode("utf-8-sig"), {1: "one", 2: "two"}),
         ("one\n".encode("utf-16") + "two\n".encode("utf-16"), {1: "one", 2: "two"}),
         ("да".encode("utf-16-le"), {1: None}),
@@ -106,6 +117,19 @@ def test_a_named_encoding_is_used_unless_there_is_a_mark():
     assert seen("你好\n".encode("utf-16-le"), "utf-16-le") == {1: "你好"}
     assert seen("café\n".encode("utf-8-sig"), "cp1252") == {1: "café"}
     assert seen(b"one\n\0\0", "utf-8") == {1: "one", 2: None}
+    assert seen("你好\n为什么\n再见".encode("gbk"), "gbk") == {1: "你好", 2: "为什么", 3: "再见"}
+
+
+def test_a_wrongly_named_encoding_does_not_garble_lines():
+    mixed = "café\n".encode() + "naïve\none".encode("cp1252")
+    assert seen(mixed, "cp1252") == {1: None, 2: "naïve", 3: "one"}
+    assert seen("“one”\ntwo".encode("cp1252"), "latin-1") == {1: None, 2: "two"}
+    assert seen(b"Name a long river.", "UTF-16LE") == {1: None}
+
+
+def test_another_encoding_is_advised_only_if_no_line_is_utf8():
+    assert "name its encoding" in read(b"one\nna\xefve")[1].fault
+    assert "name its encoding" not in read("café\n".encode() + b"na\xefve")[1].fault
 
 
 @pytest.mark.parametrize(
@@ -114,6 +138,8 @@ def test_a_named_encoding_is_used_unless_there_is_a_mark():
         ("Hello\nWorld", "prompts"),
         ("[INST] Hello\n{name} is a slot\n42", "prompts"),
         ('{name} is a slot\nExplain {"custom_id": 1}\n"Quoted"', "prompts"),
+        ('Hello\nWhat is this?\n{"title": "Hi", "body": "Bye"}', "prompts"),
+        ('{"url": "/v1/completions", "body": {}}', "openai"),
         (entry(), "openai"),
         (entry()[:30], "openai"),
         (f"# A comment\n{entry()}", "openai"),
@@ -127,6 +153,7 @@ def test_the_format_is_told_from_the_content(text, expected):
     ("name", "text"),
     [
         ("in.txt", '{"prompt": "Hi"}\n{"prompt": "Bye"}'),
+        ("in.txt", '{"title": "Hi", "body": "Bye"}'),
         ("in.txt", '"Hi"\n"Bye"'),
         ("in.txt", "{'custom_id': 'a'}"),
         ("in.txt", f"[{entry()}]"),
