@@ -4,6 +4,7 @@ A request's failure is its result. The server's failure is not: it stops the bat
 """
 
 import asyncio
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from headrace.remote import Remote
 from headrace.text_files import Line, read_lines
 
 _RETRY_SECONDS = (0.25, 1)
+_SPARE_FILES = 32
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,11 @@ async def _answer_all(
         elif entry.line not in results.answered:
             requests.append(entry)
     pending = iter(requests)
+    # Each request in flight is an open file.
+    connections = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES, 1)
     try:
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(min(concurrency, len(requests))):
+            for _ in range(min(concurrency, connections, len(requests))):
                 tasks.create_task(answer(pending))
     except ExceptionGroup as group:
         raise group.exceptions[0] from None

@@ -128,6 +128,13 @@ def test_a_full_disk_is_explained_and_leaves_whole_lines(server, run, source, ou
     assert 0 < kept < 5 and sorted(run("batch", source, out).asked) == sorted(WORDS[kept:])
 
 
+def test_a_batch_keeps_within_the_limit_on_open_files(server, run, source, out):
+    source.write_text("\n".join(prompts := [f"prompt {number}" for number in range(200)]))
+    command = server.command("batch", source, out)
+    done = run(command=["bash", "-c", 'ulimit -n 40; exec "$@"', "bash", *command])
+    assert done.returncode == 0 and [each["text"] for each in records(out)] == prompts
+
+
 def test_answers_follow_their_prompts_and_are_never_dropped(run, source, out, tmp_path):
     out.symlink_to(real := tmp_path / "real.jsonl")
     assert run("batch", source, out).returncode == 0
