@@ -25,8 +25,7 @@ def build_call_grammar(
         rules = [
             *_start_rules(format, toolset, answer is not None, format.tags[0] in controls),
             format.block_rules(toolset.parallel),
-            "call: " + " | ".join(f"call{index}" for index in range(len(calls))),
-            *(f"call{index}: {rule}" for index, rule in enumerate(calls)),
+            "call: " + "\n | ".join(calls),
             *(
                 f"tag{index}: " + (f"<[{controls[tag]}]>" if tag in controls else literal(tag))
                 for index, tag in enumerate(format.tags)

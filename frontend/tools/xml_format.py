@@ -97,12 +97,17 @@ def _parameters_rule(schema: dict[str, Any]) -> str:
         if not _is_bare(part):
             value = f"{embed_schema(schema, part)} {literal(_CLOSE)}"
         elif "enum" in part:
-            value = f"({' | '.join(literal(option + _CLOSE) for option in part['enum'])})"
+            # One regex: as alternatives of a rule, a long list would exceed the parser's limits.
+            value = f"/({'|'.join(map(_escape, part['enum']))}){_escape(_CLOSE)}/"
         else:
             value = "bare_value"
         opening = literal(f"<parameter={key}>\n")
         rules.append(rf'({opening} {value} "\n"){"" if key in required else "?"}')
     return " ".join(rules)
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[^0-9A-Za-z]", lambda match: rf"\x{{{ord(match[0]):x}}}", text)
 
 
 def _keywords(schema: dict[str, Any]) -> set[str]:

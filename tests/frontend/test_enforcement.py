@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from headrace import Chat, InvalidRequestError, StructuredOutputs
+from headrace.frontend.tools.toolset import MAX_TOOLS
 from headrace.protocol import Admission
 from headrace.worker.grammar import GrammarCompiler, Grammars
 from tests.frontend.pipeline import EOS, HELLO
@@ -19,7 +20,7 @@ NOTE = tool(
     required=["text", "mood", "code", "size", "place"],
     text={"type": "string"},
     author={"anyOf": [{"type": "string"}, {"type": "null"}]},
-    mood={"type": "string", "enum": ["1", "glad", "glad\nand more"]},
+    mood={"type": "string", "enum": ["1", "glad", "glad\nand more", "", "/(ở|🦜\\"]},
     code={"type": "string", "pattern": "^[0-9]{2}$"},
     size={"type": "integer", "minimum": 1, "maximum": 9},
     place={"$ref": "#/$defs/place"},
@@ -118,7 +119,7 @@ def test_a_named_tool_is_called_once(walker, format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_strict_calls_validate_when_the_model_may_choose(walker, format, parallel):
     chat = Chat(HELLO, tools=[NOTE, NOTE_ALL], parallel_tool_calls=parallel)
-    replies = walker.replies(walker.pipeline.job(FORMATS[format], chat), 30)
+    replies = walker.replies(walker.pipeline.job(FORMATS[format], chat), 80)
     assert called(replies)
     assert any(reply.text and not reply.tool_calls for reply in replies)
     assert parallel or max(len(reply.tool_calls) for reply in replies) == 1
@@ -154,6 +155,18 @@ def test_hundreds_of_tools_are_enforced(walker):
     for reply in walker.replies(walker.pipeline.job(TOOLS, chat), 2):
         [call] = reply.tool_calls
         assert json.loads(call.arguments)["size"] <= int(call.name.removeprefix("tool"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_long_lists_stay_within_the_parsers_limits(walker, format):
+    options = [f"v{i}" for i in range(5000)]
+    for tools in (
+        [tool(f"tool{i}") for i in range(MAX_TOOLS)],
+        [tool("pick", one={"type": "string", "enum": options})],
+    ):
+        chat = Chat(HELLO, tools=tools, tool_choice="required", parallel_tool_calls=False)
+        for reply in walker.replies(walker.pipeline.job(FORMATS[format], chat), 2):
+            assert set(json.loads(reply.tool_calls[0].arguments).values()) <= set(options)
 
 
 THINKERS = [
