@@ -5,9 +5,10 @@
 
 import asyncio
 import gc
+import resource
 import signal
 import socket
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import uvicorn
@@ -58,6 +59,7 @@ class HttpServer(uvicorn.Server):
 
 
 def run(assignment: Assignment) -> None:
+    _raise_file_limit()
     folder = Path(assignment.model.folder)
     defaults = read_defaults(folder)
     tokenizer = Tokenizer(folder, assignment.model.vocab_size, assignment.config)
@@ -65,6 +67,13 @@ def run(assignment: Assignment) -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     uvloop.run(_serve(assignment, tokenizer, defaults))
+
+
+def _raise_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Some systems refuse a hard limit of infinity.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Defaults) -> None:

@@ -1,6 +1,7 @@
 """The process from start to exit, and what it takes from the model's folder."""
 
 import json
+import resource
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,18 @@ def test_nothing_is_served_before_the_engine_and_streams_hear_of_the_end(model):
         assert "shutting down" in event["error"]["message"]
         assert "shutting down" in client.receive().message
         assert frontend.process.wait(60) == 0
+
+
+def test_the_limit_on_open_files_is_raised(model):
+    limits = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    try:
+        frontend = ScriptedFrontend(model[0])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with frontend:
+        frontend.come_up()
+        assert resource.prlimit(frontend.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
 
 
 def test_a_failed_start_is_reported(model):
