@@ -4,12 +4,11 @@ import math
 from typing import Any
 
 from msgspec.structs import replace
-from starlette.types import ASGIApp
 
 from headrace.frontend.api.anthropic_request import NAMES, MessageRequest
 from headrace.frontend.api.blocks import Kind, Part, parts_of
 from headrace.frontend.api.fields import check_model, renaming
-from headrace.frontend.api.replies import describe, json_reply, random_id
+from headrace.frontend.api.replies import Reply, describe, json_reply, random_id
 from headrace.frontend.api.sse import EventStream, named_event
 from headrace.frontend.api.usage import Usage
 from headrace.frontend.intake import Intake
@@ -43,14 +42,14 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
     return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
-async def count_tokens(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def count_tokens(intake: Intake, model_name: str, body: bytes) -> Reply:
     request = MessageRequest(body)
     check_model(request.options.model, model_name)
     tokens = await intake.tokenize(request.chat, False, None)
     return json_reply({"input_tokens": len(tokens)})
 
 
-async def create_message(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def create_message(intake: Intake, model_name: str, body: bytes) -> Reply:
     request = MessageRequest(body, "max_tokens")
     check_model(request.options.model, model_name)
     # Here max_tokens may exceed the room in the context, and the reply then ends when that is full.

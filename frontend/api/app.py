@@ -10,27 +10,29 @@ from headrace.errors import InvalidRequestError
 from headrace.frontend.api.anthropic import anthropic_error, count_tokens, create_message
 from headrace.frontend.api.chat_completions import complete_chat
 from headrace.frontend.api.completions import complete
-from headrace.frontend.api.endpoint import Endpoint
+from headrace.frontend.api.endpoint import REQUEST_ID, Endpoint
 from headrace.frontend.api.operations import operation_routes
-from headrace.frontend.api.replies import ErrorShape, describe, error_reply
+from headrace.frontend.api.replies import Reply, describe, error_reply
 from headrace.frontend.api.responses import respond
 from headrace.frontend.api.tokens import detokenize, tokenize, tokenizer_info
 from headrace.frontend.intake import Intake
 from headrace.protocol import Assignment
 
-_Handler = Callable[[Intake, str, bytes], Awaitable[ASGIApp]]
+_Handler = Callable[[Intake, str, bytes], Awaitable[Reply]]
 
 
 def build_app(assignment: Assignment, model_name: str, intake: Intake) -> ASGIApp:
-    def post(path: str, handler: _Handler, errors: ErrorShape = describe) -> Route:
-        return Route(path, Endpoint("POST", partial(handler, intake, model_name), errors))
+    def post(path: str, handler: _Handler, anthropic: bool = False) -> Route:
+        errors = anthropic_error if anthropic else describe
+        ids = (REQUEST_ID, b"request-id") if anthropic else (REQUEST_ID,)
+        return Route(path, Endpoint("POST", partial(handler, intake, model_name), errors, ids))
 
     routes = [
         post("/v1/completions", complete),
         post("/v1/chat/completions", complete_chat),
         post("/v1/responses", respond),
-        post("/v1/messages", create_message, anthropic_error),
-        post("/v1/messages/count_tokens", count_tokens, anthropic_error),
+        post("/v1/messages", create_message, anthropic=True),
+        post("/v1/messages/count_tokens", count_tokens, anthropic=True),
         post("/tokenize", tokenize),
         post("/detokenize", detokenize),
         Route("/tokenizer_info", Endpoint("GET", partial(tokenizer_info, intake))),

@@ -4,12 +4,11 @@ import time
 from typing import Any
 
 from msgspec import Struct
-from starlette.types import ASGIApp
 
 from headrace.frontend.api.chat_request import ChatRequest
 from headrace.frontend.api.fields import check_model, renaming
 from headrace.frontend.api.logprobs import chat_tokens, rank_prompt
-from headrace.frontend.api.replies import json_reply, random_id
+from headrace.frontend.api.replies import Reply, json_reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.api.usage import Usage
 from headrace.frontend.intake import Intake
@@ -41,7 +40,7 @@ class ChatReply(Struct, omit_defaults=True, gc=False):
     prompt_logprobs: list[Any] | None = None
 
 
-async def complete_chat(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def complete_chat(intake: Intake, model_name: str, body: bytes) -> Reply:
     request = ChatRequest(body)
     check_model(request.options.model, model_name)
     with renaming(request.names):

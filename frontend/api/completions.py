@@ -4,12 +4,11 @@ import time
 from collections.abc import Sequence
 
 from msgspec import Struct
-from starlette.types import ASGIApp
 
 from headrace.frontend.api.completion_request import CompletionRequest
 from headrace.frontend.api.fields import check_model
 from headrace.frontend.api.logprobs import LogprobsWriter, RankedToken, TokenLogprobs, rank_prompt
-from headrace.frontend.api.replies import json_reply, random_id
+from headrace.frontend.api.replies import Reply, json_reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.intake import Intake
 from headrace.frontend.job import Job
@@ -38,7 +37,7 @@ class TextCompletion(
     usage: dict[str, object] | None = None
 
 
-async def complete(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def complete(intake: Intake, model_name: str, body: bytes) -> Reply:
     request = CompletionRequest(body)
     check_model(request.options.model, model_name)
     jobs = await intake.prepare(request.prompts, [request.params], request.grammar_field)

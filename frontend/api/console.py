@@ -5,7 +5,6 @@ from pathlib import Path
 
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
 
 from headrace.frontend.api.endpoint import Endpoint
 
@@ -28,5 +27,5 @@ def console_routes() -> list[Route]:
     return [Route(path, Endpoint("GET", partial(_file, *file))) for path, file in _FILES.items()]
 
 
-async def _file(name: str, media_type: str, _: bytes) -> ASGIApp:
+async def _file(name: str, media_type: str, _: bytes) -> Response:
     return Response((_FOLDER / name).read_bytes(), headers=_HEADERS, media_type=media_type)

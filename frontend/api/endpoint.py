@@ -4,23 +4,34 @@ Nothing wraps `send`, so a streamed chunk goes straight to the server's transpor
 """
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.api.replies import ErrorShape, describe, error_reply
+from headrace.frontend.api.replies import ErrorShape, Reply, describe, error_reply, random_id
 from headrace.frontend.decoding import MAX_REQUEST_BYTES, too_large
 
-Handler = Callable[[bytes], Awaitable[ASGIApp]]
+Handler = Callable[[bytes], Awaitable[Reply]]
+
+REQUEST_ID = b"x-request-id"
+_SANE_ID = re.compile(rb"[!-~]{1,200}")
 
 
 class Endpoint:
-    def __init__(self, method: str, handler: Handler, errors: ErrorShape = describe) -> None:
-        """`handler` takes the request's body and returns the response."""
+    def __init__(
+        self,
+        method: str,
+        handler: Handler,
+        errors: ErrorShape = describe,
+        id_headers: tuple[bytes, ...] = (),
+    ) -> None:
+        """`handler` takes the body and returns the reply, which gets its id in `id_headers`."""
         self._methods = ("GET", "HEAD") if method == "GET" else (method,)
         self._handler = handler
         self._errors = errors
+        self._id_headers = id_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -28,7 +39,7 @@ class Endpoint:
         except InvalidRequestError as error:
             refusal = error_reply(error, self._errors)
             refusal.headers["allow"] = ", ".join(self._methods)
-            await refusal(scope, receive, send)
+            await self._identify(refusal, scope)(scope, receive, send)
             return
         if body is None:
             return
@@ -40,12 +51,18 @@ class Endpoint:
                 response = await self._handler(body)
             except Exception as error:
                 response = error_reply(error, self._errors)
-            await response(scope, receive, send)
+            await self._identify(response, scope)(scope, receive, send)
         except asyncio.CancelledError:
             if not watcher.done():
                 raise
         finally:
             watcher.cancel()
+
+    def _identify(self, reply: Reply, scope: Scope) -> Reply:
+        given = next((value for name, value in scope["headers"] if name == REQUEST_ID), b"")
+        id = given if _SANE_ID.fullmatch(given) else random_id("req_").encode()
+        reply.raw_headers += [(name, id) for name in self._id_headers]
+        return reply
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
         """The body, or None if the client left before sending it all."""

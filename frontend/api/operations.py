@@ -6,7 +6,6 @@ import time
 from msgspec.structs import asdict
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
 
 from headrace.frontend.api.console import console_routes
 from headrace.frontend.api.endpoint import Endpoint
@@ -19,10 +18,10 @@ from headrace.version import VERSION
 def operation_routes(assignment: Assignment, model_name: str, engine: Engine) -> list[Route]:
     started = int(time.time())
 
-    async def health(_: bytes) -> ASGIApp:
+    async def health(_: bytes) -> Response:
         return json_reply({"status": "ok", "device": engine.info.device})
 
-    async def models(_: bytes) -> ASGIApp:
+    async def models(_: bytes) -> Response:
         model = {
             "id": model_name,
             "object": "model",
@@ -33,7 +32,7 @@ def operation_routes(assignment: Assignment, model_name: str, engine: Engine) ->
         }
         return json_reply({"object": "list", "data": [model]})
 
-    async def status(_: bytes) -> ASGIApp:
+    async def status(_: bytes) -> Response:
         info = engine.info
         ours = [Process("launcher", os.getppid()), Process("frontend", os.getpid())]
         return json_reply(
@@ -47,14 +46,14 @@ def operation_routes(assignment: Assignment, model_name: str, engine: Engine) ->
             }
         )
 
-    async def metrics(_: bytes) -> ASGIApp:
+    async def metrics(_: bytes) -> Response:
         # Imported by the first scrape, to keep prometheus-client out of start-up.
         from headrace.frontend.metrics import CONTENT_TYPE, Scrape
 
         scrape = Scrape(model_name, engine.info, await engine.stats(), engine.tally)
         return Response(scrape.render(), media_type=CONTENT_TYPE)
 
-    async def version(_: bytes) -> ASGIApp:
+    async def version(_: bytes) -> Response:
         return json_reply({"version": VERSION})
 
     return [

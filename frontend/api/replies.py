@@ -3,10 +3,11 @@
 import logging
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from headrace.errors import GenerationError, InvalidRequestError, ServerUnavailableError
 
@@ -20,6 +21,14 @@ _STATUS_BY_CODE = {
     "method_not_allowed": 405,
     "request_too_large": 413,
 }
+
+
+class Reply(Protocol):
+    """An ASGI response whose headers can be added to until it is sent."""
+
+    raw_headers: list[tuple[bytes, bytes]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
 def json_reply(content: object, status: int = 200) -> Response:

@@ -3,12 +3,10 @@
 import time
 from typing import Any
 
-from starlette.types import ASGIApp
-
 from headrace.frontend.api.blocks import Kind, Part, parts_of
 from headrace.frontend.api.fields import check_model, renaming
 from headrace.frontend.api.logprobs import ChatToken, chat_tokens
-from headrace.frontend.api.replies import describe, json_reply, random_id
+from headrace.frontend.api.replies import Reply, describe, json_reply, random_id
 from headrace.frontend.api.responses_request import NAMES, ResponseRequest
 from headrace.frontend.api.sse import EventStream, named_event
 from headrace.frontend.api.usage import Usage
@@ -22,7 +20,7 @@ Json = dict[str, Any]
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-async def respond(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def respond(intake: Intake, model_name: str, body: bytes) -> Reply:
     request = ResponseRequest(body)
     check_model(request.options.model, model_name)
     with renaming(NAMES):

@@ -46,6 +46,7 @@ class EventStream:
         error_events: Callable[[Exception], bytes] = _error_events,
         first_events: bytes = b"",
     ) -> None:
+        self.raw_headers = list(_HEADERS)
         self._intake = intake
         self._jobs = jobs
         self._piece_events = piece_events
@@ -54,7 +55,7 @@ class EventStream:
         self._first_events = first_events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if body := self._first_events:
             await send({"type": "http.response.body", "body": body, "more_body": True})
         try:

@@ -1,7 +1,6 @@
 """POST /tokenize, POST /detokenize and GET /tokenizer_info, in vLLM's shapes."""
 
 from msgspec import Struct
-from starlette.types import ASGIApp
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.fields import (
@@ -12,7 +11,7 @@ from headrace.frontend.api.fields import (
     require,
     take,
 )
-from headrace.frontend.api.replies import json_reply
+from headrace.frontend.api.replies import Reply, json_reply
 from headrace.frontend.intake import Intake
 from headrace.params import Chat
 
@@ -34,7 +33,7 @@ _TOKENIZE = {**decoders_for(TokenizeOptions), **decoders_for(Chat)}
 _DETOKENIZE = decoders_for(DetokenizeOptions)
 
 
-async def tokenize(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def tokenize(intake: Intake, model_name: str, body: bytes) -> Reply:
     values = read_fields(body, _TOKENIZE, {})
     options = take(values, TokenizeOptions)
     check_model(options.model, model_name)
@@ -59,7 +58,7 @@ async def tokenize(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
     )
 
 
-async def detokenize(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
+async def detokenize(intake: Intake, model_name: str, body: bytes) -> Reply:
     values = read_fields(body, _DETOKENIZE, {})
     require(values, "tokens")
     options = DetokenizeOptions(**values)
@@ -69,7 +68,7 @@ async def detokenize(intake: Intake, model_name: str, body: bytes) -> ASGIApp:
     return json_reply({"prompt": text})
 
 
-async def tokenizer_info(intake: Intake, _: bytes) -> ASGIApp:
+async def tokenizer_info(intake: Intake, _: bytes) -> Reply:
     tokenizer = intake.tokenizer
     return json_reply(
         {

@@ -338,6 +338,30 @@ def test_thinking_comes_before_a_schema(thinker, script):
         assert (request.sampling.thinking is not None) == switch
 
 
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"top_p": 2}])
+@pytest.mark.parametrize("path", [*PLAIN, "/v1/completions"])
+def test_a_reply_has_the_callers_id_or_a_new_one(thinker, path, fields):
+    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+    body = PLAIN.get(path, {"prompt": "a"}) | {limit: 0} | fields
+
+    def id_of(*given):
+        reply = thinker.http.post(path, json=body, headers=[("X-Request-Id", id) for id in given])
+        assert reply.status_code == (400 if "top_p" in fields else 200)
+        [id] = reply.headers.get_list("x-request-id")
+        return id
+
+    assert id_of("bench-7") == "bench-7"
+    new = {id_of(), id_of(), id_of(""), id_of("a b"), id_of("a" * 201), id_of(b"\xff")}
+    assert [id[:4] for id in new] == ["req_"] * 6
+
+
+def test_the_sdks_read_the_requests_id(gpt, claude):
+    for api in gpt.chat.completions, claude.messages:
+        headers = {"x-request-id": "mine"}
+        reply = api.create(model="scripted", messages=HELLO, max_tokens=0, extra_headers=headers)
+        assert reply._request_id == "mine"
+
+
 def test_the_tokenizers_routes(thinker, script):
     http = thinker.http
     found = http.post("/tokenize", json={"prompt": "a cat", "return_token_strs": True}).json()
