@@ -227,6 +227,12 @@ class EngineInfo(Struct, tag=True, array_like=True):
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    """News of one request.
+
+    One with no tokens and no `finish_reason` tells that the request has entered the batch for the
+    first time. It comes once, before any other, and ends the time that counts as queueing.
+    """
+
     id: int
     offset: int
     """How many output tokens precede these."""
@@ -234,7 +240,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     finish_reason: Literal["stop", "length", "error"] | None = None
     logprobs: list[Logprobs] | None = None
     cached_tokens: int = 0
-    """Only in a request's first output, like `prompt_logprobs`."""
+    """Only in a request's first output after that of its admission, like `prompt_logprobs`."""
     prompt_logprobs: list[Logprobs] | None = None
     """For each prompt token but the first."""
     error: str | None = None
