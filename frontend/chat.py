@@ -113,6 +113,11 @@ class ChatTemplate:
             read_message(each, f"messages[{index}]", self._words)
             for index, each in enumerate(chat.messages)
         ]
+        if chat.continue_final_message and "tool_calls" in messages[-1]:
+            raise InvalidRequestError(
+                "messages ends with a tool call, which cannot be continued; add its result",
+                "messages",
+            )
         toolset = read_toolset(chat)
         messages = self._fit_calls(messages, may_call=toolset is not None)
         if toolset is not None:

@@ -39,8 +39,8 @@ def read_message(message: Message, where: str, own_roles: Container[str]) -> Mes
     if role == "developer" and role not in own_roles:
         role = "system"
     if content is None and role in ("assistant", "tool"):
-        content = ""
-    elif isinstance(content, list):
+        content = message.get("refusal") or ""
+    if isinstance(content, list):
         content = "\n".join(_text_of(part, where) for part in content)
     elif not isinstance(content, str):
         raise _refusal(f"{where}.content must be a string or a list of text parts")
@@ -74,33 +74,36 @@ def fold_system(messages: list[Message], keep_first: bool) -> list[Message]:
 
     The rest becomes the user's and stays in place, so that earlier turns remain a cached prefix.
     """
-    folded: list[Message] = []
+    turns: list[list[Message]] = []
     joins = False
     for message in messages:
-        leads = keep_first and (not folded or folded[-1]["role"] == "system")
+        last_role = turns[-1][-1]["role"] if turns else None
         is_system = message["role"] == "system"
-        if is_system and not leads:
+        if is_system and not (keep_first and last_role in (None, "system")):
             message = message | {"role": "user"}
-        if (is_system or joins) and folded and folded[-1]["role"] == message["role"]:
-            message = message | {"content": join_text(folded.pop()["content"], message["content"])}
+        if (is_system or joins) and last_role == message["role"]:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
         joins = is_system
-        folded.append(message)
-    return folded
+    return [join_messages(turn, "\n\n") for turn in turns]
 
 
-def join_text(first: str, second: str, separator: str = "\n\n") -> str:
-    return separator.join(filter(None, (first, second)))
+def join_messages(messages: list[Message], by: str) -> Message:
+    return messages[-1] | {"content": join_text(*(each["content"] for each in messages), by=by)}
+
+
+def join_text(*texts: str, by: str = "\n\n") -> str:
+    return by.join(filter(None, texts))
 
 
 def _text_of(part: object, where: str) -> str:
     if not isinstance(part, dict):
         raise _refusal(f"each part of {where}.content must be an object")
-    if part.get("type") != "text":
-        raise _refusal(
-            f"{where}.content has a part of type {part.get('type')!r}; this model takes only text"
-        )
-    if not isinstance(text := part.get("text"), str):
-        raise _refusal(f"a text part of {where}.content has no text")
+    if (kind := part.get("type")) not in ("text", "refusal"):
+        raise _refusal(f"{where}.content has a part of type {kind!r}; this model takes only text")
+    if not isinstance(text := part.get(kind), str):
+        raise _refusal(f"a {kind} part of {where}.content has no {kind}")
     return text
 
 

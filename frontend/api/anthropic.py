@@ -38,8 +38,10 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
     message = body["error"]["message"]
     if body["error"]["code"] == "context_length_exceeded":
         message = f"prompt is too long: {message}"  # Clients know it by these words.
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    failure: Json = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+    if body["error"]["param"] == "thread":  # On this, the SDK's tool runner goes on without one.
+        failure["details"] = {"error_code": "thread_unsupported_request"}
+    return status, {"type": "error", "error": failure}
 
 
 async def count_tokens(intake: Intake, model_name: str, body: bytes) -> Reply:

@@ -1,6 +1,7 @@
 """The `system` and `messages` of Anthropic's API, as chat messages."""
 
 import re
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -41,9 +42,12 @@ class _ToolResult(Struct, tag="tool_result"):
     is_error: bool | None = None
 
 
+_Block = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+
+
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
+    content: str | list[_Block]
 
 
 def read_conversation(system: str | list[Text], turns: list[Turn]) -> list[Message]:
@@ -52,33 +56,38 @@ def read_conversation(system: str | list[Text], turns: list[Turn]) -> list[Messa
         raise InvalidRequestError("messages must not be empty", "messages")
     prompt = _BILLING_HEADER.sub("", _text(system))
     messages: list[Message] = [{"role": "system", "content": prompt}] if prompt else []
-    for index, turn in enumerate(turns):
-        messages += _read_turn(turn, f"messages[{index}]")
+    # In this API, neighbouring turns of one role are one turn.
+    for role, run in groupby(turns, lambda turn: turn.role):
+        messages += _read_turn(role, [block for turn in run for block in _blocks(turn)])
     return messages
 
 
-def _read_turn(turn: Turn, where: str) -> list[Message]:
-    message: Message = {"role": turn.role, "content": ""}
-    texts, results = [], []
-    for block in [_Text(turn.content)] if isinstance(turn.content, str) else turn.content:
+def _blocks(turn: Turn) -> list[_Block]:
+    return [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
+
+
+def _read_turn(role: str, blocks: list[_Block]) -> list[Message]:
+    texts, thoughts, calls, results = [], [], [], []
+    for block in blocks:
         if isinstance(block, _Text):
             texts.append(block.text)
-        elif turn.role != ("user" if isinstance(block, _ToolResult) else "assistant"):
+        elif role != ("user" if isinstance(block, _ToolResult) else "assistant"):
             kind = block.__struct_config__.tag
             raise InvalidRequestError(
-                f"{where} has the role {turn.role}, which cannot have a {kind} block", "messages"
+                f"messages has a {kind} block in a turn of the role {role}", "messages"
             )
         elif isinstance(block, _ToolResult):
             content = ("Error: " if block.is_error else "") + _text(block.content or "")
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif isinstance(block, _ToolUse):
-            call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-            message.setdefault("tool_calls", []).append(call)
+            function = {"name": block.name, "arguments": block.input}
+            calls.append({"id": block.id, "function": function})
         elif isinstance(block, _Thinking):
-            message["reasoning"] = join_text(message.get("reasoning", ""), block.thinking, "\n")
+            thoughts.append(block.thinking)
     if results and not texts:
         return results
-    return [*results, message | {"content": "\n".join(texts)}]
+    message: Message = {"role": role, "content": "\n".join(texts), "tool_calls": calls}
+    return [*results, message | {"reasoning": join_text(*thoughts, by="\n") or None}]
 
 
 def _text(content: str | list[Text]) -> str:

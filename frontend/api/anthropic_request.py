@@ -66,6 +66,7 @@ class MessageOptions(Struct):
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     chat_template_kwargs: Json | None = None
     context_management: Json | None = None
+    thread: Json | None = None
     # Hints on billing and routing, which cannot change an answer.
     cache_control: Any = None
     diagnostics: Any = None
@@ -78,7 +79,10 @@ class MessageOptions(Struct):
 NAMES = {"stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
 """What this API calls the fields that a refusal may name."""
 
-_NOT_HERE = {"n", "logprobs", "prompt_logprobs", "echo", "add_special_tokens", "min_tokens", *NAMES}
+_NOT_HERE = {
+    *("n", "logprobs", "prompt_logprobs", "echo", "min_tokens"),
+    *("add_special_tokens", "truncate_prompt_tokens", *NAMES),
+}
 _DECODERS = {
     **{name: each for name, each in decoders_for(SamplingParams).items() if name not in _NOT_HERE},
     **decoders_for(MessageOptions),
@@ -90,6 +94,9 @@ class MessageRequest:
         values = read_fields(body, _DECODERS, {})
         require(values, "messages", *required)
         self.options = options = take(values, MessageOptions)
+        if options.thread is not None:
+            reason = "this server stores nothing, so send the whole conversation as messages"
+            raise InvalidRequestError(f"thread is not supported: {reason}", "thread")
         self.params = params = SamplingParams(**values, stop=options.stop_sequences)
         format = options.output_config.format
         constraint = None if format is None else StructuredOutputs(json=format.schema)

@@ -72,7 +72,7 @@ class _Writer:
         self._kind: Kind | None = None
         self._place: Json = {}
         self._texts: list[str] = []
-        self._logprobs: list[ChatToken] = []
+        self._logprobs: list[ChatToken] = []  # The latest text's, even once it is closed.
         self._unsent: list[ChatToken] = []  # Logprobs of tokens that have had no text yet.
 
     def begin(self) -> bytes:
@@ -99,6 +99,7 @@ class _Writer:
         status = "incomplete" if self._cut else "completed"
         events = self._open(Part("text", "")) if self._kind is None else b""
         events += self._close(status)
+        self._logprobs += self._unsent  # Those of calls after the text, as in a whole reply.
         if self._cut:
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         return events + self._end(status)
@@ -119,12 +120,13 @@ class _Writer:
             item |= {"call_id": part.call.id, "name": part.call.name}
         elif part.kind == "text":
             item = {"id": random_id("msg_"), "type": "message", "role": "assistant", "content": []}
+            self._logprobs = []
         else:
             item = {"id": random_id("rs_"), "type": "reasoning", "summary": [], "content": []}
         item["status"] = "in_progress"
         index = len(self._items)
         self._items.append(item)
-        self._kind, self._texts, self._logprobs = part.kind, [], []
+        self._kind, self._texts = part.kind, []
         self._place = {"item_id": item["id"], "output_index": index}
         events = self._event("output_item.added", {"output_index": index, "item": item})
         if part.call is None:

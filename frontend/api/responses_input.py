@@ -1,5 +1,6 @@
 """The `input` of POST /v1/responses, as chat messages."""
 
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -43,32 +44,41 @@ def read_input(given: str | list[dict[str, Any]]) -> list[Message]:
         return [{"role": "user", "content": given}]
     if not given:
         raise InvalidRequestError("input must not be empty", "input")
+    items: list[_Item] = [
+        convert(entry | {"type": entry.get("type") or "message"}, _Item, f"input[{index}]")
+        for index, entry in enumerate(given)
+    ]
     messages: list[Message] = []
-    for index, entry in enumerate(given):
-        item: _Item = convert(
-            entry | {"type": entry.get("type") or "message"}, _Item, f"input[{index}]"
-        )
-        if isinstance(item, _Result):
-            content = _text(item.output)
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-        elif isinstance(item, _Message) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _text(item.content)})
-        else:
-            # The items of one reply make one message.
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
-            _add(messages[-1], item)
+    for replied, group in groupby(items, _is_output):
+        run = list(group)
+        messages += [_reply(run)] if replied else map(_message, run)
     return messages
 
 
-def _add(turn: Message, item: _Message | _Reasoning | _Call) -> None:
-    if isinstance(item, _Message):
-        turn["content"] = join_text(turn["content"], _text(item.content), "\n")
-    elif isinstance(item, _Call):
-        function = {"name": item.name, "arguments": item.arguments}
-        turn["tool_calls"].append({"id": item.call_id, "function": function})
-    elif reasoning := _text(item.content or item.summary or ""):
-        turn["reasoning"] = join_text(turn.get("reasoning", ""), reasoning, "\n")
+def _is_output(item: _Item) -> bool:
+    return item.role == "assistant" if isinstance(item, _Message) else not isinstance(item, _Result)
+
+
+def _message(item: _Item) -> Message:
+    if isinstance(item, _Result):
+        return {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+    assert isinstance(item, _Message)
+    return {"role": item.role, "content": _text(item.content)}
+
+
+def _reply(items: list[_Item]) -> Message:
+    """The items of one reply make one message."""
+    texts, thoughts, calls = [], [], []
+    for item in items:
+        if isinstance(item, _Message):
+            texts.append(_text(item.content))
+        elif isinstance(item, _Reasoning):
+            thoughts.append(_text(item.content or item.summary or ""))
+        elif isinstance(item, _Call):
+            function = {"name": item.name, "arguments": item.arguments}
+            calls.append({"id": item.call_id, "function": function})
+    content, reasoning = join_text(*texts, by="\n"), join_text(*thoughts, by="\n") or None
+    return {"role": "assistant", "content": content, "reasoning": reasoning, "tool_calls": calls}
 
 
 def _text(content: str | list[_Text]) -> str:

@@ -10,6 +10,7 @@ from headrace.errors import InvalidRequestError
 from headrace.frontend.api.fields import decoders_for, read_fields, require, take
 from headrace.frontend.api.openai_fields import constrain
 from headrace.frontend.api.responses_input import read_input
+from headrace.frontend.decoding import check_json
 from headrace.params import Chat, ReasoningEffort, SamplingParams, StructuredOutputs, ToolChoice
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class ResponseOptions(Struct):
     chat_template_kwargs: Json | None = None
     include: list[str] = []
     top_logprobs: int | None = None
-    metadata: dict[str, msgspec.Raw] | None = None
+    metadata: Json | None = None
     # A client's records, and a limit on hosted tools, of which there are none.
     client_metadata: Any = None
     max_tool_calls: int | None = None
@@ -82,6 +83,7 @@ class ResponseRequest:
                 raise InvalidRequestError(f"{name} is not supported: {reason}", name)
         require(values, "input")
         self.options = options = take(values, ResponseOptions)
+        check_json(options.metadata, "metadata")
         self.params = params = SamplingParams(**values, max_tokens=options.max_output_tokens)
         if options.top_logprobs or "message.output_text.logprobs" in options.include:
             params.logprobs = options.top_logprobs or 0
@@ -111,7 +113,8 @@ def _nest(tool: Any) -> Any:
     if not isinstance(tool, dict) or tool.get("type") != "function":
         return tool
     # Every tool is described from the start, so there is no loading to defer.
-    function = {key: value for key, value in tool.items() if key not in ("type", "defer_loading")}
+    skipped = ("type", "defer_loading")
+    function = {k: value for k, value in tool.items() if value is not None and k not in skipped}
     return {"type": "function", "function": function}
 
 

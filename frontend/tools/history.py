@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from headrace.frontend.messages import Message, join_text
+from headrace.frontend.messages import Message, join_messages, join_text
 from headrace.frontend.tools.call_format import CallFormat, to_json
 from headrace.frontend.tools.toolset import Tool, declaration
 
@@ -28,12 +28,20 @@ def spell_out_calls(messages: list[Message], format: CallFormat | None) -> list[
 
     With no `format` the user tells of the calls too, or a model that may not call would copy them.
     """
-    plain: list[Message] = []
+    turns: list[list[Message]] = []
+    told = False
+
+    def add(message: Message, tells: bool = False) -> None:
+        """What is told shares a turn with the user's own words, as some templates need."""
+        nonlocal told
+        if (tells or told) and turns and turns[-1][-1]["role"] == message["role"]:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+        told = tells
 
     def tell(text: str) -> None:
-        if not plain or plain[-1]["role"] != "user":
-            plain.append({"role": "user", "content": ""})
-        plain[-1]["content"] = join_text(plain[-1]["content"], text, "\n")
+        add({"role": "user", "content": text}, tells=True)
 
     for message in map(dict, messages):
         functions = [call["function"] for call in message.pop("tool_calls", ())]
@@ -41,14 +49,13 @@ def spell_out_calls(messages: list[Message], format: CallFormat | None) -> list[
         if message["role"] == "tool":
             tell(f"The tool returned: {message['content']}")
         elif calls and format is not None:
-            text = join_text(message["content"], format.write(calls), "\n")
-            plain.append(message | {"content": text})
+            add(message | {"content": join_text(message["content"], format.write(calls), by="\n")})
         else:
             if message["content"] or not calls:
-                plain.append(message)
+                add(message)
             for name, values in calls:
                 tell(f"The tool {name} was called with {to_json(values)}.")
-    return plain
+    return [join_messages(turn, "\n") for turn in turns]
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:

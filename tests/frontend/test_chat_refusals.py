@@ -16,6 +16,9 @@ LONG = [{"role": "user", "content": "cat " * 2000}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 BODIES = PLAIN | {"/tokenize": {"messages": HELLO}, "/detokenize": {"tokens": [1]}}
 THINK_ON = {"reasoning_effort": "low"}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+CALLED = [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]
+CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def function(**fields):
@@ -87,6 +90,10 @@ def turn(role, content, **fields):
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"tool_choice": {"type": "tool"}, "tools": CUSTOM}, "name"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact"}]}}, "not supported"),
+        (MESSAGES, {"thread": {"type": "create"}}, "stores nothing"),
+        (MESSAGES, {"truncate_prompt_tokens": 5}, "supports"),
+        (MESSAGES, {"messages": [*HELLO, *turn("assistant", [USE])]}, "cannot be continued"),
+        (CHAT, {"messages": CALLED, **CONTINUED}, "cannot be continued"),
         ("/tokenize", {"prompt": None, "messages": None}, "required"),
         ("/tokenize", {"messages": HELLO, "prompt": "a"}, "combined"),
         ("/detokenize", {"tokens": [49152]}, "tokens holds"),

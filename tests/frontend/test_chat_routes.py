@@ -187,6 +187,69 @@ def test_a_response_has_a_logprob_for_each_token(thinker, background):
     assert [entry.top_logprobs[0].token for entry in content.logprobs] == [" cat", "<|im_end|>"]
 
 
+def test_a_responses_logprobs_are_the_same_in_a_stream(thinker, spelt, background):
+    body = THINKING[RESPONSES] | {"include": ["message.output_text.logprobs"]}
+    tokens = [*spelt.encode(REPLY), EOS]
+    scores = [Logprobs(token, -1.0, 1, [], []) for token in tokens]
+    whole = background(thinker.http.post, RESPONSES, json=body)
+    thinker.answer(tokens, "stop", logprobs=scores)
+    with thinker.http.stream("POST", RESPONSES, json=body | {"stream": True}) as reply:
+        id, texts, seen = thinker.expect(Submit).id, reply.iter_text(), ""
+        thinker.emit(Output(id, 0, tokens[:-1], None, scores[:-1]))
+        while "function_call_arguments" not in seen:
+            seen += next(texts)
+        thinker.emit(Output(id, len(tokens) - 1, [EOS], "stop", scores[-1:]))
+        streamed = named_events(seen + "".join(texts))[-1]["response"]
+    [content] = whole.result().json()["output"][1]["content"]
+    assert streamed["output"][1]["content"] == [content]
+    assert len(content["logprobs"]) == len(tokens)
+
+
+def test_metadata_cannot_break_a_response(thinker):
+    def send(value):
+        body = b'{"input": "a", "max_output_tokens": 0, "stream": true, "metadata": {"a": %b}}'
+        return thinker.http.post(RESPONSES, content=body % value)
+
+    assert named_events(send(b"[\n\n1]").text)[-1]["response"]["metadata"] == {"a": [1]}
+    for value in b'"\xff"', b"[" * 200 + b"]" * 200:
+        assert send(value).json()["error"]["param"] == "metadata"
+
+
+def test_a_responses_tools_can_be_sent_back(post, prompt_of):
+    tools = [each.model_dump() for each in Response(**post(RESPONSES, THINKING[RESPONSES])).tools]
+    again = THINKING[RESPONSES] | {"tools": tools}
+    assert prompt_of(RESPONSES, again) == prompt_of(RESPONSES, THINKING[RESPONSES])
+
+
+def test_anthropics_tool_runner_goes_on_without_a_thread(thinker, spelt, claude, background):
+    @anthropic.beta_tool
+    def ring_bell() -> str:
+        """Ring it."""
+        return "rung"
+
+    runner = claude.beta.messages.tool_runner(
+        model="scripted", **PLAIN[MESSAGES], tools=[ring_bell]
+    )
+    reply = background(runner.until_done)
+    for text in '<tool_call>{"name": "ring_bell"}</tool_call>', "Done.":
+        request = thinker.answer([*spelt.encode(text), EOS], "stop")
+    assert reply.result().content[0].text == "Done."
+    assert "tool\nrung" in "".join(spelt.vocabulary.texts[token] for token in request.prompt)
+
+
+def test_neighbouring_parts_of_one_turn_are_joined(prompt_of):
+    def says(role, *texts):
+        return [{"role": role, "content": text} for text in texts]
+
+    thoughts = [{"type": "thinking", "thinking": text} for text in "cd"]
+    turns = says("user", "a", "b") + says("assistant", thoughts, "e", "f") + HELLO
+    thoughts = [{"type": "reasoning", "summary": [{"type": "text", "text": t}]} for t in "cd"]
+    items = says("user", "a\nb") + thoughts + says("assistant", "e", "f") + HELLO
+    prompt = prompt_of(MESSAGES, PLAIN[MESSAGES] | {"messages": turns})
+    assert prompt == prompt_of(RESPONSES, {"input": items})
+    assert "user\na\nb<|im_end|>\n<|im_start|>assistant\n(thought: c\nd)e\nf<|im_end|>" in prompt
+
+
 def test_a_message_streams_what_it_returns_whole(post, script, claude):
     body = THINKING[MESSAGES]
     whole = Message.model_validate(post(MESSAGES, body, cached_tokens=16))

@@ -67,6 +67,25 @@ def test_a_model_that_may_not_call_is_shown_no_call_to_copy(spelt):
     )
 
 
+@pytest.mark.parametrize(
+    ("choice", "roles"), [("auto", ["system", "user", "assistant", "user"]), ("none", ["user"])]
+)
+def test_spelt_out_results_keep_the_turns_alternating(spelt, choice, roles):
+    turn = {"role": "assistant", "tool_calls": [call("a", "{}")]}
+    messages = [*HELLO, turn, says("tool", "lit"), says("user", "Thanks")]
+    turns = spelt.template(LINES).render(Chat(messages, tools=[LAMP], tool_choice=choice))
+    assert [each.partition(":")[0] for each in turns.split("|")[:-1]] == roles
+    assert turns.endswith("The tool returned: lit\nThanks|")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"refusal": "No"}, {"content": [{"type": "refusal", "refusal": "No"}]}],
+)
+def test_another_servers_refusal_is_the_assistants_text(spelt, fields):
+    assert spelt.template(LINES).render(Chat([{"role": "assistant"} | fields])) == "assistant: No|"
+
+
 def test_tools_join_the_system_prompt_of_a_template_without_them(spelt):
     template, messages = spelt.template(None), [says("developer", "Be brief."), *HELLO]
     prompt = template.render(Chat(messages, tools=[LAMP]))
