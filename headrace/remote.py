@@ -27,7 +27,7 @@ class _Model(msgspec.Struct):
     id: str
 
 
-class _Models(msgspec.Struct):
+class Models(msgspec.Struct):
     data: list[_Model]
 
 
@@ -59,13 +59,16 @@ class Remote:
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key.strip()}"
 
-    async def __aenter__(self) -> Self:
-        self._http = aiohttp.ClientSession(
+    def session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
             headers=self._headers,
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=_CONNECT,
+            timeout=timeout,
             read_bufsize=1 << 22,  # This also bounds the length of an event.
         )
+
+    async def __aenter__(self) -> Self:
+        self._http = self.session(_CONNECT)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -80,7 +83,7 @@ class Remote:
             return msgspec.json.decode(body, type=kind)
 
     async def first_model(self) -> str:
-        if not (models := (await self.get("/v1/models", _Models)).data):
+        if not (models := (await self.get("/v1/models", Models)).data):
             raise ServerUnavailableError(f"{self.url} lists no model")
         return models[0].id
 

@@ -15,6 +15,7 @@ import msgspec
 
 from headrace.bench.workloads import Body
 from headrace.errors import HeadraceError
+from headrace.remote import Models, Remote
 
 # One process cannot read a fast server's streams, and the server needs most of the cores.
 READERS = 4
@@ -25,24 +26,14 @@ class BenchError(HeadraceError):
     pass
 
 
-@dataclass(frozen=True)
 class Server:
-    url: str
-    """With no /v1 and no slash at its end."""
-    api_key: str | None
-    timeout: float
-    """The longest silence, in seconds."""
+    def __init__(self, remote: Remote, timeout: float) -> None:
+        """`timeout` is the longest silence, in seconds."""
+        self.url, self._remote, self._timeout = remote.url, remote, timeout
 
     def session(self) -> aiohttp.ClientSession:
-        headers = {"Content-Type": "application/json"}
-        if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key.strip()}"
-        return aiohttp.ClientSession(
-            headers=headers,
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=self.timeout, sock_read=self.timeout),
-            read_bufsize=1 << 22,  # This also bounds a line's length.
-        )
+        limits = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
+        return self._remote.session(limits)
 
 
 @dataclass(frozen=True)
@@ -65,22 +56,14 @@ class _Chunk(msgspec.Struct):
     error: object = None
 
 
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
 _read_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 def first_model(server: Server) -> str:
-    async def ask() -> _Models:
+    async def ask() -> Models:
         async with server.session() as http, http.get(f"{server.url}/v1/models") as reply:
             await _check_status(reply)
-            return msgspec.json.decode(await reply.read(), type=_Models)
+            return msgspec.json.decode(await reply.read(), type=Models)
 
     with _explained(server):
         models = asyncio.run(ask()).data

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from headrace.bench.workloads import PRESETS
+from headrace.commands.options import DEFAULT_URL, ApiKey, one_line_errors
 
 _GPU_PRESETS = [name for name in PRESETS if not name.startswith("cpu-")]
 
@@ -18,12 +19,12 @@ def bench(
         list[str] | None,
         Argument(help=f"Any of {', '.join(PRESETS)}; by default all but the last two."),
     ] = None,
-    base_url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
+    base_url: Annotated[str, Option(help="The server.")] = DEFAULT_URL,
     model: Annotated[
         list[str] | None,
         Option(help="Repeat it to spread requests evenly. By default, the server's first."),
     ] = None,
-    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    api_key: ApiKey = None,
     streams: Annotated[int | None, Option(min=1, help="In place of each workload's own.")] = None,
     requests: Annotated[int | None, Option(min=1, help="In place of each workload's own.")] = None,
     rounds: Annotated[int, Option(min=1, help="The best round is reported.")] = 1,
@@ -35,15 +36,15 @@ def bench(
 ) -> None:
     """Measure any OpenAI-compatible server's throughput and latency."""
     from headrace.bench import figures, load
+    from headrace.remote import Remote
 
     if unknown := [name for name in workloads or () if name not in PRESETS]:
         raise typer.BadParameter(f"no workload is named {unknown[0]}; try {', '.join(PRESETS)}")
     if output and not output.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {output.parent}", param_hint="--output")
-    url = base_url if "://" in base_url else f"http://{base_url}"
-    server = load.Server(url.rstrip("/").removesuffix("/v1"), api_key, timeout)
+    server = load.Server(Remote(base_url, api_key), timeout)
     results: dict[str, figures.Figures] = {}
-    try:
+    with one_line_errors(OSError):
         models = model or [load.first_model(server)]
         with load.start_readers() as readers:
             typer.echo(_line("", "tokens/s", "first token, ms", "gap, ms", "request, ms"))
@@ -66,9 +67,6 @@ def bench(
                 typer.echo(_line(name, f"{best.tokens_per_s:,.0f}", *cells))
                 if output:
                     output.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
-    except (load.BenchError, OSError) as error:
-        typer.echo(f"headrace: error: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def _cells(*values: str) -> str:

@@ -1,4 +1,4 @@
-"""What the commands that talk to a running server share: their flags, and how they fail."""
+"""What the commands share: their flags, and how they fail."""
 
 import math
 from collections.abc import Iterator
@@ -35,9 +35,10 @@ def given(**fields: object) -> dict[str, object]:
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(*also: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (HeadraceError, *also)
     try:
         yield
-    except HeadraceError as error:
+    except caught as error:
         typer.echo(f"headrace: error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 from headrace import launcher
 from headrace.addresses import default_socket, http_url
+from headrace.commands.options import one_line_errors
 from headrace.config import ServerConfig
-from headrace.errors import StartupError
 from headrace.flags import parse_flags
 from headrace.process import configure_logging
 from headrace.protocol import EngineInfo
@@ -74,11 +74,8 @@ def serve(
     def on_ready(config: ServerConfig, engine: EngineInfo) -> None:
         print(_welcome(config, engine, time.monotonic() - started), flush=True)
 
-    try:
+    with one_line_errors():
         launcher.serve(parse_flags(context.params), on_ready, use_default_socket=True)
-    except StartupError as error:
-        typer.echo(f"headrace: error: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def _welcome(config: ServerConfig, engine: EngineInfo, seconds: float) -> str:
