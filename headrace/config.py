@@ -8,6 +8,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
+Quantization = Literal["int8"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 ToolCallParser = Literal["auto", "hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"]
@@ -22,6 +23,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     socket: str | None = None
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Dtype | Literal["auto"] = "auto"
+    quantization: Quantization | None = None
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     served_model_name: str | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: Annotated[int, Meta(ge=1, le=2048)] = 256

@@ -15,6 +15,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CHOICES = {
     "device": "auto, cpu, cuda or cuda:N",
     "dtype": "auto, bfloat16, float16 (half) or float32 (float)",
+    "quantization": "int8",
     "logprobs_mode": "raw_logprobs or processed_logprobs",
     "default_chat_template_kwargs": "a JSON object",
     "tool_call_parser": f"one of {', '.join(get_args(ToolCallParser))}",

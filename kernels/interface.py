@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from headrace.config import Dtype, Quantization
 from headrace.kernels.state import Batch, LayerCache, Linear, Norm, Order, Rows
 
 Attend = Callable[[Tensor, LayerCache], Tensor]
@@ -19,6 +20,21 @@ Attend = Callable[[Tensor, LayerCache], Tensor]
 class Ops(Protocol):
     def compiling(self) -> AbstractContextManager[None]:
         """Ops called in this context only get ready, side by side; their results are garbage."""
+
+    # Matrices
+
+    def new_linear(
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        biased: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Linear:
+        """Room for a matrix of [outputs, inputs], in the form that this back end's ops take."""
+
+    def load_lines(self, linear: Linear, first: int, lines: Tensor, gated: bool = False) -> None:
+        """Fill some of its lines. A `gated` matrix serves only `norm_gated_linear`."""
 
     # Inputs
 
@@ -31,7 +47,7 @@ class Ops(Protocol):
     def prepare_inputs(self, rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
         """Advance each slot's `kv_length` by its width, and gather the tokens passed over."""
 
-    def embed(self, token_ids: Tensor, table: Tensor, out: Tensor) -> None:
+    def embed(self, token_ids: Tensor, table: Linear, out: Tensor) -> None:
         """Look tokens up. Where an id is -1, `out` keeps what it holds."""
 
     # Layers. The ops that take `residual` add `x` to it first, and return the sum as well.
@@ -72,7 +88,7 @@ class Ops(Protocol):
     ) -> Attend:
         """Plan causal attention once for a group's layers, whose caches are shaped as `cache`."""
 
-    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """The product with the LM head, in float32."""
 
     # Sampling. `logits` is [draws, vocab] and is changed in place; `draw_rows` is [draws].
@@ -120,11 +136,15 @@ class Ops(Protocol):
         """
 
 
-def ops_for(device: torch.device) -> Ops:
+def ops_for(device: torch.device, dtype: Dtype) -> Ops:
     if device.type == "cuda":
         from headrace.kernels import cuda
 
         return cuda
+    if dtype != "float16":
+        from headrace.kernels import cpu
+
+        return cpu
     from headrace.kernels import reference
 
     return reference

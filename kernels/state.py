@@ -88,5 +88,6 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs], unless the back end packs it
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [outputs]: what each line of the weight is multiplied by

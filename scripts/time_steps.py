@@ -95,7 +95,7 @@ def main() -> None:
         cache.keys.normal_()
         cache.values.normal_()
     products = [p for x in runner.model.layers for p in (x.qkv, x.output, x.gate_up, x.down)]
-    weight_bytes = runner.model.head.nbytes + sum(product.weight.nbytes for product in products)
+    weight_bytes = sum(product.weight.nbytes for product in [runner.model.head, *products])
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e9:.2f} TB/s")
     for shape in args.shapes:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])

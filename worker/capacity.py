@@ -40,13 +40,13 @@ def choose_device(name: str) -> torch.device:
 
 def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.device) -> Capacity:
     on_gpu = device.type == "cuda"
-    dtype: Dtype
+    dtype: Dtype = "float16" if on_gpu and model.dtype == "float16" else "bfloat16"
     if config.dtype != "auto":
         dtype = config.dtype
-    elif on_gpu:
-        dtype = "float16" if model.dtype == "float16" else "bfloat16"
-    else:
-        dtype = "float32"
+    if config.quantization and on_gpu:
+        raise StartupError(f"--quantization {config.quantization} needs --device cpu")
+    if config.quantization and dtype == "float16":
+        raise StartupError(f"--quantization {config.quantization} cannot go with --dtype float16")
     step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     return Capacity(
         dtype=dtype,

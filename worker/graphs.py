@@ -1,4 +1,7 @@
-"""CUDA graphs of one function at many sizes. Until captured, a run calls the function itself."""
+"""One function at many sizes, replayed without Python: by CUDA graphs, or on a CPU by a tape.
+
+Until it is captured or recorded, a run calls the function itself.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -28,6 +31,11 @@ class Graphs:
             self.function(size)
             graph.capture_end()
             self._graphs.insert(0, graph)
+
+    def record(self) -> None:
+        from headrace.kernels import cpu
+
+        self.function = cpu.record(self.function, self.sizes[-1])
 
     def run(self, size: int) -> None:
         if self._graphs:

@@ -28,7 +28,7 @@ class Runner:
         self.model = model
         self.cache = KvCache(config, 0, device, model.dtype)  # Start-up sizes the real one.
         self.arena = Arena(capacity, config.vocab_size, len(self.cache.groups), device)
-        self.hidden = model.head.new_zeros(capacity.step_tokens, config.hidden_size)
+        self.hidden = model.norm.weight.new_zeros(capacity.step_tokens, config.hidden_size)
         self.sampler = Sampler(model, self.arena, mode)
         self.prompts = Prompts(model, self.arena.rows)
         self._grammars = Grammars(compiler)

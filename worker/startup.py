@@ -12,11 +12,12 @@ from headrace.kernels.interface import ops_for
 from headrace.model_config import ModelConfig
 from headrace.protocol import BLOCK_SIZE
 from headrace.worker.capacity import Capacity, choose_capacity, choose_device
+from headrace.worker.cpus import usable_cpus
 from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.kv_cache import KvCache
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
-from headrace.worker.warmup import capture_graphs, compile_kernels, reserve, working_bytes
+from headrace.worker.warmup import capture_graphs, compile_kernels, record_tapes, reserve, start_threads, working_bytes
 from headrace.worker.weights import Weights
 
 CPU_CACHE_BYTES = 4 << 30
@@ -44,10 +45,13 @@ def _start(
 ) -> tuple[Runner, Capacity]:
     started, on_gpu = time.monotonic(), device.type == "cuda"
     capacity = choose_capacity(config, model, device)
-    weights = Weights(model.folder, device, getattr(torch, capacity.dtype))
+    ops, dtype = ops_for(device, capacity.dtype), getattr(torch, capacity.dtype)
+    if not on_gpu:
+        start_threads(ops, config.threads or usable_cpus())
+    weights = Weights(model.folder, ops, device, dtype, config.quantization)
     if on_gpu:
         reserve(weights.stored_bytes)
-    decoder = Decoder(model, weights, ops_for(device), capacity.max_model_len)
+    decoder = Decoder(model, weights, capacity.max_model_len)
     weights.check()
     runner = Runner(decoder, capacity, compiler, config.logprobs_mode)
     with weights.loading():
@@ -84,10 +88,12 @@ def _start(
     runner.cache = KvCache(model, blocks, device, decoder.dtype)
     if on_gpu:
         capture_graphs(runner, reserved)
+    else:
+        record_tapes(runner)
     logger.info(
         "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
         device,
-        capacity.dtype,
+        capacity.dtype + f" over {config.quantization} weights" * bool(config.quantization),
         blocks * BLOCK_SIZE,
         blocks * runner.cache.block_bytes / 2**30,
         time.monotonic() - started,

@@ -1,4 +1,4 @@
-"""Getting a GPU runner ready: every kernel compiled, working memory known, graphs captured.
+"""Getting a runner ready: every kernel compiled, working memory known, graphs captured.
 
 All of this runs on an empty step, which touches only row 0 and block 0.
 """
@@ -8,6 +8,8 @@ from functools import partial
 
 import torch
 
+from headrace.kernels import reference
+from headrace.kernels.interface import Ops
 from headrace.worker.graphs import Graphs
 from headrace.worker.prompts import SCORED_AT_ONCE
 from headrace.worker.runner import Runner
@@ -53,6 +55,25 @@ def capture_graphs(runner: Runner, reserved: int) -> None:
     torch.cuda.synchronize()
 
 
+def start_threads(ops: Ops, count: int) -> None:
+    if ops is reference:
+        torch.set_num_threads(count)
+        return
+    from headrace.kernels import cpu
+
+    torch.set_num_threads(1)  # Its threads would spin on the cores that ours are using.
+    cpu.use_threads(count)
+
+
+def record_tapes(runner: Runner) -> None:
+    """The CPU's whole warm-up. Its kernels compile when first launched, and serve every size."""
+    if runner.model.ops is not reference:
+        runner.prefilling.record()
+        runner.decoding.record()
+        runner.sampling.run(1)
+        _run_uncaptured(runner, scored=1)
+
+
 def _run_extremes(runner: Runner) -> None:
     """Ops choose their kernels by the power of two that a batch's size rounds up to."""
     for graphs in (runner.prefilling, runner.sampling, runner.decoding):
@@ -61,12 +82,12 @@ def _run_extremes(runner: Runner) -> None:
             graphs.function(size)
 
 
-def _run_uncaptured(runner: Runner) -> None:
+def _run_uncaptured(runner: Runner, scored: int = SCORED_AT_ONCE) -> None:
     staging = runner.buffers[0].staging
     staging.write_step([], [], 0, [], [], [])
     runner.model.ops.apply_writes(runner.arena.words, staging.finish())
-    for halvings in range(SCORED_AT_ONCE.bit_length()):
-        count = min(SCORED_AT_ONCE >> halvings, runner.arena.rows.tokens.shape[1])
+    for halvings in range(scored.bit_length()):
+        count = min(scored >> halvings, runner.arena.rows.tokens.shape[1])
         runner.prompts.report(runner.hidden[:count], row=0, first=0, wanted=0)
 
 

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
+from headrace.config import Quantization
 from headrace.errors import StartupError
+from headrace.kernels.interface import Ops
+from headrace.kernels.state import Linear
 from headrace.model_config import read_json
 
 # Older checkpoints store this table, which transformers also derives from config.json instead.
@@ -28,12 +32,25 @@ class _Stored:
     dtype: str
 
 
+@dataclass(frozen=True)
+class _Target:
+    shape: tuple[int, ...]
+    fill: Callable[[Tensor], object]
+
+
 class Weights:
-    def __init__(self, folder: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self._folder = folder
+    def __init__(
+        self,
+        folder: str,
+        ops: Ops,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self.ops, self.device, self.dtype = ops, device, dtype
+        self._folder, self._quantization = folder, quantization
         self._stored = _read_headers(Path(folder))
-        self._targets: dict[str, Tensor] = {}
+        self._targets: dict[str, _Target] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -45,11 +62,27 @@ class Weights:
             sum(math.prod(stored.shape) for stored in self._stored.values()) * self.dtype.itemsize
         )
 
-    def stacked(self, heights: dict[str, int], *widths: int) -> Tensor:
-        """One tensor that `loading` will fill with the named ones, one below the other."""
-        whole = torch.empty(sum(heights.values()), *widths, device=self.device, dtype=self.dtype)
-        self._targets |= zip(heights, whole.split(list(heights.values())), strict=True)
-        return whole
+    def vector(self, name: str, width: int) -> Tensor:
+        """A tensor that `loading` will fill."""
+        vector = torch.empty(width, device=self.device, dtype=self.dtype)
+        self._targets[name] = _Target((width,), vector.copy_)
+        return vector
+
+    def linear(
+        self, heights: dict[str, int], inputs: int, biased: bool = False, gated: bool = False
+    ) -> Linear:
+        """One matrix that `loading` will fill from the named modules, one below the other."""
+        shape, first = (sum(heights.values()), inputs), 0
+        linear = self.ops.new_linear(shape, self.dtype, self.device, biased, self._quantization)
+        for module, height in heights.items():
+            fill = partial(self.ops.load_lines, linear, first, gated=gated)
+            self._targets[f"{module}.weight"] = _Target((height, inputs), fill)
+            if biased:
+                assert linear.bias is not None
+                bias = linear.bias[first : first + height]
+                self._targets[f"{module}.bias"] = _Target((height,), bias.copy_)
+            first += height
+        return linear
 
     def check(self) -> None:
         missing = [name for name in self._targets if name not in self._stored]
@@ -79,15 +112,19 @@ class Weights:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Fill the tensors while the body runs."""
-        total = sum(target.nbytes for target in self._targets.values())
+        sizes = {
+            name: math.prod(target.shape) * self.dtype.itemsize
+            for name, target in self._targets.items()
+        }
+        total = sum(sizes.values())
         bar = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, mininterval=0.5)
 
         @torch.inference_mode()
         def load(name: str) -> None:
             # Opened for each tensor, so that the file's pages never pile up in this process.
             with safe_open(self._stored[name].file, "pt") as file:
-                self._targets[name].copy_(file.get_tensor(name))
-            bar.update(self._targets[name].nbytes)
+                self._targets[name].fill(file.get_tensor(name))
+            bar.update(sizes[name])
 
         with bar, ThreadPoolExecutor(4) as pool:
             loaded = pool.map(load, self._targets)

@@ -30,6 +30,12 @@ def serve(
     ] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = _DEFAULT.device,
     dtype: Annotated[str, Option(help="auto, bfloat16, float16 or float32.")] = _DEFAULT.dtype,
+    quantization: Annotated[
+        str | None, Option(help="int8, to quantize the weights as they load. For a CPU.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(help="For a CPU's kernels; by default, one for each CPU allowed.")
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The model's name in the API; by default MODEL.")
     ] = None,

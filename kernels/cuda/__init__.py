@@ -19,6 +19,7 @@ from headrace.kernels.cuda.layers import (
 )
 from headrace.kernels.cuda.rope import rope_and_store
 from headrace.kernels.cuda.scoring import keep_logits, logprobs
+from headrace.kernels.reference.matrices import load_lines, new_linear
 
 __all__ = [
     "add_rms_norm",
@@ -31,9 +32,11 @@ __all__ = [
     "find_cutoffs",
     "keep_logits",
     "linear",
+    "load_lines",
     "logits",
     "logprobs",
     "mask_logits",
+    "new_linear",
     "norm_gated_linear",
     "norm_linear",
     "penalize",

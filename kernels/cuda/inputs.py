@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch
-from headrace.kernels.state import Batch, Order, Rows
+from headrace.kernels.state import Batch, Linear, Order, Rows
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -94,6 +94,7 @@ def _embed(token_ids, table, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
     )
 
 
-def embed(token_ids: Tensor, table: Tensor, out: Tensor) -> None:
+def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
     tokens, width = out.shape
-    launch(_embed, (tokens, triton.cdiv(width, 2048)), token_ids, table, out, width, TILE=2048)
+    grid = tokens, triton.cdiv(width, 2048)
+    launch(_embed, grid, token_ids, table.weight, out, width, TILE=2048)

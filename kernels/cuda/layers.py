@@ -103,11 +103,11 @@ def norm_gated_linear(
     return norm_linear(x, residual, norm, linear, gated=True)
 
 
-def logits(hidden: Tensor, head: Tensor) -> Tensor:
+def logits(hidden: Tensor, head: Linear) -> Tensor:
     if len(hidden) == 1:
-        return matvec(hidden, Linear(head), dtype=torch.float32)[0]
-    if tiles := narrow.tiling(len(hidden), head, splittable=False):
-        return narrow.product(hidden, Linear(head), tiles, dtype=torch.float32)
+        return matvec(hidden, head, dtype=torch.float32)[0]
+    if tiles := narrow.tiling(len(hidden), head.weight, splittable=False):
+        return narrow.product(hidden, head, tiles, dtype=torch.float32)
     if hidden.is_cuda and hidden.dtype != torch.float32:
-        return torch.mm(hidden, head.T, out_dtype=torch.float32)
-    return (hidden @ head.T).float()
+        return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+    return (hidden @ head.weight.T).float()

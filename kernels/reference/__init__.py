@@ -12,6 +12,7 @@ from headrace.kernels.reference.layers import (
     norm_gated_linear,
     norm_linear,
 )
+from headrace.kernels.reference.matrices import load_lines, new_linear
 from headrace.kernels.reference.sampling import draw, find_cutoffs
 from headrace.kernels.reference.scoring import keep_logits, logprobs
 
@@ -26,9 +27,11 @@ __all__ = [
     "find_cutoffs",
     "keep_logits",
     "linear",
+    "load_lines",
     "logits",
     "logprobs",
     "mask_logits",
+    "new_linear",
     "norm_gated_linear",
     "norm_linear",
     "penalize",

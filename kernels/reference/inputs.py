@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.kernels.reference.controls import penalties
-from headrace.kernels.state import Batch, Order, Rows
+from headrace.kernels.state import Batch, Linear, Order, Rows
 
 
 def apply_writes(arena: Tensor, writes: Tensor) -> None:
@@ -25,9 +25,9 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
     return Batch(order, has_prefills, slot_ends, *padded)
 
 
-def embed(token_ids: Tensor, table: Tensor, out: Tensor) -> None:
+def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
     known = token_ids >= 0
-    out[known] = table[token_ids[known]]
+    out[known] = table.weight[token_ids[known]]
 
 
 def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:

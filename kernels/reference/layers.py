@@ -36,5 +36,5 @@ def norm_gated_linear(
     return functional.silu(gate) * up, residual
 
 
-def logits(hidden: Tensor, head: Tensor) -> Tensor:
-    return functional.linear(hidden, head).float()
+def logits(hidden: Tensor, head: Linear) -> Tensor:
+    return functional.linear(hidden, head.weight).float()

@@ -57,8 +57,8 @@ def compile_model(folder, logprobs_mode, tokens):
     model, device = read_model_config(folder), torch.device("cpu")
     config = ServerConfig(dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens)
     capacity = choose_capacity(config, model, device)
-    weights = Weights(model.folder, device, getattr(torch, model.dtype))
-    decoder = Decoder(model, weights, cuda, capacity.max_model_len)
+    weights = Weights(model.folder, cuda, device, getattr(torch, model.dtype))
+    decoder = Decoder(model, weights, capacity.max_model_len)
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), logprobs_mode))
 
 

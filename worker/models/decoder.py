@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import Ops
 from headrace.kernels.state import Batch, Linear, Norm
 from headrace.model_config import ModelConfig
 from headrace.worker.kv_cache import KvCache
@@ -14,14 +13,11 @@ from headrace.worker.weights import Weights
 class Layer:
     def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
         def norm(name: str, width: int) -> Norm:
-            return Norm(weights.stacked({f"{prefix}.{name}.weight": width}), config.norm_eps)
+            return Norm(weights.vector(f"{prefix}.{name}.weight", width), config.norm_eps)
 
         def linear(block: str, inputs: int, biased: bool, **outputs: int) -> Linear:
-            def parts(kind: str) -> dict[str, int]:
-                return {f"{prefix}.{block}.{name}_proj.{kind}": n for name, n in outputs.items()}
-
-            weight = weights.stacked(parts("weight"), inputs)
-            return Linear(weight, weights.stacked(parts("bias")) if biased else None)
+            heights = {f"{prefix}.{block}.{name}_proj": n for name, n in outputs.items()}
+            return weights.linear(heights, inputs, biased, gated="gate" in outputs)
 
         hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
         q, kv = config.heads * head, config.kv_heads * head
@@ -37,20 +33,20 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, max_length: int) -> None:
-        self.config, self.ops = config, ops
+    def __init__(self, config: ModelConfig, weights: Weights, max_length: int) -> None:
+        self.config, self.ops = config, weights.ops
         self.device, self.dtype = weights.device, weights.dtype
         vocab, hidden = config.vocab_size, config.hidden_size
         # A tied checkpoint may store the table under either name. If it stores both, each is used.
-        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        names = ["model.embed_tokens", "lm_head"]
         if config.tied_embeddings:
-            names = [name for name in names if name in weights] or names[:1]
-        tables = [weights.stacked({name: vocab}, hidden) for name in names]
+            names = [name for name in names if f"{name}.weight" in weights] or names[:1]
+        tables = [weights.linear({name: vocab}, hidden) for name in names]
         self.embedding, self.head = tables[0], tables[-1]
         self.layers = [
             Layer(config, weights, f"model.layers.{index}") for index in range(len(config.windows))
         ]
-        self.norm = Norm(weights.stacked({"model.norm.weight": hidden}), config.norm_eps)
+        self.norm = Norm(weights.vector("model.norm.weight", hidden), config.norm_eps)
         self.cos_sin = rope_table(config.rope, config.head_dim, max_length, self.device)
 
     def forward(

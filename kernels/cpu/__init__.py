@@ -1,0 +1,45 @@
+"""Every op in numba, over packed weights, in float32 or bfloat16."""
+
+from contextlib import nullcontext as compiling
+
+from headrace.kernels.cpu.attention import plan_attention
+from headrace.kernels.cpu.controls import append_tokens, bias_and_ban, mask_logits, penalize
+from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs
+from headrace.kernels.cpu.launching import record, use_threads
+from headrace.kernels.cpu.layers import (
+    add_rms_norm,
+    linear,
+    logits,
+    norm_gated_linear,
+    norm_linear,
+)
+from headrace.kernels.cpu.packing import embed, load_lines, new_linear
+from headrace.kernels.cpu.rope import rope_and_store
+from headrace.kernels.cpu.sampling import draw, find_cutoffs
+from headrace.kernels.cpu.scoring import keep_logits, logprobs
+
+__all__ = [
+    "add_rms_norm",
+    "append_tokens",
+    "apply_writes",
+    "bias_and_ban",
+    "compiling",
+    "draw",
+    "embed",
+    "find_cutoffs",
+    "keep_logits",
+    "linear",
+    "load_lines",
+    "logits",
+    "logprobs",
+    "mask_logits",
+    "new_linear",
+    "norm_gated_linear",
+    "norm_linear",
+    "penalize",
+    "plan_attention",
+    "prepare_inputs",
+    "record",
+    "rope_and_store",
+    "use_threads",
+]

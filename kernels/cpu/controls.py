@@ -1,0 +1,123 @@
+"""A request's changes to its logits, and the history that they need."""
+
+import math
+
+from torch import Tensor
+
+from headrace.kernels.cpu.compiler import jit
+from headrace.kernels.cpu.launching import ALL_TOKENS, launch
+from headrace.kernels.cpu.vectors import LANES, at, splat, store
+from headrace.kernels.state import Rows
+
+# Most draws ask for no control, and are not worth another thread's time.
+_DRAWS = 16
+
+
+@jit
+def _draws_of(task, draws):
+    return range(task * _DRAWS, min((task + 1) * _DRAWS, draws))
+
+
+@jit
+def _keep_only(scores, words, vocab):
+    for first in range(0, vocab, LANES):
+        bits = words[first // 32] >> first % 32 & 0xFFFF
+        if bits == 0:
+            store(scores, first, vocab - first, splat(-math.inf))
+        elif bits != 0xFFFF:
+            for token in range(first, min(first + LANES, vocab)):
+                if not bits >> (token - first) & 1:
+                    scores[token] = -math.inf
+
+
+def _mask_logits(task, draws, logits, draw_rows, draw_masks, masks, restricted, allowed, vocab):
+    words = -(-vocab // 32)
+    for draw in _draws_of(task, draws):
+        scores, row = at(logits, draw * vocab), draw_rows[draw]
+        if restricted[row]:
+            _keep_only(scores, at(allowed, row * words), vocab)
+        if draw_masks[draw] >= 0:
+            _keep_only(scores, at(masks, draw_masks[draw] * words), vocab)
+
+
+def mask_logits(
+    logits: Tensor, rows: Rows, draw_rows: Tensor, masks: Tensor, draw_masks: Tensor
+) -> None:
+    launch(
+        _mask_logits, len(logits), 1, _DRAWS, logits, draw_rows, draw_masks, masks,
+        rows.restricted, rows.allowed, logits.shape[1],
+    )  # fmt: skip
+
+
+def _bias_and_ban(
+    task, draws, logits, draw_rows, bias_count, bias_tokens, bias_values, ban_count, stop_count,
+    min_length, ban_bounds, ban_tokens, kv_length, history, vocab, max_biases, max_bounds,
+    max_ban_tokens, max_length,
+):  # fmt: skip
+    for draw in _draws_of(task, draws):
+        scores, row = at(logits, draw * vocab), draw_rows[draw]
+        for index in range(row * max_biases, row * max_biases + bias_count[row]):
+            scores[bias_tokens[index]] += bias_values[index]
+        length, bounds = kv_length[row], at(ban_bounds, row * max_bounds)
+        words, newest = at(ban_tokens, row * max_ban_tokens), at(history, row * max_length + length)
+        for ban in range(0 if length < min_length[row] else stop_count[row], ban_count[row]):
+            last = bounds[ban + 1] - 1
+            before, matched = last - bounds[ban], 0
+            while matched < min(before, length) and words[last - matched - 1] == newest[~matched]:
+                matched += 1
+            if matched == before:
+                scores[words[last]] = -math.inf
+
+
+def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    tables = logits, rows.bias_tokens, rows.ban_bounds, rows.ban_tokens, rows.tokens
+    launch(
+        _bias_and_ban, len(logits), 1, _DRAWS, logits, draw_rows, rows.bias_count,
+        rows.bias_tokens, rows.bias_values, rows.ban_count, rows.stop_count, rows.min_length,
+        rows.ban_bounds, rows.ban_tokens, rows.kv_length, rows.tokens,
+        *(table.stride(0) for table in tables),
+    )  # fmt: skip
+
+
+def _penalize(
+    task, draws, logits, vocab, draw_rows, repetition, frequency, presence, kv_length, history,
+    counts, max_length,
+):  # fmt: skip
+    for draw in _draws_of(task, draws):
+        scores, row = at(logits, draw * vocab), draw_rows[draw]
+        if repetition[row] != 1 or frequency[row] or presence[row]:
+            for index in range(row * max_length, row * max_length + kv_length[row]):
+                if counts[index]:
+                    score, uses = scores[history[index]], counts[index] >> 1
+                    score = score / repetition[row] if score > 0 else score * repetition[row]
+                    scores[history[index]] = (
+                        score - frequency[row] * uses - presence[row] * (uses > 0)
+                    )
+
+
+def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    launch(_penalize, len(logits), 1, _DRAWS, logits, logits.shape[1], draw_rows, *_history(rows))
+
+
+def _append_tokens(
+    task, draws, tokens, draw_rows, repetition, frequency, presence, kv_length, history, counts,
+    max_length,
+):  # fmt: skip
+    for draw in range(draws):
+        row, token = draw_rows[draw], max(tokens[draw], 0)
+        first, newest = row * max_length, row * max_length + kv_length[row]
+        history[newest] = token
+        if repetition[row] != 1 or frequency[row] or presence[row]:
+            while history[first] != token:
+                first += 1
+            counts[newest] = 0
+            counts[first] += 2
+
+
+def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    launch(_append_tokens, len(tokens), 1, ALL_TOKENS, tokens, draw_rows, *_history(rows))
+
+
+def _history(rows: Rows) -> tuple[Tensor | int, ...]:
+    penalties = rows.repetition_penalty, rows.frequency_penalty, rows.presence_penalty
+    return *penalties, rows.kv_length, rows.tokens, rows.counts, rows.tokens.stride(0)

@@ -1,0 +1,43 @@
+"""Moving tokens and settings into rows, and from rows into a batch."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.launching import ALL_TOKENS, empty, launch
+from headrace.kernels.state import Batch, Order, Rows
+
+
+def _apply_writes(task, count, arena, writes):
+    for index in range(count):
+        arena[writes[2 * index]] = writes[2 * index + 1]
+
+
+def apply_writes(arena: Tensor, writes: Tensor) -> None:
+    launch(_apply_writes, len(writes), 1, ALL_TOKENS, arena, writes)
+
+
+def _prepare_inputs(
+    task, tokens, slot_rows, widths, kv_length, history, slot_ends, token_ids, positions,
+    token_rows, slots, max_length,
+):  # fmt: skip
+    token = 0
+    for slot in range(slots):
+        row = slot_rows[slot]
+        for position in range(kv_length[row], kv_length[row] + widths[slot]):
+            token_ids[token] = history[row * max_length + position]
+            positions[token], token_rows[token] = position, row
+            token += 1
+        kv_length[row] += widths[slot]
+        slot_ends[slot] = token
+    for padding in range(token, tokens):
+        token_ids[padding] = positions[padding] = token_rows[padding] = 0
+
+
+def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
+    slots = len(order.rows)
+    results = [empty(size, dtype=torch.int32) for size in (slots, tokens, tokens, tokens)]
+    launch(
+        _prepare_inputs, tokens, 1, ALL_TOKENS, order.rows, order.widths, rows.kv_length,
+        rows.tokens, *results, slots, rows.tokens.stride(0),
+    )  # fmt: skip
+    return Batch(order, has_prefills, *results)
