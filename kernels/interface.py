@@ -88,6 +88,9 @@ class Ops(Protocol):
     ) -> Attend:
         """Plan causal attention once for a group's layers, whose caches are shaped as `cache`."""
 
+    def select(self, hidden: Tensor, sources: Tensor) -> Tensor:
+        """The lines of `hidden` that `sources` names."""
+
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """The product with the LM head, in float32."""
 
@@ -95,6 +98,9 @@ class Ops(Protocol):
 
     def keep_logits(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
         """A copy that is filled in only for the draws that report logprobs."""
+
+    def ban_padding(self, logits: Tensor, token_count: int) -> None:
+        """Rule out the ids that the model has and its tokenizer lacks."""
 
     def mask_logits(
         self, logits: Tensor, rows: Rows, draw_rows: Tensor, masks: Tensor, draw_masks: Tensor

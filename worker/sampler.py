@@ -1,8 +1,5 @@
 """From hidden states to tokens. Every option is data in a row, so one graph serves any mix."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from headrace.config import LogprobsMode
@@ -23,11 +20,11 @@ class Sampler:
         """Make the first `count` draws, into `tokens` and `reports`."""
         ops, rows, draws = self._model.ops, self._arena.rows, self._arena.draws
         draw_rows, known = draws.rows[:count], self._model.config.token_count
-        logits = self._model.logits(torch.index_select(hidden, 0, draws.sources[:count]))
+        logits = self._model.logits(ops.select(hidden, draws.sources[:count]))
         reported = ops.keep_logits(logits, rows, draw_rows) if self._raw else logits
 
         if known < logits.shape[1]:
-            logits[:, known:].fill_(-math.inf)
+            ops.ban_padding(logits, known)
         ops.mask_logits(logits, rows, draw_rows, self.masks, draws.masks[:count])
         ops.bias_and_ban(logits, rows, draw_rows)
         ops.penalize(logits, rows, draw_rows)

@@ -68,9 +68,8 @@ def start_threads(ops: Ops, count: int) -> None:
 def record_tapes(runner: Runner) -> None:
     """The CPU's whole warm-up. Its kernels compile when first launched, and serve every size."""
     if runner.model.ops is not reference:
-        runner.prefilling.record()
-        runner.decoding.record()
-        runner.sampling.run(1)
+        for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+            graphs.record()
         _run_uncaptured(runner, scored=1)
 
 

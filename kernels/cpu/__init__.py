@@ -3,8 +3,8 @@
 from contextlib import nullcontext as compiling
 
 from headrace.kernels.cpu.attention import plan_attention
-from headrace.kernels.cpu.controls import append_tokens, bias_and_ban, mask_logits, penalize
-from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs
+from headrace.kernels.cpu.controls import append_tokens, ban_padding, bias_and_ban, mask_logits, penalize
+from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
 from headrace.kernels.cpu.launching import record, use_threads
 from headrace.kernels.cpu.layers import (
     add_rms_norm,
@@ -22,6 +22,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "ban_padding",
     "bias_and_ban",
     "compiling",
     "draw",
@@ -41,5 +42,6 @@ __all__ = [
     "prepare_inputs",
     "record",
     "rope_and_store",
+    "select",
     "use_threads",
 ]

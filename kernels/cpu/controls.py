@@ -18,6 +18,16 @@ def _draws_of(task, draws):
     return range(task * _DRAWS, min((task + 1) * _DRAWS, draws))
 
 
+def _ban_padding(task, draws, logits, token_count, vocab):
+    for draw in _draws_of(task, draws):
+        for token in range(token_count, vocab):
+            logits[draw * vocab + token] = -math.inf
+
+
+def ban_padding(logits: Tensor, token_count: int) -> None:
+    launch(_ban_padding, len(logits), 1, _DRAWS, logits, token_count, logits.shape[1])
+
+
 @jit
 def _keep_only(scores, words, vocab):
     for first in range(0, vocab, LANES):

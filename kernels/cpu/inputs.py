@@ -41,3 +41,14 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
         rows.tokens, *results, slots, rows.tokens.stride(0),
     )  # fmt: skip
     return Batch(order, has_prefills, *results)
+
+
+def _select(draw, draws, hidden, sources, out, width):
+    for column in range(width):
+        out[draw * width + column] = hidden[sources[draw] * width + column]
+
+
+def select(hidden: Tensor, sources: Tensor) -> Tensor:
+    out = empty(len(sources), hidden.shape[1], dtype=hidden.dtype)
+    launch(_select, len(out), 1, 1, hidden, sources, out, out.shape[1])
+    return out

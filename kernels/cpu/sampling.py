@@ -17,6 +17,7 @@ from headrace.kernels.cpu.vectors import (
     largest,
     load,
     splat,
+    stack,
     store,
 )
 from headrace.kernels.state import NAN_LOGITS, NO_TOKEN_LEFT, Rows
@@ -92,7 +93,7 @@ def _kth_largest(scores, count, k, room):
 
 
 def _find_cutoffs(
-    draw, draws, logits, draw_rows, temperatures, top_ks, top_ps, min_ps, room, cutoffs, vocab
+    draw, draws, logits, draw_rows, temperatures, top_ks, top_ps, min_ps, cutoffs, vocab
 ):
     scores, row = at(logits, draw * vocab), draw_rows[draw]
     temperature, top_k, top_p, min_p = temperatures[row], top_ks[row], top_ps[row], min_ps[row]
@@ -102,7 +103,7 @@ def _find_cutoffs(
     top = top_of(scores, vocab)
     if not math.isfinite(top):
         return
-    kept, weights = at(room, 2 * draw * vocab), at(room, (2 * draw + 1) * vocab)
+    kept, weights = stack(vocab), stack(vocab)
     least = top + np.float32(temperature * math.log(np.float64(min_p)))
     if 0 < top_k < vocab:
         if top_k <= vocab // LANES:  # The k-th of the vectors' maxima leaves few to look at.
@@ -132,7 +133,7 @@ def find_cutoffs(logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
     (draws, vocab), cutoffs = logits.shape, empty(len(logits))
     launch(
         _find_cutoffs, draws, 1, 1, logits, draw_rows, rows.temperature, rows.top_k, rows.top_p,
-        rows.min_p, empty(draws, 2, vocab), cutoffs, vocab,
+        rows.min_p, cutoffs, vocab,
     )  # fmt: skip
     return cutoffs
 

@@ -29,6 +29,7 @@ _COMMANDS, _COUNT, _TOKENS, _CURRENT, _THREADS = range(5)
 _OPENED, _SLEEPERS, _PENDING, _MUTEX, _CONDITION, _LANES = range(16, 112, 16)
 _LANE_WORDS = 16
 _SPIN_NANOSECONDS = 60_000
+_STACK_BYTES = 16 << 20  # Kernels keep their working memory there.
 _CLOCK = time.CLOCK_MONOTONIC
 
 _words, _word = types.CPointer(types.int64), types.int64
@@ -170,8 +171,10 @@ class Team:
         libc.pthread_cond_init(ctypes.c_void_p(self._shared + 8 * _CONDITION), None)
         address = compile_kernel(_work, (_words, *[_word] * 4))
         self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(address)  # Releases the GIL.
+        usual = threading.stack_size(_STACK_BYTES)
         for thread in range(1, threads):
             threading.Thread(target=self._help, args=[thread], name="kernels", daemon=True).start()
+        threading.stack_size(usual)
 
     def run(self, commands: int, count: int, tokens: int) -> None:
         """Run the `count` commands at an address, in order."""

@@ -19,12 +19,15 @@ from headrace.kernels.cuda.layers import (
 )
 from headrace.kernels.cuda.rope import rope_and_store
 from headrace.kernels.cuda.scoring import keep_logits, logprobs
+from headrace.kernels.reference.controls import ban_padding
+from headrace.kernels.reference.inputs import select
 from headrace.kernels.reference.matrices import load_lines, new_linear
 
 __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "ban_padding",
     "bias_and_ban",
     "compiling",
     "draw",
@@ -43,4 +46,5 @@ __all__ = [
     "plan_attention",
     "prepare_inputs",
     "rope_and_store",
+    "select",
 ]

@@ -3,8 +3,8 @@
 from contextlib import nullcontext as compiling
 
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
-from headrace.kernels.reference.controls import bias_and_ban, mask_logits, penalize
-from headrace.kernels.reference.inputs import append_tokens, apply_writes, embed, prepare_inputs
+from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
+from headrace.kernels.reference.inputs import append_tokens, apply_writes, embed, prepare_inputs, select
 from headrace.kernels.reference.layers import (
     add_rms_norm,
     linear,
@@ -20,6 +20,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "ban_padding",
     "bias_and_ban",
     "compiling",
     "draw",
@@ -38,4 +39,5 @@ __all__ = [
     "plan_attention",
     "prepare_inputs",
     "rope_and_store",
+    "select",
 ]

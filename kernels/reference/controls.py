@@ -8,6 +8,10 @@ from torch import Tensor
 from headrace.kernels.state import Rows
 
 
+def ban_padding(logits: Tensor, token_count: int) -> None:
+    logits[:, token_count:].fill_(-math.inf)
+
+
 def mask_logits(
     logits: Tensor, rows: Rows, draw_rows: Tensor, masks: Tensor, draw_masks: Tensor
 ) -> None:

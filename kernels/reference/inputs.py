@@ -30,6 +30,10 @@ def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
     out[known] = table.weight[token_ids[known]]
 
 
+def select(hidden: Tensor, sources: Tensor) -> Tensor:
+    return torch.index_select(hidden, 0, sources)
+
+
 def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
     for token, row in zip(tokens.clamp(min=0).tolist(), draw_rows.tolist(), strict=True):
         position = int(rows.kv_length[row])
