@@ -17,7 +17,14 @@ from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.kv_cache import KvCache
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
-from headrace.worker.warmup import capture_graphs, compile_kernels, record_tapes, reserve, start_threads, working_bytes
+from headrace.worker.warmup import (
+    capture_graphs,
+    compile_kernels,
+    record_tapes,
+    reserve,
+    start_threads,
+    working_bytes,
+)
 from headrace.worker.weights import Weights
 
 CPU_CACHE_BYTES = 4 << 30

@@ -3,7 +3,13 @@
 from contextlib import nullcontext as compiling
 
 from headrace.kernels.cpu.attention import plan_attention
-from headrace.kernels.cpu.controls import append_tokens, ban_padding, bias_and_ban, mask_logits, penalize
+from headrace.kernels.cpu.controls import (
+    append_tokens,
+    ban_padding,
+    bias_and_ban,
+    mask_logits,
+    penalize,
+)
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
 from headrace.kernels.cpu.launching import record, use_threads
 from headrace.kernels.cpu.layers import (

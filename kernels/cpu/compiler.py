@@ -36,7 +36,7 @@ def _say_compiling() -> None:
 
 @functools.cache
 def _compiled(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
-    numba.config.CACHE_DIR = str(target.cache_folder())  # type: ignore[attr-defined]
+    numba.config.CACHE_DIR = str(target.cache_folder())
     with event.install_listener("numba:run_pass", _Notice()):
         return numba.cfunc(numba.void(*kinds), cache=True, error_model="numpy")(function)
 

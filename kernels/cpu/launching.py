@@ -28,7 +28,7 @@ _ELEMENTS = {
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
-_KINDS = {dtype: types.CPointer(element) for dtype, element in _ELEMENTS.items()}
+_KINDS: dict[object, Any] = {dtype: types.CPointer(element) for dtype, element in _ELEMENTS.items()}
 _KINDS |= {int: types.int64, bool: types.int64, type(None): types.none}
 
 

@@ -173,7 +173,7 @@ def _draw(draw, draws, logits, cutoffs, draw_rows, temperatures, seeds, kv_lengt
                 bits = _mix(_mix(token ^ inner) + outer)
                 if bits > reach:
                     continue
-                u = min((np.float32(bits) + np.float32(0.5)) * 2.0**-32, 1 - 2.0**-24)
+                u = min(float(np.float32(bits) + np.float32(0.5)) * 2.0**-32, 1 - 2.0**-24)
                 score += temperature * np.float32(-math.log(-math.log1p(-u)))
             if score > best:
                 best, out[draw] = score, token

@@ -14,15 +14,15 @@ from numba.core.codegen import get_host_cpu_features
 
 from headrace.addresses import user_folder
 
-_given = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
-_FEATURES = (get_host_cpu_features() if _given is None else _given).split(",")
+_given = numba.config.CPU_FEATURES
+FEATURES = (get_host_cpu_features() if _given is None else _given).split(",")
 
 X86 = os.uname().machine in ("x86_64", "amd64")
-BF16_DOT = "+avx512bf16" in _FEATURES
+BF16_DOT = "+avx512bf16" in FEATURES
 # How many vectors of 16 floats a loop can keep as running sums, beside its operands.
-if "+avx512f" in _FEATURES:
+if "+avx512f" in FEATURES:
     NAME, SUMS = "AVX-512" + " with bf16" * BF16_DOT, 16
-elif "+avx2" in _FEATURES:
+elif "+avx2" in FEATURES:
     NAME, SUMS = "AVX2", 6
 else:
     NAME, SUMS = "portable vector code", 2 if X86 else 4

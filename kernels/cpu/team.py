@@ -9,6 +9,7 @@ one with nothing to do sleeps after a moment and offers its core.
 import ctypes
 import threading
 import time
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -65,7 +66,7 @@ def _pause_and_read(b, clock):
     return b.add(b.mul(b.load(now), I64(10**9)), b.load(b.gep(now, [I64(1)])))
 
 
-def _libc(name: str, pointers: int) -> object:
+def _libc(name: str, pointers: int) -> Any:
     return op(types.int32, *[_words] * pointers)(lambda b, *args: call(b, name, I32, *args))
 
 

@@ -78,7 +78,9 @@ def _emit_loop(b: Any, tokens: int, halves: list[int], arguments: list[Any]) -> 
     sums = {cell: cgutils.alloca_once_value(b, each(FLOATS, 0.0)) for cell in cells}
     with cgutils.for_range(b, b.udiv(inputs, I64(per_word))) as loop:
         for half in halves:
-            emit_prefetch(b, b.gep(ahead, [b.mul(b.add(b.shl(loop.index, I64(1)), I64(half)), pace)]))
+            emit_prefetch(
+                b, b.gep(ahead, [b.mul(b.add(b.shl(loop.index, I64(1)), I64(half)), pace)])
+            )
         words = b.gep(panel, [b.mul(loop.index, I64(PANEL))])
         loaded = [read(b, b.gep(words, [I64(half * LANES)]), WORDS) for half in halves]
         parts = list(zip(*(unpack(b, each_half, element) for each_half in loaded), strict=True))

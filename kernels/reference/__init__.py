@@ -4,7 +4,13 @@ from contextlib import nullcontext as compiling
 
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
-from headrace.kernels.reference.inputs import append_tokens, apply_writes, embed, prepare_inputs, select
+from headrace.kernels.reference.inputs import (
+    append_tokens,
+    apply_writes,
+    embed,
+    prepare_inputs,
+    select,
+)
 from headrace.kernels.reference.layers import (
     add_rms_norm,
     linear,

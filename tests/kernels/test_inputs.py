@@ -3,8 +3,9 @@ import random
 import pytest
 import torch
 
+from headrace.kernels.state import Linear
 from headrace.worker.staging import Staging
-from tests.support.twins import BACK_ENDS, each_dtype, integers, make_arena, randn
+from tests.support.twins import BACK_ENDS, cuda, each_dtype, integers, make_arena, randn, reference
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -35,13 +36,13 @@ def test_a_step_is_written_and_gathered_alike(seed):
         ops.append_tokens(integers([9, -1]), rows, integers([order[0], 0]))
         assert rows.tokens[order[0], starts[order[0]] + 1] == 9
         outcomes.append(torch.cat([arena.words, batch.slot_ends]))
-    assert torch.equal(*outcomes)
+    assert all(torch.equal(outcome, outcomes[-1]) for outcome in outcomes)
 
 
 @each_dtype
-@pytest.mark.parametrize("ops", BACK_ENDS)
+@pytest.mark.parametrize("ops", [cuda, reference])
 def test_embed_leaves_given_embeddings(ops, dtype):
     table, given = randn(9, 2100, dtype=dtype), randn(3, 2100, dtype=dtype)
     out = given.clone()
-    ops.embed(integers([8, -1, 0]), table, out)
+    ops.embed(integers([8, -1, 0]), Linear(table), out)
     assert torch.equal(out, torch.stack([table[8], given[1], table[0]]))

@@ -38,9 +38,9 @@ def test_products(dtype, tokens, outputs, inputs):
     product, start = cuda.linear(x, linear), torch.zeros(tokens, outputs).to(x)
     summed = cuda.add_rms_norm(product, start, Norm(start[0].clone(), 0.1), start.clone())
     assert_close(summed, reference.linear(x.float(), widened(linear)))
-    logits = cuda.logits(x, linear.weight)
+    logits = cuda.logits(x, Linear(linear.weight))
     assert logits.dtype == torch.float32
-    assert_close(logits.to(dtype), reference.logits(x.float(), linear.weight.float()))
+    assert_close(logits.to(dtype), reference.logits(x.float(), widened(linear)))
     for op in ("norm_linear", "norm_gated_linear"):
         wide = x.float(), residual.float(), Norm(gain.float(), 0.1), widened(linear)
         got = getattr(cuda, op)(x.clone(), residual.clone(), Norm(gain, 0.1), linear)

@@ -13,6 +13,7 @@ from tests.support.twins import (
     DEVICE,
     ON_GPU,
     admitted,
+    cpu,
     cuda,
     integers,
     randn,
@@ -89,7 +90,8 @@ def test_back_ends_draw_the_same_tokens(vocab):
         for _ in range(200 if ON_GPU else 16)
     ]
     logits, state = 3 * randn(len(settings), vocab), rows_for(settings, vocab)
-    assert draw(cuda, logits, *state).tolist() == draw(reference, logits, *state).tolist()
+    *others, expected = (draw(ops, logits, *state).tolist() for ops in BACK_ENDS)
+    assert all(drawn == expected for drawn in others)
 
 
 @pytest.mark.parametrize("ops", BACK_ENDS)
@@ -112,7 +114,7 @@ def assert_chi_square(counts, probabilities):
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_draws_follow_the_distribution_tail_included(varying):
     """Twelve likely tokens, and a tail of tokens that are each drawn once in 100,000 times."""
-    ops, vocab, rounds = (cuda, 49152, 1000) if ON_GPU else (reference, 1012, 80)
+    ops, vocab, rounds = (cuda, 49152, 1000) if ON_GPU else (cpu, 2012, 500)
     tail = vocab - 12
     probabilities = torch.cat(
         [torch.arange(1.0, 13) / 78 * (1 - tail / 1e5), torch.full([tail], 1e-5)]
@@ -138,3 +140,25 @@ def test_noise_is_gumbel_far_into_its_tail():
     edges = torch.tensor([-10.0, *range(-2, 14), 30]).double()
     assert noise.isfinite().all()
     assert_chi_square(torch.histogram(noise.double(), edges)[0], (-(-edges).exp()).exp().diff())
+
+
+@pytest.mark.skipif(ON_GPU, reason='needs CUDA_VISIBLE_DEVICES="" beside a GPU')
+@pytest.mark.parametrize("vocab", [1, 15, 33, 4099])
+def test_the_cpu_passes_over_no_token_that_could_win(vocab):
+    torch.manual_seed(0)
+    rng = random.Random(0)
+    settings = [
+        {
+            "temperature": rng.choice([1e-5, 0.1, 1, 3, 100]),
+            "top_k": rng.choice([0, 0, 1, 7, 300]),
+            "top_p": rng.choice([1, 1, 0.3, 0.97]),
+            "min_p": rng.choice([0, 0, 0.05]),
+            "seed": rng.getrandbits(63),
+        }
+        for _ in range(2000)
+    ]
+    logits = randn(2000, vocab) * 8 * torch.rand(2000, 1) + 30 * randn(2000, 1)
+    logits[::3] = logits[::3].round()
+    logits[::4, 5:] = logits[::4, 5:].masked_fill(randn(500, max(vocab - 5, 0)) < 2, -math.inf)
+    state = rows_for(settings, vocab)
+    assert torch.equal(draw(cpu, logits, *state), draw(reference, logits, *state))

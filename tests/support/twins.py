@@ -1,4 +1,4 @@
-"""Comparing Triton ops with their torch twins: on the GPU if there is one, else interpreted."""
+"""Comparing ops with their torch twins: on the GPU if there is one, else interpreted."""
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ from headrace.worker.staging import Staging
 
 pytest.importorskip("triton", reason="Triton is only built for Linux")
 
-from headrace.kernels import cuda, reference
+from headrace.kernels import cpu, cuda, reference
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-BACK_ENDS = (cuda, reference)
+BACK_ENDS = (cuda, reference) if ON_GPU else (cuda, cpu, reference)
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 # The interpreter computes bfloat16 wrongly.
 each_dtype = pytest.mark.parametrize(
