@@ -41,9 +41,8 @@ class _Numbered(Struct):
 
 class ClientServer:
     def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], address: str, model_name: str, intake: Intake
+        self, context: zmq.Context[zmq.Socket[bytes]], address: str, intake: Intake
     ) -> None:
-        self._model_name = model_name
         self._intake = intake
         self._peers: dict[bytes, Peer] = {}
         self._decoder = msgspec.msgpack.Decoder(ToFrontend)
@@ -78,7 +77,7 @@ class ClientServer:
             return
         call = peer.calls.get(message.call)
         if isinstance(message, Ping):
-            peer.send(Pong(message.call, self._model_name, self._intake.engine.ready))
+            peer.send(Pong(message.call, self._intake.catalog.base, self._intake.engine.ready))
         elif isinstance(message, Cancel):
             if call is not None:
                 call.cancelled = True

@@ -15,10 +15,12 @@ import zmq
 
 from headrace.errors import HeadraceError, ServerUnavailableError
 from headrace.frontend.channel import Channel
+from headrace.frontend.holdings import Holdings
 from headrace.frontend.tally import Ending, Tally, Timeline
 from headrace.process import make_lossless
 from headrace.protocol import (
     Abort,
+    Adapter,
     AskStats,
     EngineInfo,
     FromScheduler,
@@ -43,10 +45,11 @@ class Engine:
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str) -> None:
         self.started = asyncio.Event()
         self.tally = Tally()
+        self.adapters = Holdings(self._send)
         self._info: EngineInfo | None = None
         self._outage: str | None = None
         self._ids = itertools.count(1)
-        self._open: dict[int, tuple[Listener, Timeline]] = {}
+        self._open: dict[int, tuple[Listener, Timeline, Submit]] = {}
         self._delivering: int | None = None  # The request whose listener is being called.
         self._last_step = time.monotonic()  # When tokens last arrived.
         self._asked: deque[asyncio.Future[Stats]] = deque()
@@ -72,22 +75,27 @@ class Engine:
     def mint_id(self) -> int:
         return next(self._ids)
 
-    def submit(self, request: Submit, listener: Listener) -> None:
+    def submit(self, request: Submit, listener: Listener, adapter: Adapter | None = None) -> None:
         if self._outage is not None:
             raise ServerUnavailableError(self._outage)
+        if adapter is not None:
+            self.adapters.hold(adapter)
         self._send(request)
-        self._open[request.id] = listener, Timeline(len(request.prompt), time.monotonic())
+        self._open[request.id] = listener, Timeline(len(request.prompt), time.monotonic()), request
 
     def abort(self, ids: list[int]) -> None:
         """A listener that aborts a request while receiving its output has met a stop string."""
         live = []
         for id in ids:
             if (entry := self._open.pop(id, None)) is not None:
-                live.append(id)
+                live.append(entry[2])
                 ending: Ending = "stop" if id == self._delivering else "abort"
                 self.tally.end(entry[1], ending, time.monotonic())
         if live:
-            self._send(Abort(live))
+            self._send(Abort([request.id for request in live]))
+        for request in live:  # Only now, or the scheduler might admit one with no adapter.
+            if request.adapter is not None:
+                self.adapters.release(request.adapter)
 
     async def stats(self) -> Stats:
         answer: asyncio.Future[Stats] = asyncio.get_running_loop().create_future()
@@ -101,7 +109,7 @@ class Engine:
     def fail_all(self, reason: str) -> None:
         """Fail every open request, and refuse new ones."""
         self._outage = reason
-        for listener in {listener for listener, _ in self._open.values()}:
+        for listener in {listener for listener, *_ in self._open.values()}:
             listener.fail(ServerUnavailableError(reason))
 
     def close(self) -> None:
@@ -129,7 +137,7 @@ class Engine:
             # An aborted request's last outputs may already be on their way.
             if (entry := entries.get(output.id)) is None:
                 continue
-            listener, timeline = entry
+            listener, timeline, request = entry
             if count := len(output.token_ids):
                 if timeline.last_token is previous:
                     alike += 1
@@ -145,6 +153,8 @@ class Engine:
             if output.finish_reason is not None:
                 del entries[output.id]
                 tally.end(timeline, output.finish_reason, now)
+                if request.adapter is not None:
+                    self.adapters.release(request.adapter)
             self._delivering = output.id
             listener.receive(output)
         self._delivering = None

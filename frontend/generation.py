@@ -123,8 +123,9 @@ class Generation:
             embeds=job.embeds,
             priority=params.priority,
             cache_salt=params.cache_salt,
+            adapter=None if job.adapter is None else job.adapter.digest,
         )
-        self._engine.submit(request, self)
+        self._engine.submit(request, self, job.adapter)
         self._running[request.id] = choice
 
     def _abort(self) -> list[Choice]:

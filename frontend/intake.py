@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from headrace.config import ServerConfig
 from headrace.errors import InvalidRequestError
+from headrace.frontend.catalog import Catalog
 from headrace.frontend.defaults import Defaults
 from headrace.frontend.detokenizer import decode
 from headrace.frontend.dialect import Dialect
@@ -24,13 +25,13 @@ from headrace.frontend.stops import StopStrings
 from headrace.frontend.tokenizer import MAX_BATCH, MAX_CHARACTERS, Tokenizer
 from headrace.model_config import ModelConfig
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
-from headrace.protocol import Sampling
+from headrace.protocol import Adapter, Sampling
 from headrace.results import Completion
 
 MAX_CHOICES = 2**18
 PLAIN_MAX_TOKENS = 16
 
-_Controls = tuple[SamplingParams, StopStrings | None, Sampling]
+_Controls = tuple[SamplingParams, StopStrings | None, Sampling, Adapter | None]
 
 
 class Intake:
@@ -43,6 +44,7 @@ class Intake:
         engine: Engine,
     ) -> None:
         self.engine = engine
+        self.catalog = Catalog(config, model, engine)
         self.vocabulary = tokenizer.vocabulary
         self._model = model
         self.tokenizer = tokenizer
@@ -68,7 +70,7 @@ class Intake:
             )
         controls = [await self._controls(each, grammar_field) for each in params]
         controls *= len(prompts) // len(params)
-        if sum(each.n for each, _, _ in controls) > MAX_CHOICES:
+        if sum(each.n for each, *_ in controls) > MAX_CHOICES:
             raise InvalidRequestError(f"prompts times n must not exceed {MAX_CHOICES}", "n")
         if len(prompts) == 1:
             return [await self._job(prompts[0], controls[0], limit)]
@@ -113,14 +115,15 @@ class Intake:
         return await self.tokenizer.decode(tokens, skip_special_tokens)
 
     async def _controls(self, params: SamplingParams, grammar_field: str) -> _Controls:
+        adapter = None if params.adapter is None else self.catalog.find(params.adapter, "adapter")
         stops = resolve_stops(params)
         sampling = await resolve_sampling(
             params, self._model, self._defaults, self.tokenizer, self._logprobs_mode, grammar_field
         )
-        return params, stops, sampling
+        return params, stops, sampling, adapter
 
     async def _job(self, prompt: Prompt, controls: _Controls, limit: int) -> Job:
-        params, stops, sampling = controls
+        params, stops, sampling, adapter = controls
         field = _field_of(prompt)
         reserved = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         keep = _tokens_to_keep(params.truncate_prompt_tokens, max(limit - reserved, 1))
@@ -158,6 +161,7 @@ class Intake:
             context=_context(prompt, tokens, params),
             echo=echo,
             markup=markup,
+            adapter=adapter,
         )
 
     async def _encode(

@@ -5,7 +5,7 @@ from msgspec import Struct
 from headrace.frontend.markup import Markup
 from headrace.frontend.stops import StopStrings
 from headrace.params import SamplingParams
-from headrace.protocol import Embeds, Sampling
+from headrace.protocol import Adapter, Embeds, Sampling
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -23,3 +23,4 @@ class Job(Struct, frozen=True, kw_only=True):
     """What the reply's text starts with."""
     markup: Markup | None = None
     """Set if the reply may think or call tools."""
+    adapter: Adapter | None = None

@@ -65,6 +65,9 @@ class Scrape(Collector):
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
             ("vllm:num_preemptions", "Requests sent back to the queue.", stats.preemptions),
+            ("vllm:spec_decode_num_drafts", "Times that a request had drafts.", stats.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
             ("headrace:steps", "Forward passes.", stats.steps),
             ("headrace:nan_requests", "Requests that failed on NaN logits.", stats.nan_requests),
         ):

@@ -78,11 +78,10 @@ def _raise_file_limit() -> None:
 
 async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Defaults) -> None:
     context, stop = zmq.Context(), asyncio.Event()
-    name = assignment.config.served_model_name or assignment.config.model
     engine = Engine(context, assignment.request_address)
     intake = Intake(assignment.model, tokenizer, defaults, assignment.config, engine)
-    clients = ClientServer(context, assignment.client_address, name, intake)
-    http = HttpServer(build_app(assignment, name, intake), stop)
+    clients = ClientServer(context, assignment.client_address, intake)
+    http = HttpServer(build_app(assignment, intake), stop)
 
     async def announce() -> None:
         await http.listening.wait()

@@ -5,7 +5,7 @@ import typer
 from headrace.commands.batch import batch
 from headrace.commands.bench import bench
 from headrace.commands.chat import chat
-from headrace.commands.serve import serve
+from headrace.commands.serve import ServeCommand, serve
 from headrace.commands.status import status
 
 app = typer.Typer(
@@ -16,7 +16,8 @@ app = typer.Typer(
     help="Headrace, an LLM serving engine.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, chat, status, batch, bench):
+app.command(cls=ServeCommand)(serve)
+for command in (chat, status, batch, bench):
     app.command()(command)
 
 

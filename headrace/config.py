@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_DRAFTS = 15
 
+Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8"]
@@ -38,3 +40,13 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Never false. vLLM needs this flag, so its users' commands have it."""
     reasoning_parser: ReasoningParser = "auto"
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    lora_modules: dict[Name, Name] = {}
+    """From each adapter's name to its folder or hub name."""
+    allow_runtime_lora_updating: bool = False
+    enable_lora: bool = False
+    """Implied by either of the two above. vLLM needs it, so its users' commands have it."""
+    max_loras: Annotated[int, Meta(ge=1, le=255)] | None = None
+    max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    speculative: str | None = None
+    """The word ngram, or a draft model's folder or hub name."""
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None

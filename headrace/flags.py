@@ -18,10 +18,17 @@ _CHOICES = {
     "quantization": "int8",
     "logprobs_mode": "raw_logprobs or processed_logprobs",
     "default_chat_template_kwargs": "a JSON object",
+    "lora_modules": "NAME=PATH for each adapter, with no name twice",
     "tool_call_parser": f"one of {', '.join(get_args(ToolCallParser))}",
     "enable_auto_tool_choice": "true, or leave it out; a request's tool_choice decides",
     "reasoning_parser": f"one of {', '.join(get_args(ReasoningParser))}",
 }
+
+
+class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: str | None = None
 
 
 def parse_flags(flags: Mapping[str, Any]) -> ServerConfig:
@@ -40,6 +47,8 @@ def _parse(name: str, value: Any) -> Any:
     try:
         if name == "default_chat_template_kwargs" and isinstance(value, str):
             value = msgspec.json.decode(value)
+        if name == "lora_modules":
+            value = _adapters(value)
         value = getattr(msgspec.convert({name: value}, ServerConfig), name)
         msgspec.msgpack.encode(value)  # Refuses lone surrogates, and integers over 64 bits.
         if name == "enable_auto_tool_choice" and not value:
@@ -50,6 +59,25 @@ def _parse(name: str, value: Any) -> Any:
     except (msgspec.DecodeError, TypeError, ValueError, OverflowError) as error:
         reason = f"give {_CHOICES[name]}" if name in _CHOICES else str(error).split(" - at `$")[0]
         raise StartupError(f"{spell(name)} cannot be {value!r}: {reason}") from None
+
+
+def _adapters(given: Any) -> dict[str, str]:
+    """From a mapping, or from NAME=PATH or vLLM's JSON for each."""
+    if isinstance(given, Mapping):
+        return {name: os.fspath(path) for name, path in given.items()}
+    entries = [given] if isinstance(given, str) else list(given or ())
+    adapters = dict(map(_adapter, msgspec.convert(entries, list[str])))
+    if len(adapters) < len(entries):
+        raise ValueError("a name comes twice")
+    return adapters
+
+
+def _adapter(entry: str) -> tuple[str, str]:
+    if entry.startswith("{"):
+        module = msgspec.json.decode(entry, type=_LoraModule)
+        return module.name, module.path
+    name, _, path = entry.partition("=")
+    return name, path
 
 
 def spell(name: str) -> str:

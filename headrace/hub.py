@@ -12,10 +12,10 @@ logger = logging.getLogger(__name__)
 
 
 class Repository:
-    """A model on the hub. Opening it fetches config.json and nothing else."""
+    """A model on the hub. Opening it fetches its configuration and nothing else."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, config: str = "config.json") -> None:
+        self._name, self._config = name, config
         self._unreachable: str | None = None
         try:
             self.files = [file.rfilename for file in model_info(name, timeout=10).siblings or []]
@@ -25,7 +25,7 @@ class Repository:
             self.files = [path.name for path in self.folder.iterdir()]
             logger.info("the hub does not answer for %s, so its cached copy is used", name)
         else:
-            self.folder = self._download("config.json", revision=None).parent
+            self.folder = self._download(config, revision=None).parent
 
     def fetch(self, files: list[str]) -> None:
         """Make sure that these files are in `folder`."""
@@ -46,7 +46,7 @@ class Repository:
 
     def _cached_folder(self) -> Path:
         try:
-            config = try_to_load_from_cache(self._name, "config.json")
+            config = try_to_load_from_cache(self._name, self._config)
         except errors.HFValidationError:
             config = None
         if not isinstance(config, str):

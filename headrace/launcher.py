@@ -15,10 +15,11 @@ import msgspec
 import zmq
 
 from headrace import listeners
+from headrace.adapter_files import resolve_adapters
 from headrace.children import Child, stop_all
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
-from headrace.model_files import resolve_model
+from headrace.model_files import resolve_draft_model, resolve_model
 from headrace.protocol import Assignment, EngineInfo, Serving, StartupFailed, ToLauncher
 
 OnReady = Callable[[ServerConfig, EngineInfo], None]
@@ -68,14 +69,16 @@ def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default:
     for listener in http:
         listener.close()
 
+    model = resolve_model(config)
     assignment = Assignment(
-        config=config,
-        model=resolve_model(config),
+        config=resolve_adapters(config, model),
+        model=model,
         client_address=socket,
         http_fds=http_fds,
         request_address=f"ipc://{folder}/request.sock",
         step_address=f"ipc://{folder}/step.sock",
         report_address=f"ipc://{folder}/report.sock",
+        draft_model=resolve_draft_model(config, model),
     )
     reports = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.PULL))
     reports.bind(assignment.report_address)

@@ -24,16 +24,43 @@ _SETTINGS = (
 
 
 def resolve_model(config: ServerConfig) -> ModelConfig:
-    folder = Path(os.path.expanduser(config.model)).absolute()
+    if (folder := local_folder(config.model, "config.json")) is None:
+        return _download(config)
+    model = _read(folder, config)
+    _require_safetensors(config.model, [path.name for path in folder.glob("*")])
+    return model
+
+
+def resolve_draft_model(config: ServerConfig, target: ModelConfig) -> ModelConfig | None:
+    if config.speculative is None and config.num_speculative_tokens:
+        raise StartupError(f"{spell('num_speculative_tokens')} needs --speculative")
+    if config.speculative is None or config.speculative == "ngram":
+        return None
+    try:
+        draft = resolve_model(ServerConfig(model=config.speculative))
+        ours, theirs = (
+            read_json(Path(model.folder, "tokenizer.json"))["model"]["vocab"]
+            for model in (target, draft)
+        )
+        if ours != theirs:
+            raise StartupError(f"its tokenizer is not that of {config.model}")
+    except StartupError as error:
+        raise StartupError(
+            f"--speculative takes ngram or a draft model, and {config.speculative} is none: {error}"
+        ) from None
+    return draft
+
+
+def local_folder(name: str, holding: str) -> Path | None:
+    """None if the name is one for the hub."""
+    folder = Path(os.path.expanduser(name)).absolute()
     if os.path.isdir(folder):
-        model = _read(folder, config)
-        _require_safetensors(config.model, [path.name for path in folder.glob("*")])
-        return model
+        return folder
     if os.path.exists(folder):
-        raise StartupError(f"{config.model} is a file; give the folder that holds config.json")
-    if not _HUB_NAME.fullmatch(config.model):
-        raise StartupError(f"there is no model folder {config.model}")
-    return _download(config)
+        raise StartupError(f"{name} is a file; give the folder that holds {holding}")
+    if not _HUB_NAME.fullmatch(name):
+        raise StartupError(f"there is no model folder {name}")
+    return None
 
 
 def _download(config: ServerConfig) -> ModelConfig:

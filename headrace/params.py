@@ -55,6 +55,8 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     truncate_prompt_tokens: int | None = None
     priority: int = 0
     cache_salt: str | None = None
+    adapter: str | None = None
+    """The name of a LoRA adapter that the server has loaded."""
 
 
 class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):

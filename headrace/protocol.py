@@ -49,6 +49,7 @@ class Assignment(Struct):
     """The scheduler binds a ROUTER here, for workers."""
     report_address: str
     """The launcher binds a PULL here."""
+    draft_model: ModelConfig | None = None
 
 
 class Serving(Struct, tag=True):
@@ -191,6 +192,35 @@ class Embeds(Struct, frozen=True):
     data: bytes
 
 
+class Factor(Struct, frozen=True):
+    dtype: Dtype
+    data: memoryview
+
+
+class LoraModule(Struct, frozen=True):
+    """Adds `scale * up @ down` to a projection. They are [outputs, rank] and [rank, inputs]."""
+
+    name: str
+    rank: int
+    scale: float
+    down: Factor
+    up: Factor
+
+
+class Adapter(Struct, tag=True, frozen=True):
+    """Passed on to the worker, which keeps it until `DropAdapter`. It precedes its requests."""
+
+    digest: str
+    """Of all that follows."""
+    modules: list[LoraModule]
+
+
+class DropAdapter(Struct, tag=True):
+    """Passed on too. Every request for the adapter has ended or been aborted."""
+
+    digest: str
+
+
 class Hello(Struct, tag=True):
     """Answered by `EngineInfo` once the worker can take steps."""
 
@@ -206,6 +236,8 @@ class Submit(Struct, tag=True, omit_defaults=True):
     priority: int = 0
     """Lower is served first and preempted last."""
     cache_salt: str | None = None
+    adapter: str | None = None
+    """Its digest."""
 
 
 class Abort(Struct, tag=True):
@@ -270,6 +302,10 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
     failed_requests: int
     nan_requests: int
     worker_restarts: int
+    drafts: int
+    """How often a request brought drafts to a step."""
+    draft_tokens: int
+    accepted_tokens: int
     slots: list[Slot]
 
 
@@ -297,6 +333,12 @@ class WorkerReady(Struct, tag=True, array_like=True):
     rows: int
     """Ids run from 1 to this, a few more than slots for requests that are draining."""
     groups: list[CacheGroup]
+    places: int = 0
+    """For adapters. They are numbered from 1."""
+    max_drafts: int = 0
+    """For one request in one step."""
+    drafting_tokens: int = 0
+    """Drafts never take a step beyond this many tokens."""
 
 
 class Admission(Struct, array_like=True):
@@ -312,6 +354,9 @@ class Admission(Struct, array_like=True):
     score_prompt: bool = False
     """Whether to return prompt logprobs as the prompt is computed. `kv_length` is then zero."""
     embeds: Embeds | None = None
+    adapter: str | None = None
+    place: int = 0
+    """Where the adapter goes, unless it lies there already. No other row uses what it replaces."""
 
 
 class NewBlocks(Struct, array_like=True, gc=False):
@@ -335,6 +380,8 @@ class Step(Struct, tag=True, array_like=True, frozen=True):
     """The prefill slots, ascending, that reach their last token here and draw the next."""
     admissions: list[Admission]
     new_blocks: list[NewBlocks]
+    drafts: list[int] = []
+    """For each decode, or for none: how many drafts it has blocks for. The worker may use fewer."""
 
 
 class Flush(Struct, tag=True, array_like=True):
@@ -345,6 +392,10 @@ class CompileGrammar(Struct, tag=True, array_like=True):
     """Compile beside the step loop and answer `GrammarCompiled`, so that no step waits for it."""
 
     grammar: str
+
+
+class Forwarded(Struct, tag=True, array_like=True):
+    message: Adapter | DropAdapter
 
 
 class GrammarCompiled(Struct, tag=True, array_like=True):
@@ -359,6 +410,17 @@ class DrawFailure(Struct, array_like=True, frozen=True):
     message: str
 
 
+class Verified(Struct, array_like=True):
+    """What came of a decode's drafts."""
+
+    drafted: int
+    tokens: list[int]
+    """Those after its first: one for each draft that was right."""
+    logprobs: list[Logprobs] | None = None
+    failure: DrawFailure | None = None
+    """The draw after these tokens failed."""
+
+
 class StepResult(Struct, tag=True, array_like=True):
     """One for each step, in order. Draws are the step's decodes, then its finishing slots."""
 
@@ -370,12 +432,14 @@ class StepResult(Struct, tag=True, array_like=True):
     """By slot: for the prompt token after each token computed."""
     failures: dict[int, DrawFailure] = {}
     """By slot. The request fails, and its entry in `tokens`, if it has one, means nothing."""
+    verified: dict[int, Verified] = {}
+    """By slot, for the decodes that had drafts."""
 
 
 ToLauncher = Serving | StartupFailed
 ToFrontend = Generate | Cancel | Tokenize | Detokenize | Ping
 ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
-ToScheduler = Hello | Submit | Abort | AskStats
+ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter
 FromScheduler = EngineInfo | Outputs | Stats
-ToWorker = Step | Flush | CompileGrammar
+ToWorker = Step | Flush | CompileGrammar | Forwarded
 FromWorker = WorkerReady | StepResult | GrammarCompiled

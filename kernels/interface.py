@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from headrace.config import Dtype, Quantization
-from headrace.kernels.state import Batch, LayerCache, Linear, Norm, Order, Rows
+from headrace.kernels.state import Adapters, Batch, LayerCache, Linear, Norm, Order, Rows
 
 Attend = Callable[[Tensor, LayerCache], Tensor]
 """From queries [tokens, heads, head_dim] to outputs [tokens, heads * head_dim]."""
+Adapt = Callable[[Tensor, Tensor, Linear, bool], Tensor]
+"""Takes a product's input and its ungated result, adds the adapters, and gates if told to."""
 
 
 class Ops(Protocol):
@@ -45,7 +47,10 @@ class Ops(Protocol):
         """
 
     def prepare_inputs(self, rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
-        """Advance each slot's `kv_length` by its width, and gather the tokens passed over."""
+        """Advance each slot's `kv_length` by its width, and gather the tokens passed over.
+
+        A slot whose depth is not zero advances nothing, and its token lies that much further on.
+        """
 
     def embed(self, token_ids: Tensor, table: Linear, out: Tensor) -> None:
         """Look tokens up. Where an id is -1, `out` keeps what it holds."""
@@ -56,15 +61,18 @@ class Ops(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
         """`out` may be `x`, or `residual` if the sum is not needed."""
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+    def plan_adapters(self, batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt:
+        """Plan once what this back end's products need to apply each token's adapter."""
+
+    def linear(self, x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
         """May return partial sums [parts, tokens, outputs], for an op that takes `residual`."""
 
     def norm_linear(
-        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
     ) -> tuple[Tensor, Tensor]: ...
 
     def norm_gated_linear(
-        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
     ) -> tuple[Tensor, Tensor]:
         """As `norm_linear`, then SiLU of the first half of the outputs times the second half."""
 
@@ -95,6 +103,7 @@ class Ops(Protocol):
         """The product with the LM head, in float32."""
 
     # Sampling. `logits` is [draws, vocab] and is changed in place; `draw_rows` is [draws].
+    # A draw at a depth sees that many of its row's drafts as output.
 
     def keep_logits(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
         """A copy that is filled in only for the draws that report logprobs."""
@@ -107,21 +116,47 @@ class Ops(Protocol):
     ) -> None:
         """Apply each row's `allowed`, and `masks[draw_masks[draw]]` unless that index is -1."""
 
-    def bias_and_ban(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> None: ...
+    def bias_and_ban(
+        self, logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+    ) -> None: ...
 
-    def penalize(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+    def penalize(
+        self, logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+    ) -> None:
         """Apply the repetition penalty, then the frequency and presence penalties."""
 
     def find_cutoffs(self, logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
         """For each draw, a value that exactly the logits passing min-p, top-k and top-p reach."""
 
     def draw(
-        self, logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Tensor
+        self,
+        logits: Tensor,
+        cutoffs: Tensor,
+        rows: Rows,
+        draw_rows: Tensor,
+        out: Tensor,
+        depths: Tensor | None = None,
     ) -> None:
         """Gumbel-max, with noise that depends only on the seed, the position and the token."""
 
-    def append_tokens(self, tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-        """Add each token to its row's history and counts. A failed draw adds token 0."""
+    def append_tokens(
+        self, tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+    ) -> None:
+        """Add each token to its row's history and counts. A failed draw adds token 0.
+
+        A draw at a depth counts only if every draft before it was drawn. It then advances
+        `kv_length`; otherwise its token becomes REJECTED.
+        """
+
+    def store_drafts(self, tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor) -> None:
+        """Put each token in its row's history as the next draft. A failed draw puts token 0."""
+
+    def match_ngrams(self, rows: Rows, draw_rows: Tensor, depths: Tensor, out: Tensor) -> None:
+        """After `append_tokens`, draft what followed an earlier occurrence of a row's end.
+
+        It is the latest of the longest, measured up to LONGEST_MATCH. `out` gets that length, for
+        the draws at depth zero. There are always MAX_DRAFTS drafts, if the row has room.
+        """
 
     def logprobs(
         self,

@@ -10,6 +10,11 @@ from torch import Tensor
 # What `draw` returns in place of a token.
 NAN_LOGITS = -1
 NO_TOKEN_LEFT = -2
+# What `append_tokens` puts in place of one that was drawn after a wrong draft.
+REJECTED = -3
+
+FACTOR_UNIT = 16
+LONGEST_MATCH = 32
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Rows:
     tokens: Tensor  # [rows, max_model_len]; -1 where the prompt came as embeddings
     kv_length: Tensor  # tokens whose KV is computed, the running step's included
     block_tables: tuple[Tensor, ...]  # for each cache group, [rows, blocks]
+    place: Tensor  # where its adapter lies; 0 for the base model
 
     temperature: Tensor  # zero for greedy
     top_k: Tensor  # zero for no limit
@@ -53,11 +59,16 @@ class Rows:
 
 @dataclass(frozen=True)
 class Order:
-    """The step's slots, decodes first, padded with row 0 and width 0."""
+    """The step's slots, decodes first, padded with row 0 and width 0.
+
+    A draft is one more decode slot of its row, right after the one before it. Drafts lie in the
+    row's history, after its newest token, and a slot's depth is how far after.
+    """
 
     rows: Tensor  # [slots]
     widths: Tensor  # [slots]
     decodes: Tensor  # [1]
+    depths: Tensor | None = None  # [slots]; None without speculation
 
 
 @dataclass(frozen=True)
@@ -91,3 +102,16 @@ class Linear:
     weight: Tensor  # [outputs, inputs], unless the back end packs it
     bias: Tensor | None = None
     scales: Tensor | None = None  # [outputs]: what each line of the weight is multiplied by
+    # The modules that are stacked in it: the first one's number, and each one's outputs.
+    first_module: int = 0
+    heights: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """A module's two factors are [rank, inputs] and, already scaled, [rank, outputs]."""
+
+    weights: Tensor  # [places, elements], from place 1 on
+    # For each module, its rank and where each factor starts, in FACTOR_UNITs. Zero in place 0.
+    table: Tensor  # [1 + places, modules, 3]
+    max_rank: int

@@ -1,6 +1,6 @@
 """The KV cache: a pool for each cache group, and each request's tables in them.
 
-A request's tables reach exactly as far as its planned length. Blocks are published, and windows
+A request's tables reach as far as its planned length ever has. Blocks are published, and windows
 trimmed, by its committed length alone, because steps in flight still read and write beyond it.
 """
 
@@ -83,16 +83,17 @@ class Cache:
         for group, table in zip(self.groups, tables, strict=True):
             group.pool.share(table.blocks)
         request.tables = tables
-        request.kv_length = request.planned = hit * BLOCK_SIZE
+        request.kv_length = request.planned = request.reach = hit * BLOCK_SIZE
         return True
 
     def room(self, request: Request) -> int:
         """The widest chunk that the request can find blocks for."""
-        return (blocks_for(request.planned) + self.available) * BLOCK_SIZE - request.planned
+        return request.reach + self.available * BLOCK_SIZE - request.planned
 
     def grow(self, request: Request, width: int, *, admitted: bool = False) -> list[NewBlocks]:
         """Allocate for `width` more tokens. Returns the entries that the worker lacks."""
-        count = blocks_for(request.planned + width) - blocks_for(request.planned)
+        count = max(blocks_for(request.planned + width - request.reach), 0)
+        request.reach += count * BLOCK_SIZE
         news = []
         for index, (group, table) in enumerate(zip(self.groups, request.tables, strict=True)):
             known = 0 if admitted else len(table.blocks)

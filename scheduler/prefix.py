@@ -1,6 +1,6 @@
 """What identifies a prefix, and who waits for one that is being computed.
 
-A block's hash covers all that its KV depends on: the salt and every input up to its end.
+A block's hash covers all that its KV depends on: the salt, the adapter and every input so far.
 """
 
 from array import array
@@ -36,7 +36,8 @@ def reusable_hashes(request: Request) -> list[bytes]:
 def _root(request: Request) -> bytes:
     dtype = request.embeds.dtype if request.embeds else None
     # Hashed twice, so that no choice of salt makes the root equal to some block's hash.
-    return sha256(sha256(msgspec.msgpack.encode([request.cache_salt, dtype])).digest()).digest()
+    origin = msgspec.msgpack.encode([request.cache_salt, request.adapter, dtype])
+    return sha256(sha256(origin).digest()).digest()
 
 
 class Promises:

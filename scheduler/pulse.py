@@ -70,6 +70,9 @@ class Pulse:
         ]
         if prompt:
             parts.append(f"prefix hits {(stats.cached_tokens - before.cached_tokens) / prompt:.0%}")
+        if drafted := stats.draft_tokens - before.draft_tokens:
+            accepted = stats.accepted_tokens - before.accepted_tokens
+            parts.append(f"{accepted / drafted:.0%} of {drafted:,} drafts accepted")
         if preempted := stats.preemptions - before.preemptions:
             parts.append(f"{preempted} preempted")
         if failed := stats.failed_requests - before.failed_requests:

@@ -21,6 +21,7 @@ class Request:
         self.sampling = submit.sampling
         self.embeds = submit.embeds
         self.cache_salt = submit.cache_salt
+        self.adapter = submit.adapter
         self.priority = submit.priority
         self.rank = (submit.priority, arrival)
         """Lower is served first and preempted last."""
@@ -45,6 +46,10 @@ class Request:
         self.kv_length = 0
         self.planned = 0
         """`kv_length` plus the widths in flight: where the next step starts."""
+        self.unverified = 0
+        """The drafts counted in `planned`. While there are any, it is only an upper bound."""
+        self.reach = 0
+        """The tokens that its blocks have room for."""
 
     @property
     def decoding(self) -> bool:

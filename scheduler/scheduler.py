@@ -22,12 +22,14 @@ from headrace.protocol import (
     Step,
     StepResult,
     Submit,
+    Verified,
     WorkerReady,
 )
 from headrace.results import Logprobs
 from headrace.scheduler.cache import Cache
 from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.pacing import step_tokens
+from headrace.scheduler.places import Places
 from headrace.scheduler.prefix import Promises, reusable_hashes
 from headrace.scheduler.request import Request
 from headrace.scheduler.slots import SlotTable
@@ -62,6 +64,7 @@ class Scheduler:
         self._arrivals = count()
         self._waiting = WaitingQueue()
         self._promises = Promises()
+        self._places = Places(worker.places)
         self._refused: Request | None = None  # Did not fit, and nothing has made room since.
         self._rows: dict[int, Request] = {}
         self._free_rows = list(range(worker.rows, 0, -1))
@@ -71,6 +74,7 @@ class Scheduler:
 
         self._steps = self._preemptions = self._failed_requests = self._nan_requests = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._drafts = self._draft_tokens = self._accepted_tokens = 0
 
     # Requests come and go.
 
@@ -138,6 +142,9 @@ class Scheduler:
             failed_requests=self._failed_requests,
             nan_requests=self._nan_requests,
             worker_restarts=0,
+            drafts=self._drafts,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=self._accepted_tokens,
             # The table promotes a prefill once its last chunk is planned, too soon to show.
             slots=[
                 Slot(each.row, each.decoding, each.prompt_length, each.kv_length)
@@ -164,7 +171,7 @@ class Scheduler:
         rows, count = self._rows, self.slots.decodes
         requests = [rows[row] for row in self.slots.rows]
         decodes = requests[:count]
-        growing = [request for request in decodes if not request.planned % BLOCK_SIZE]
+        growing = [request for request in decodes if request.planned == request.reach]
         if growing and len(growing) > self.cache.available:
             return None
         limit, backlog = self._worker.max_num_batched_tokens, self._backlog(requests[count:])
@@ -179,7 +186,7 @@ class Scheduler:
         widths, finishing, leaving = [1] * count, [], []
         for request in decodes:
             request.planned += 1
-            if request.planned + 1 == request.max_length:
+            if request.planned + 1 == request.max_length and not request.unverified:
                 leaving.append(request)
         for slot, request in enumerate(requests[count:], count):
             widths.append(plan.chunks.get(request.row, 0))
@@ -188,7 +195,9 @@ class Scheduler:
                     finishing.append(slot)
                 if request.planned + 1 >= request.max_length:
                     leaving.append(request)
-        step = Step(self.slots.rows[:], widths, count, finishing, plan.admissions, plan.new_blocks)
+        drafts = self._plan_drafts(plan, decodes, self._worker.drafting_tokens - sum(widths))
+        order = self.slots.rows[:]
+        step = Step(order, widths, count, finishing, plan.admissions, plan.new_blocks, drafts)
         self.in_flight.append((step, requests))
 
         for slot in finishing:
@@ -196,6 +205,20 @@ class Scheduler:
         for request in leaving:  # Its last draw is in this step, so the next can use its slot.
             self._leave(request)
         return step
+
+    def _plan_drafts(self, plan: _Plan, decodes: list[Request], room: int) -> list[int]:
+        """Allow each decode some drafts, on blocks that nobody else is about to need."""
+        if room <= 0 or self.cache.available < 2 * len(self.slots):
+            return []
+        drafts = []
+        for request in decodes:
+            # Even if all are right, the steps planned before that is known must each have a token.
+            left = request.max_length - request.planned - self._depth
+            drafts.append(count := max(min(self._worker.max_drafts, room, left), 0))
+            plan.new_blocks += self.cache.grow(request, count)
+            request.planned += count
+            request.unverified += count
+        return drafts
 
     def _backlog(self, prefills: list[Request]) -> int:
         """An estimate, which takes each request that has a free slot to be like the first."""
@@ -225,6 +248,9 @@ class Scheduler:
         full = len(self.slots) == self._worker.max_num_seqs or not self._free_rows
         if full or request is self._refused:
             return False
+        if self._places.park(request):
+            self._waiting.pop()
+            return True
         hashes = reusable_hashes(request)
         hit = self.cache.longest_hit(hashes)
         if self._promises.wait(request, hashes[hit:]):
@@ -256,6 +282,8 @@ class Scheduler:
                 sampling=request.sampling,
                 score_prompt=score_prompt,
                 embeds=request.embeds,
+                adapter=request.adapter,
+                place=self._places.take(request),
             )
         )
         return self._plan_chunk(plan, request, admitted=True)
@@ -282,11 +310,9 @@ class Scheduler:
         for slot in range(step.decodes):
             request = requests[slot]
             if not request.done:
-                request.kv_length += 1
-                if not request.kv_length % BLOCK_SIZE:
-                    self.cache.publish(request, 1)
-                    self.cache.trim(request)
-                self._emit(request, result.tokens[slot], result.logprobs.get(slot))
+                self._commit_decode(request, result.tokens[slot], result.logprobs.get(slot))
+        for slot, allowed in enumerate(step.drafts):
+            self._commit_drafts(requests[slot], allowed, result.verified.get(slot))
 
         for slot in range(step.decodes, len(requests)):
             if step.widths[slot] and not requests[slot].done:
@@ -295,6 +321,31 @@ class Scheduler:
             if not requests[slot].done:
                 self._emit(requests[slot], result.tokens[draw], result.logprobs.get(slot))
         self._release_drained()
+
+    def _commit_decode(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
+        request.kv_length += 1
+        if not request.kv_length % BLOCK_SIZE:
+            self.cache.publish(request, 1)
+            self.cache.trim(request)
+        self._emit(request, token, logprobs)
+
+    def _commit_drafts(self, request: Request, allowed: int, verified: Verified | None) -> None:
+        request.unverified -= allowed
+        request.planned -= allowed
+        if verified is not None:
+            request.planned += len(verified.tokens)
+            self._drafts += 1
+            self._draft_tokens += verified.drafted
+            self._accepted_tokens += len(verified.tokens)
+            for index, token in enumerate(verified.tokens):
+                if not request.done:
+                    logprobs = verified.logprobs[index] if verified.logprobs else None
+                    self._commit_decode(request, token, logprobs)
+            if verified.failure is not None:
+                self._fail(request, verified.failure)
+        certain = allowed and not request.unverified and request.row in self.slots
+        if certain and request.planned + 1 == request.max_length:  # Its last draw is in flight.
+            self._leave(request)
 
     def _commit_chunk(self, request: Request, width: int, result: StepResult, slot: int) -> None:
         request.kv_length += width
@@ -351,6 +402,7 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         request.done = True
         del self._requests[request.frontend, request.id]
+        self._waiting.extend(self._places.withdraw(request))
         if request.row in self.slots:
             self._leave(request)
 
@@ -370,6 +422,7 @@ class Scheduler:
             _, request = self._draining.popleft()
             unpublished = request.hashes[request.kv_length // BLOCK_SIZE :]
             self._waiting.extend(self._promises.settle(request, unpublished))
+            self._waiting.extend(self._places.release(request))
             self.cache.release(request)
             del self._rows[request.row]
             self._free_rows.append(request.row)

@@ -14,11 +14,14 @@ from headrace.process import make_lossless
 from headrace.protocol import (
     BLOCK_SIZE,
     Abort,
+    Adapter,
     AskStats,
     Assignment,
     CompileGrammar,
+    DropAdapter,
     EngineInfo,
     Flush,
+    Forwarded,
     FromScheduler,
     GrammarCompiled,
     Hello,
@@ -114,6 +117,8 @@ class Server:
                     scheduler.abort(frontend, ids)
                 case AskStats():
                     self._tell_frontend(frontend, scheduler.stats())
+                case Adapter() | DropAdapter() as message:
+                    self._tell_worker(Forwarded(message))
                 case Hello():
                     self._tell_frontend(frontend, self._info)
         for grammar in scheduler.grammars.take_unasked():

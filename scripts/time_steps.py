@@ -43,13 +43,15 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
     sampling = Sampling(max_tokens=1, temperature=0.7, top_p=0.9)
     spans = [(context, 1)] * decodes + [(prefill, prefill)] * bool(prefill)
     rows, widths = list(range(1, len(spans) + 1)), [width for _, width in spans]
-    free = (torch.randperm(runner.cache.groups[0].blocks) + 1).tolist()
+    free = (torch.randperm(runner.forward.cache.groups[0].blocks) + 1).tolist()
     admissions, tables = [], []
     for row, (length, width) in zip(rows, spans, strict=True):
         tokens = torch.randint(runner.model.config.token_count, (length,)).tolist()
         admissions.append(Admission(row, tokens, length, length - width, sampling))
         blocks = [free.pop() for _ in range(length // BLOCK_SIZE + 1)]
-        tables += [NewBlocks(row, group, 0, blocks) for group in range(len(runner.cache.groups))]
+        tables += [
+            NewBlocks(row, group, 0, blocks) for group in range(len(runner.forward.cache.groups))
+        ]
     step = Step(rows, widths, decodes, [decodes] * bool(prefill), admissions, tables)
     [*runner.run(step), *runner.flush()]
     lengths = runner.arena.rows.kv_length
@@ -58,7 +60,7 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
 
     def replay() -> None:
         lengths.copy_(before)
-        (runner.prefilling if prefill else runner.decoding).run(sum(widths))
+        runner.forward.run(sum(widths), prefills=bool(prefill))
         runner.sampling.run(len(rows))
 
     return replay
@@ -91,7 +93,7 @@ def main() -> None:
 
     bandwidth, model = read_bandwidth(), read_model_config(args.folder)
     runner, _ = start_runner(ServerConfig(device="cuda"), model, GrammarCompiler(model))
-    for cache in runner.cache.layers:  # Zeros would run faster than real data does.
+    for cache in runner.forward.cache.layers:  # Zeros would run faster than real data does.
         cache.keys.normal_()
         cache.values.normal_()
     products = [p for x in runner.model.layers for p in (x.qkv, x.output, x.gate_up, x.down)]
@@ -100,7 +102,7 @@ def main() -> None:
     for shape in args.shapes:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])
         replay = prepare_step(runner, decodes, context, prefill)
-        kv_bytes = (decodes * context + prefill) * runner.cache.block_bytes / BLOCK_SIZE
+        kv_bytes = (decodes * context + prefill) * runner.forward.cache.block_bytes / BLOCK_SIZE
         floor, spent = (weight_bytes + kv_bytes) / bandwidth, milliseconds(replay)
         print(f"{shape:>12}: {spent:7.3f} ms, reading alone {floor:7.3f} ms ({floor / spent:.0%})")
         if args.kernels:

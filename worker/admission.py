@@ -17,6 +17,7 @@ def admit(admission: Admission, rows: Rows, staging: Staging) -> None:
     staging.write(rows.seed, row, sampling.seed >> 32, column=1)
     for tensor, value in (
         (rows.kv_length, admission.kv_length),
+        (rows.place, admission.place),
         (rows.temperature, sampling.temperature),
         (rows.top_k, sampling.top_k),
         (rows.top_p, sampling.top_p),

@@ -24,11 +24,16 @@ class Draws:
     rows: Tensor  # [slots]
     sources: Tensor  # [slots]: the batch token whose hidden state gives the logits
     masks: Tensor  # [slots]: the grammar mask's index, or -1
+    depths: Tensor | None = None  # [slots], as in `Order`
+
+    def first(self, count: int) -> "Draws":
+        depths = None if self.depths is None else self.depths[:count]
+        return Draws(self.rows[:count], self.sources[:count], self.masks[:count], depths)
 
 
 class Arena:
     def __init__(self, capacity: Capacity, vocab: int, groups: int, device: torch.device) -> None:
-        rows, slots = capacity.rows + 1, capacity.slots
+        rows, slots = capacity.rows + 1, capacity.batch_slots
         shapes: dict[str, tuple[int, ...]] = {field.name: (rows,) for field in fields(Rows)}
         shapes |= {
             "tokens": (rows, capacity.max_model_len),
@@ -44,7 +49,8 @@ class Arena:
                 rows,
                 _aligned(math.ceil(capacity.max_model_len / BLOCK_SIZE)),
             ),
-            "step": (6, _aligned(slots)),
+            "step": (8 if capacity.drafting_tokens else 6, _aligned(slots)),
+            "draft_length": (rows,),
         }
         size = sum(_aligned(math.prod(shape)) for shape in shapes.values())
         if device.type == "cpu":  # numpy's zeros take no memory until they are written.
@@ -57,11 +63,12 @@ class Arena:
             view = self.words[start : start + math.prod(shape)].view(shape)
             views[name] = view.view(torch.float32) if name in _REALS else view
             start += _aligned(view.numel())
-        # Rewritten whole by every step: the order's three lines, then the draws' three.
+        # Rewritten whole by every step: three lines for the order, three for the draws, two depths.
         self.step = views.pop("step")
         lines = self.step[:, :slots]
-        self.order = Order(lines[0], lines[1], lines[2, :1])
-        self.draws = Draws(*lines[3:])
+        self.order = Order(lines[0], lines[1], lines[2, :1], *lines[6:7])
+        self.draws = Draws(*lines[3:6], *lines[7:])
+        self.draft_length = views.pop("draft_length")  # A draft model's `kv_length`.
         tables = tuple(views.pop("block_tables"))
         self.rows = Rows(block_tables=tables, **views)
 

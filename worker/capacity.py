@@ -15,6 +15,13 @@ class Capacity:
     max_model_len: int
     slots: int
     step_tokens: int
+    drafting_tokens: int = 0
+    """Drafts never take a step beyond this many tokens. Zero without speculation."""
+
+    @property
+    def batch_slots(self) -> int:
+        """On the device, where each draft takes one."""
+        return max(self.slots, self.drafting_tokens)
 
     @property
     def rows(self) -> int:
@@ -53,4 +60,6 @@ def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.devi
         max_model_len=config.max_model_len or model.context_length,
         slots=min(config.max_num_seqs, step_tokens),
         step_tokens=step_tokens,
+        # Beyond this, products are bound by arithmetic, and a draft costs as much as any token.
+        drafting_tokens=min(128 if on_gpu else 32, step_tokens) if config.speculative else 0,
     )

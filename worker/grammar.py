@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -15,7 +15,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 
 from headrace.model_config import ModelConfig
 from headrace.protocol import Admission, GrammarCompiled, Sampling
-from headrace.worker.grammar_thinking import Stage, Thought, forbid
+from headrace.worker.grammar_thinking import Stage, Thought, allows, forbid
 from headrace.worker.grammar_tokenizer import load_tokenizer
 
 CACHED_GRAMMARS = 128
@@ -60,12 +60,17 @@ class Constraint:
     thought: Thought | None = None
     """Until the answer begins."""
     error: str | None = None
-    unread: int | None = None
-    """A token that was drawn and is consumed before the next mask, after its result has left."""
+    unread: list[int] = field(default_factory=list)
+    """Tokens that are consumed before the next mask, after their result has left."""
 
     def add(self, token: int) -> None:
-        self.unread = token
+        self.unread.append(token)
         self.generated += 1
+
+    def fork(self) -> "Constraint":
+        matcher = None if self.matcher is None else self.matcher.deep_copy()
+        thought = None if self.thought is None else self.thought.fork(matcher)
+        return replace(self, matcher=matcher, thought=thought, unread=[])
 
     def consume(self, tokens: list[int]) -> None:
         used = 0
@@ -101,37 +106,57 @@ class Grammars:
         constraint.consume(output)
 
     def constraints(self, draw_rows: list[int]) -> dict[int, Constraint]:
-        """By draw. A constraint's place among them is the index of its mask."""
+        """By index in `draw_rows`."""
         by_row = self._by_row
         return {draw: by_row[row] for draw, row in enumerate(draw_rows) if row in by_row}
 
-    def fill_masks(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
-        """Returns the errors, by draw."""
+    def fill_masks(
+        self, work: list[tuple[Constraint, list[int]]], masks: np.ndarray
+    ) -> dict[int, str]:
+        """Each constraint takes a mask, and one more after each of its drafts.
+
+        Those after a draft that is not allowed are left as they are. Returns the errors, by mask.
+        """
+        constraints, count = {}, 0
+        drafts: dict[int, int] = {}
+        for constraint, tokens in work:
+            constraints[count] = constraint
+            drafts.update(enumerate(tokens, count))  # By the mask that must allow it.
+            count += 1 + len(tokens)
+        errors, forked = self._fill(constraints, masks), False
+        while drafts and constraints:
+            constraints = {
+                index + 1: constraint if forked else constraint.fork()
+                for index, constraint in constraints.items()
+                if index in drafts and index not in errors and allows(masks[index], drafts[index])
+            }
+            for index, constraint in constraints.items():
+                constraint.add(drafts[index - 1])
+            errors, forked = errors | self._fill(constraints, masks), True
+        return errors
+
+    def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
         matchers = []
-        for index, constraint in enumerate(constraints.values()):
-            token, constraint.unread = constraint.unread, None
-            if constraint.thought is None and constraint.matcher is not None:
-                if token is not None:
-                    constraint.matcher.consume_token(token)
-                matchers.append((constraint.matcher, index))
-                continue
-            constraint.consume([] if token is None else [token])
+        for index, constraint in constraints.items():
+            constraint.consume(constraint.unread)
+            constraint.unread.clear()
             if constraint.thought is not None:
                 constraint.thought.fill_mask(masks[index])
             elif constraint.matcher is not None:
                 matchers.append((constraint.matcher, index))
             else:  # Only the thinking was bounded, so later steps need not wait for this row.
                 masks[index] = -1
-                del self._by_row[constraint.row]
+                if self._by_row.get(constraint.row) is constraint:
+                    del self._by_row[constraint.row]
         if matchers:
             fill_next_token_bitmask_par(self._executor, matchers, masks)
         errors = {}
-        for index, (draw, constraint) in enumerate(constraints.items()):
+        for index, constraint in constraints.items():
             if (matcher := constraint.matcher) is None:
                 if constraint.error is not None:
-                    errors[draw] = constraint.error
+                    errors[index] = constraint.error
             elif matcher.is_error():
-                errors[draw] = matcher.get_error().removesuffix("<non-verbose/>").strip()
+                errors[index] = matcher.get_error().removesuffix("<non-verbose/>").strip()
             elif constraint.generated < constraint.sampling.min_tokens:
                 _postpone_stop(masks[index], constraint.sampling.stop_token_ids)
         return errors

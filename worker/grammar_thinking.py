@@ -4,6 +4,7 @@ The state is a function of the output alone, so a replay rebuilds it. It finds t
 reply's bytes just where the frontend finds them in its text.
 """
 
+import copy
 from enum import Enum, auto
 
 import numpy as np
@@ -29,6 +30,12 @@ class Thought:
         self._answer_fits = True  # Whether an undecided reply could be the start of an answer.
         self._matched = 0  # Bytes of the next tag, and then of the gap, that the reply ends with.
         self._spent = 0
+
+    def fork(self, matcher: LLMatcher | None) -> "Thought":
+        """A copy that goes its own way, with a copy of the matcher."""
+        twin = copy.copy(self)
+        twin._matcher = matcher
+        return twin
 
     def consume(self, token: int) -> None:
         data = self._rules.tag_tokens.get(token) or self._tokenizer.decode_bytes([token])
@@ -83,6 +90,10 @@ class Thought:
         needs_gap = self._matcher is not None or self._exhausted
         if not (needs_gap and closing[:-1].startswith(tail[found:])):
             self.stage = Stage.ANSWERING
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def allow(mask: np.ndarray, tokens: list[int]) -> None:

@@ -3,9 +3,12 @@
 Until it is captured or recorded, a run calls the function itself.
 """
 
+import math
+import time
 from bisect import bisect_left
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 
@@ -16,6 +19,25 @@ def buckets(smallest: int, largest: int, step: int) -> list[int]:
         sizes.append(size)
         size += min(size, max(step, 1 << size.bit_length() >> 5))
     return [*sizes, largest]
+
+
+def time_sizes(largest: int, *runs: Callable[[int], None]) -> list[float]:
+    """The seconds that the runs take together, at every size from 0 to `largest`."""
+    sizes = buckets(1, largest, step=largest)
+    best = dict.fromkeys(sizes, math.inf)
+    for size in sizes + sizes + sizes[:3]:
+        started = _now()
+        for run in runs:
+            run(size)
+        best[size] = min(best[size], _now() - started)
+    rising = np.minimum.accumulate(list(best.values())[::-1])[::-1]  # Noise only ever adds time.
+    return list(map(float, np.interp(range(largest + 1), sizes, rising)))
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class Graphs:

@@ -19,5 +19,6 @@ class KvCache:
         block = (model.kv_heads, BLOCK_SIZE, model.head_dim)
         self.block_bytes = len(model.windows) * 2 * math.prod(block) * dtype.itemsize
         # Left unwritten: a CPU then gives it pages only as they are used.
-        pools = torch.empty(len(model.windows), 2, blocks + 1, *block, device=device, dtype=dtype)
-        self.layers = [LayerCache(keys, values) for keys, values in pools]
+        shape = len(model.windows), 2, blocks + 1, *block
+        self.pools = torch.empty(shape, device=device, dtype=dtype)
+        self.layers = [LayerCache(keys, values) for keys, values in self.pools]

@@ -63,11 +63,11 @@ class Prompts:
         if given or admission.score_prompt:
             self._by_row[admission.row] = _Prompt(admission, admission.kv_length, embeds)
 
-    def advance(self, step: Step) -> list[Chunk]:
+    def advance(self, step: Step, offset: int) -> list[Chunk]:
+        """`offset` is where the prefills begin in the batch."""
         chunks: list[Chunk] = []
         if not self._by_row:
             return chunks
-        offset = step.decodes
         for slot in range(step.decodes, len(step.rows)):
             if prompt := self._by_row.get(step.rows[slot]):
                 start, length = prompt.computed, prompt.admission.prompt_length

@@ -7,11 +7,15 @@ import msgspec
 import torch
 import zmq
 
+from headrace.config import MAX_DRAFTS
 from headrace.process import make_lossless
 from headrace.protocol import (
+    Adapter,
     Assignment,
     CompileGrammar,
+    DropAdapter,
     Flush,
+    Forwarded,
     GrammarCompiled,
     Step,
     ToWorker,
@@ -33,8 +37,9 @@ def serve(assignment: Assignment) -> None:
     def notify(compiled: GrammarCompiled) -> None:
         notices.send(msgspec.msgpack.encode(compiled))
 
+    config = assignment.config
     compiler = GrammarCompiler(assignment.model)
-    runner, capacity = start_runner(assignment.config, assignment.model, compiler)
+    runner, capacity = start_runner(config, assignment.model, compiler, assignment.draft_model)
     gc.collect()
     gc.freeze()  # Walking torch's modules in a full collection would stall a step.
 
@@ -47,7 +52,10 @@ def serve(assignment: Assignment) -> None:
         max_num_seqs=capacity.slots,
         max_num_batched_tokens=capacity.step_tokens,
         rows=capacity.rows,
-        groups=runner.cache.groups,
+        groups=runner.forward.cache.groups,
+        places=config.max_loras or 0,
+        max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
+        drafting_tokens=capacity.drafting_tokens,
     )
     steps.send(encode(ready))
     while True:
@@ -60,3 +68,7 @@ def serve(assignment: Assignment) -> None:
                     steps.send(encode(result))
             case CompileGrammar(grammar):
                 compiler.compile_soon(grammar, notify)
+            case Forwarded(Adapter() as adapter) if runner.adapters:
+                runner.adapters.load(adapter)
+            case Forwarded(DropAdapter(digest)) if runner.adapters:
+                runner.adapters.drop(digest)

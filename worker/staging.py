@@ -3,14 +3,13 @@
 The device reads them later than we write them, so each step in flight needs a `Staging` of its own.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from headrace.worker.arena import Arena
+from headrace.worker.layout import Layout
 
 _INITIAL_WRITES = 1 << 18
 
@@ -19,30 +18,29 @@ class Staging:
     def __init__(self, arena: Arena) -> None:
         self._pinned = arena.words.is_cuda
         self._step_shape = arena.step.shape
-        self._step_size = arena.step.numel()
-        self._allocate(_INITIAL_WRITES + self._step_size)
-        self._pairs[: self._step_size, 0] = arena.step.storage_offset() + np.arange(self._step_size)
+        self._step_cells = int(arena.step.storage_offset()) + np.arange(arena.step.numel())
+        self._tensors: list[Tensor] = []  # Outgrown ones stay while the device may read them.
+        self._allocate(_INITIAL_WRITES)
         self.begin()
 
     def begin(self) -> None:
-        self._count = self._step_size
+        self._finished = self._count = 0
         self._indices: list[int] = []
         self._values: list[int] = []
+        del self._tensors[:-1]
 
-    def write_step(
-        self,
-        rows: list[int],
-        widths: list[int],
-        decodes: int,
-        draw_rows: list[int],
-        draw_sources: Sequence[int],
-        draw_masks: list[int],
-    ) -> None:
-        lines = self._pairs[: self._step_size, 1].reshape(self._step_shape)
-        lines[:5], lines[5] = 0, -1
-        columns = rows, widths, [decodes], draw_rows, draw_sources, draw_masks
+    def write_step(self, layout: Layout) -> None:
+        pairs = self._extend(len(self._step_cells))
+        pairs[:, 0], lines = self._step_cells, pairs[:, 1].reshape(self._step_shape)
+        lines[:], lines[5] = 0, -1
+        columns = (
+            *(layout.rows, layout.widths, [layout.decodes]),
+            *(layout.draw_rows, layout.sources, layout.masks),
+            *(layout.depths, layout.draw_depths),
+        )
         for line, values in enumerate(columns):
-            lines[line, : len(values)] = values
+            if values:
+                lines[line, : len(values)] = values
 
     def write(self, tensor: Tensor, row: int, value: float, column: int = 0) -> None:
         if tensor.dtype == torch.float32:
@@ -63,10 +61,13 @@ class Staging:
         pairs[:, 0], pairs[:, 1] = _start(tensor, row) + columns, values
 
     def finish(self) -> Tensor:
+        """The writes since the last call."""
         if self._indices:
             pairs = self._extend(len(self._indices))
             pairs[:, 0], pairs[:, 1] = self._indices, self._values
-        return self._tensor[: self._count]
+            self._indices, self._values = [], []
+        start, self._finished = self._finished, self._count
+        return self._tensors[-1][start : self._count]
 
     def _extend(self, count: int) -> np.ndarray:
         start, self._count = self._count, self._count + count
@@ -77,8 +78,8 @@ class Staging:
         return self._pairs[start : self._count]
 
     def _allocate(self, writes: int) -> None:
-        self._tensor = torch.empty(writes, 2, dtype=torch.int64, pin_memory=self._pinned)
-        self._pairs = self._tensor.numpy()
+        self._tensors.append(torch.empty(writes, 2, dtype=torch.int64, pin_memory=self._pinned))
+        self._pairs = self._tensors[-1].numpy()
 
 
 def _start(tensor: Tensor, row: int) -> int:

@@ -13,11 +13,12 @@ from headrace.model_config import ModelConfig
 from headrace.protocol import BLOCK_SIZE
 from headrace.worker.capacity import Capacity, choose_capacity, choose_device
 from headrace.worker.cpus import usable_cpus
+from headrace.worker.drafting.draft_model import fit_to_target
 from headrace.worker.grammar import GrammarCompiler
-from headrace.worker.kv_cache import KvCache
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
 from headrace.worker.warmup import (
+    calibrate,
     capture_graphs,
     compile_kernels,
     record_tapes,
@@ -35,11 +36,14 @@ logger = logging.getLogger(__name__)
 
 
 def start_runner(
-    config: ServerConfig, model: ModelConfig, compiler: GrammarCompiler
+    config: ServerConfig,
+    model: ModelConfig,
+    compiler: GrammarCompiler,
+    draft: ModelConfig | None = None,
 ) -> tuple[Runner, Capacity]:
     device = choose_device(config.device)
     try:
-        return _start(config, model, compiler, device)
+        return _start(config, model, compiler, draft, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} ran out of memory; free some, or lower --max-num-batched-tokens, "
@@ -48,7 +52,11 @@ def start_runner(
 
 
 def _start(
-    config: ServerConfig, model: ModelConfig, compiler: GrammarCompiler, device: torch.device
+    config: ServerConfig,
+    model: ModelConfig,
+    compiler: GrammarCompiler,
+    draft: ModelConfig | None,
+    device: torch.device,
 ) -> tuple[Runner, Capacity]:
     started, on_gpu = time.monotonic(), device.type == "cuda"
     capacity = choose_capacity(config, model, device)
@@ -60,7 +68,16 @@ def _start(
         reserve(weights.stored_bytes)
     decoder = Decoder(model, weights, capacity.max_model_len)
     weights.check()
-    runner = Runner(decoder, capacity, compiler, config.logprobs_mode)
+    drafting = None
+    if draft:
+        small = Weights(draft.folder, ops, device, dtype, config.quantization)
+        drafting = Decoder(
+            fit_to_target(draft, model), small, capacity.max_model_len, model.vocab_size
+        )
+        small.check()
+        with small.loading():
+            pass
+    runner = Runner(decoder, capacity, compiler, config, drafting)
     with weights.loading():
         if on_gpu:
             compile_kernels(runner)
@@ -71,7 +88,10 @@ def _start(
         spare = _spare_gpu_bytes(config.gpu_memory_utilization) - working
     else:
         spare = CPU_CACHE_BYTES
-    blocks = spare // runner.cache.block_bytes - 1
+    block_bytes = runner.forward.cache.block_bytes
+    if runner.drafter:
+        block_bytes += runner.drafter.forward.cache.block_bytes
+    blocks = spare // block_bytes - 1
     if config.kv_cache_tokens:
         if on_gpu and config.kv_cache_tokens // BLOCK_SIZE > blocks:
             raise StartupError(
@@ -92,17 +112,21 @@ def _start(
             blocks * BLOCK_SIZE,
         )
         capacity = replace(capacity, max_model_len=blocks * BLOCK_SIZE)
-    runner.cache = KvCache(model, blocks, device, decoder.dtype)
+    runner.forward.allocate(blocks)
+    if runner.drafter:
+        runner.drafter.allocate(blocks)
     if on_gpu:
         capture_graphs(runner, reserved)
     else:
         record_tapes(runner)
+    if not config.num_speculative_tokens:
+        calibrate(runner, capacity.drafting_tokens)
     logger.info(
         "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
         device,
         capacity.dtype + f" over {config.quantization} weights" * bool(config.quantization),
         blocks * BLOCK_SIZE,
-        blocks * runner.cache.block_bytes / 2**30,
+        blocks * block_bytes / 2**30,
         time.monotonic() - started,
     )
     return runner, capacity

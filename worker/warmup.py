@@ -10,7 +10,8 @@ import torch
 
 from headrace.kernels import reference
 from headrace.kernels.interface import Ops
-from headrace.worker.graphs import Graphs
+from headrace.worker.graphs import Graphs, time_sizes
+from headrace.worker.layout import Layout
 from headrace.worker.prompts import SCORED_AT_ONCE
 from headrace.worker.runner import Runner
 
@@ -31,7 +32,7 @@ def working_bytes(runner: Runner) -> tuple[int, int]:
 
     def run_largest(reserved: int = 1) -> None:
         reserve(reserved)
-        for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+        for graphs in runner.graphs:
             graphs.function(graphs.sizes[-1])
 
     _run_extremes(runner)  # cuBLAS takes its workspace once, and keeps it.
@@ -44,12 +45,7 @@ def working_bytes(runner: Runner) -> tuple[int, int]:
 
 def capture_graphs(runner: Runner, reserved: int) -> None:
     pool = torch.cuda.graph_pool_handle()
-    for graphs in (
-        Graphs(reserve, [reserved]),
-        runner.prefilling,
-        runner.sampling,
-        runner.decoding,
-    ):
+    for graphs in (Graphs(reserve, [reserved]), *runner.graphs):
         graphs.capture(pool)
     _run_uncaptured(runner)
     torch.cuda.synchronize()
@@ -68,14 +64,21 @@ def start_threads(ops: Ops, count: int) -> None:
 def record_tapes(runner: Runner) -> None:
     """The CPU's whole warm-up. Its kernels compile when first launched, and serve every size."""
     if runner.model.ops is not reference:
-        for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+        for graphs in runner.graphs:
             graphs.record()
         _run_uncaptured(runner, scored=1)
 
 
+def calibrate(runner: Runner, tokens: int) -> None:
+    """Learn what drafts cost on this machine."""
+    if speculation := runner.speculation:
+        speculation.seconds = time_sizes(tokens, runner.forward.run, runner.sampling.run)
+        speculation.drafter.calibrate()
+
+
 def _run_extremes(runner: Runner) -> None:
     """Ops choose their kernels by the power of two that a batch's size rounds up to."""
-    for graphs in (runner.prefilling, runner.sampling, runner.decoding):
+    for graphs in runner.graphs:
         largest = {(size - 1).bit_length(): size for size in graphs.sizes}
         for size in reversed(largest.values()):
             graphs.function(size)
@@ -83,11 +86,14 @@ def _run_extremes(runner: Runner) -> None:
 
 def _run_uncaptured(runner: Runner, scored: int = SCORED_AT_ONCE) -> None:
     staging = runner.buffers[0].staging
-    staging.write_step([], [], 0, [], [], [])
+    staging.begin()
+    staging.write_step(Layout())
     runner.model.ops.apply_writes(runner.arena.words, staging.finish())
+    if runner.speculation:
+        runner.buffers[0].copy_drafts(runner.arena)
     for halvings in range(scored.bit_length()):
         count = min(scored >> halvings, runner.arena.rows.tokens.shape[1])
-        runner.prompts.report(runner.hidden[:count], row=0, first=0, wanted=0)
+        runner.prompts.report(runner.forward.hidden[:count], row=0, first=0, wanted=0)
 
 
 def _peaks(work: Callable[[], None]) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +51,8 @@ class Weights:
         self._folder, self._quantization = folder, quantization
         self._stored = _read_headers(Path(folder))
         self._targets: dict[str, _Target] = {}
+        self.modules: list[str] = []
+        """Those of every matrix so far, by number."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -82,6 +84,21 @@ class Weights:
                 bias = linear.bias[first : first + height]
                 self._targets[f"{module}.bias"] = _Target((height,), bias.copy_)
             first += height
+        number = len(self.modules)
+        self.modules += heights
+        return replace(linear, first_module=number, heights=tuple(heights.values()))
+
+    def table(self, module: str, stored: int, height: int, inputs: int) -> Linear:
+        """A matrix of `stored` lines, cut or padded to `height`."""
+        linear = self.ops.new_linear(
+            (height, inputs), self.dtype, self.device, False, self._quantization
+        )
+        if height > stored:
+            linear.weight.zero_()
+        target = _Target(
+            (stored, inputs), lambda lines: self.ops.load_lines(linear, 0, lines[:height])
+        )
+        self._targets[f"{module}.weight"] = target
         return linear
 
     def check(self) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.frontend.api.anthropic_request import NAMES, MessageRequest
 from headrace.frontend.api.blocks import Kind, Part, parts_of
-from headrace.frontend.api.fields import check_model, renaming
+from headrace.frontend.api.fields import renaming
 from headrace.frontend.api.replies import Reply, describe, json_reply, random_id
 from headrace.frontend.api.sse import EventStream, named_event
 from headrace.frontend.api.usage import Usage
@@ -44,16 +44,16 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
     return status, {"type": "error", "error": failure}
 
 
-async def count_tokens(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def count_tokens(intake: Intake, body: bytes) -> Reply:
     request = MessageRequest(body)
-    check_model(request.options.model, model_name)
+    intake.catalog.choose(request.options.model, request.params)
     tokens = await intake.tokenize(request.chat, False, None)
     return json_reply({"input_tokens": len(tokens)})
 
 
-async def create_message(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def create_message(intake: Intake, body: bytes) -> Reply:
     request = MessageRequest(body, "max_tokens")
-    check_model(request.options.model, model_name)
+    model_name = intake.catalog.choose(request.options.model, request.params)
     # Here max_tokens may exceed the room in the context, and the reply then ends when that is full.
     asked = request.params.max_tokens or 0
     check_range("max_tokens", asked, (0, math.inf))

@@ -7,6 +7,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.api.adapters import load_adapter, unload_adapter
 from headrace.frontend.api.anthropic import anthropic_error, count_tokens, create_message
 from headrace.frontend.api.chat_completions import complete_chat
 from headrace.frontend.api.completions import complete
@@ -18,14 +19,14 @@ from headrace.frontend.api.tokens import detokenize, tokenize, tokenizer_info
 from headrace.frontend.intake import Intake
 from headrace.protocol import Assignment
 
-_Handler = Callable[[Intake, str, bytes], Awaitable[Reply]]
+_Handler = Callable[[Intake, bytes], Awaitable[Reply]]
 
 
-def build_app(assignment: Assignment, model_name: str, intake: Intake) -> ASGIApp:
+def build_app(assignment: Assignment, intake: Intake) -> ASGIApp:
     def post(path: str, handler: _Handler, anthropic: bool = False) -> Route:
         errors = anthropic_error if anthropic else describe
         ids = (REQUEST_ID, b"request-id") if anthropic else (REQUEST_ID,)
-        return Route(path, Endpoint("POST", partial(handler, intake, model_name), errors, ids))
+        return Route(path, Endpoint("POST", partial(handler, intake), errors, ids))
 
     routes = [
         post("/v1/completions", complete),
@@ -36,8 +37,11 @@ def build_app(assignment: Assignment, model_name: str, intake: Intake) -> ASGIAp
         post("/tokenize", tokenize),
         post("/detokenize", detokenize),
         Route("/tokenizer_info", Endpoint("GET", partial(tokenizer_info, intake))),
-        *operation_routes(assignment, model_name, intake.engine),
+        *operation_routes(assignment, intake.catalog, intake.engine),
     ]
+    if assignment.config.allow_runtime_lora_updating:
+        routes.append(post("/v1/load_lora_adapter", load_adapter))
+        routes.append(post("/v1/unload_lora_adapter", unload_adapter))
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
     return Router(routes, default=_not_found)
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from headrace.frontend.api.chat_request import ChatRequest
-from headrace.frontend.api.fields import check_model, renaming
+from headrace.frontend.api.fields import renaming
 from headrace.frontend.api.logprobs import chat_tokens, rank_prompt
 from headrace.frontend.api.replies import Reply, json_reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
@@ -40,9 +40,9 @@ class ChatReply(Struct, omit_defaults=True, gc=False):
     prompt_logprobs: list[Any] | None = None
 
 
-async def complete_chat(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def complete_chat(intake: Intake, body: bytes) -> Reply:
     request = ChatRequest(body)
-    check_model(request.options.model, model_name)
+    model_name = intake.catalog.choose(request.options.model, request.params)
     with renaming(request.names):
         jobs = await intake.prepare([request.chat], [request.params], request.grammar_field)
     writer = _Writer(request, jobs[0], model_name, intake.vocabulary)

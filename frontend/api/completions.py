@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from headrace.frontend.api.completion_request import CompletionRequest
-from headrace.frontend.api.fields import check_model
 from headrace.frontend.api.logprobs import LogprobsWriter, RankedToken, TokenLogprobs, rank_prompt
 from headrace.frontend.api.replies import Reply, json_reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
@@ -37,9 +36,9 @@ class TextCompletion(
     usage: dict[str, object] | None = None
 
 
-async def complete(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def complete(intake: Intake, body: bytes) -> Reply:
     request = CompletionRequest(body)
-    check_model(request.options.model, model_name)
+    model_name = intake.catalog.choose(request.options.model, request.params)
     jobs = await intake.prepare(request.prompts, [request.params], request.grammar_field)
     writer = _Writer(request, jobs, model_name, intake.vocabulary)
     if request.options.stream:

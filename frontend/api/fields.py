@@ -89,15 +89,6 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         raise InvalidRequestError(message, param, error.code) from None
 
 
-def check_model(asked: str | None, served: str) -> None:
-    if asked not in (None, served):
-        raise InvalidRequestError(
-            f"the model {asked!r} does not exist; this server has {served!r}",
-            "model",
-            "model_not_found",
-        )
-
-
 def _field_with_surrogate(body: bytes) -> str | None:
     """Text that was cut inside an emoji is a common mistake, and msgspec does not say where."""
     with suppress(ValueError, RecursionError, AttributeError):

@@ -10,13 +10,14 @@ from starlette.routing import Route
 from headrace.frontend.api.console import console_routes
 from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.replies import json_reply
+from headrace.frontend.catalog import Catalog
 from headrace.frontend.engine import Engine
 from headrace.protocol import Assignment, Process
 from headrace.version import VERSION
 
 
-def operation_routes(assignment: Assignment, model_name: str, engine: Engine) -> list[Route]:
-    started = int(time.time())
+def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -> list[Route]:
+    started, model_name = int(time.time()), catalog.base
 
     async def health(_: bytes) -> Response:
         return json_reply({"status": "ok", "device": engine.info.device})
@@ -30,7 +31,11 @@ def operation_routes(assignment: Assignment, model_name: str, engine: Engine) ->
             "root": assignment.config.model,
             "max_model_len": engine.info.max_model_len,
         }
-        return json_reply({"object": "list", "data": [model]})
+        adapters = [
+            model | {"id": name, "root": entry.source, "parent": model_name}
+            for name, entry in catalog.entries.items()
+        ]
+        return json_reply({"object": "list", "data": [model, *adapters]})
 
     async def status(_: bytes) -> Response:
         info = engine.info

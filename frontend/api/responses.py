@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from headrace.frontend.api.blocks import Kind, Part, parts_of
-from headrace.frontend.api.fields import check_model, renaming
+from headrace.frontend.api.fields import renaming
 from headrace.frontend.api.logprobs import ChatToken, chat_tokens
 from headrace.frontend.api.replies import Reply, describe, json_reply, random_id
 from headrace.frontend.api.responses_request import NAMES, ResponseRequest
@@ -20,9 +20,9 @@ Json = dict[str, Any]
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-async def respond(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def respond(intake: Intake, body: bytes) -> Reply:
     request = ResponseRequest(body)
-    check_model(request.options.model, model_name)
+    model_name = intake.catalog.choose(request.options.model, request.params)
     with renaming(NAMES):
         jobs = await intake.prepare([request.chat], [request.params], request.grammar_field)
     writer = _Writer(request, jobs[0], model_name, intake.vocabulary)

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.fields import (
-    check_model,
     decoders_for,
     read_fields,
     renaming,
@@ -33,10 +32,10 @@ _TOKENIZE = {**decoders_for(TokenizeOptions), **decoders_for(Chat)}
 _DETOKENIZE = decoders_for(DetokenizeOptions)
 
 
-async def tokenize(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def tokenize(intake: Intake, body: bytes) -> Reply:
     values = read_fields(body, _TOKENIZE, {})
     options = take(values, TokenizeOptions)
-    check_model(options.model, model_name)
+    intake.catalog.choose(options.model)
     if options.prompt is None and "messages" not in values:
         raise InvalidRequestError("prompt or messages is required", "prompt")
     if options.prompt is not None and values:
@@ -58,11 +57,11 @@ async def tokenize(intake: Intake, model_name: str, body: bytes) -> Reply:
     )
 
 
-async def detokenize(intake: Intake, model_name: str, body: bytes) -> Reply:
+async def detokenize(intake: Intake, body: bytes) -> Reply:
     values = read_fields(body, _DETOKENIZE, {})
     require(values, "tokens")
     options = DetokenizeOptions(**values)
-    check_model(options.model, model_name)
+    intake.catalog.choose(options.model)
     with renaming({"token_ids": "tokens"}):
         text = await intake.detokenize(options.tokens, options.skip_special_tokens)
     return json_reply({"prompt": text})

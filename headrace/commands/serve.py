@@ -3,10 +3,11 @@
 import json
 import shlex
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from headrace import launcher
 from headrace.addresses import default_socket, http_url
@@ -17,6 +18,18 @@ from headrace.process import configure_logging
 from headrace.protocol import EngineInfo
 
 _DEFAULT = ServerConfig()
+
+
+class ServeCommand(TyperCommand):
+    """Lets one --lora-modules take several values, as vLLM's does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for arg in args:
+            follows = spelled[-2:-1] == ["--lora-modules"] and not arg.startswith("-")
+            another = follows and ("=" in arg or arg.startswith("{"))
+            spelled += ["--lora-modules", arg] if another else [arg]
+        return super().parse_args(ctx, spelled)
 
 
 def serve(
@@ -72,6 +85,29 @@ def serve(
     logprobs_mode: Annotated[
         str, Option(help="raw_logprobs, or processed_logprobs for after temperature and filters.")
     ] = _DEFAULT.logprobs_mode,
+    lora_modules: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH...", help="LoRA adapters: PEFT folders or Hugging Face names."),
+    ] = None,
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        Option("--allow-runtime-lora-updating", help="Add the routes that load and unload them."),
+    ] = False,
+    enable_lora: Annotated[
+        bool, Option("--enable-lora", help="Implied by those two; accepted as vLLM needs it.")
+    ] = False,
+    max_loras: Annotated[
+        int | None, Option(help="The most adapters on the device, and so in a step; by default 8.")
+    ] = None,
+    max_lora_rank: Annotated[
+        int | None, Option(help="By default the largest given, or 64 to load more at run time.")
+    ] = None,
+    speculative: Annotated[
+        str | None, Option(help="Draft tokens by ngram, or with this smaller model.")
+    ] = None,
+    num_speculative_tokens: Annotated[
+        int | None, Option(help="A fixed number of drafts a step; by default it adapts.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP and ZeroMQ, until Ctrl-C."""
     started = time.monotonic()

@@ -10,6 +10,7 @@ from headrace.kernels.cpu.controls import (
     mask_logits,
     penalize,
 )
+from headrace.kernels.cpu.drafts import match_ngrams, store_drafts
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
 from headrace.kernels.cpu.launching import record, use_threads
 from headrace.kernels.cpu.layers import (
@@ -19,6 +20,7 @@ from headrace.kernels.cpu.layers import (
     norm_gated_linear,
     norm_linear,
 )
+from headrace.kernels.cpu.lora import plan_adapters
 from headrace.kernels.cpu.packing import embed, load_lines, new_linear
 from headrace.kernels.cpu.rope import rope_and_store
 from headrace.kernels.cpu.sampling import draw, find_cutoffs
@@ -40,14 +42,17 @@ __all__ = [
     "logits",
     "logprobs",
     "mask_logits",
+    "match_ngrams",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
     "penalize",
+    "plan_adapters",
     "plan_attention",
     "prepare_inputs",
     "record",
     "rope_and_store",
     "select",
+    "store_drafts",
     "use_threads",
 ]

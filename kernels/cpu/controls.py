@@ -5,9 +5,10 @@ import math
 from torch import Tensor
 
 from headrace.kernels.cpu.compiler import jit
+from headrace.kernels.cpu.drafts import depth_of
 from headrace.kernels.cpu.launching import ALL_TOKENS, launch
 from headrace.kernels.cpu.vectors import LANES, at, splat, store
-from headrace.kernels.state import Rows
+from headrace.kernels.state import REJECTED, Rows
 
 # Most draws ask for no control, and are not worth another thread's time.
 _DRAWS = 16
@@ -60,15 +61,15 @@ def mask_logits(
 
 
 def _bias_and_ban(
-    task, draws, logits, draw_rows, bias_count, bias_tokens, bias_values, ban_count, stop_count,
-    min_length, ban_bounds, ban_tokens, kv_length, history, vocab, max_biases, max_bounds,
-    max_ban_tokens, max_length,
+    task, draws, logits, draw_rows, depths, bias_count, bias_tokens, bias_values, ban_count,
+    stop_count, min_length, ban_bounds, ban_tokens, kv_length, history, vocab, max_biases,
+    max_bounds, max_ban_tokens, max_length,
 ):  # fmt: skip
     for draw in _draws_of(task, draws):
         scores, row = at(logits, draw * vocab), draw_rows[draw]
         for index in range(row * max_biases, row * max_biases + bias_count[row]):
             scores[bias_tokens[index]] += bias_values[index]
-        length, bounds = kv_length[row], at(ban_bounds, row * max_bounds)
+        length, bounds = kv_length[row] + depth_of(depths, draw), at(ban_bounds, row * max_bounds)
         words, newest = at(ban_tokens, row * max_ban_tokens), at(history, row * max_length + length)
         for ban in range(0 if length < min_length[row] else stop_count[row], ban_count[row]):
             last = bounds[ban + 1] - 1
@@ -79,44 +80,67 @@ def _bias_and_ban(
                 scores[words[last]] = -math.inf
 
 
-def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+def bias_and_ban(
+    logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
     tables = logits, rows.bias_tokens, rows.ban_bounds, rows.ban_tokens, rows.tokens
     launch(
-        _bias_and_ban, len(logits), 1, _DRAWS, logits, draw_rows, rows.bias_count,
+        _bias_and_ban, len(logits), 1, _DRAWS, logits, draw_rows, depths, rows.bias_count,
         rows.bias_tokens, rows.bias_values, rows.ban_count, rows.stop_count, rows.min_length,
         rows.ban_bounds, rows.ban_tokens, rows.kv_length, rows.tokens,
         *(table.stride(0) for table in tables),
     )  # fmt: skip
 
 
+@jit
+def _occurrences(history, first, end, token):
+    count = 0
+    for index in range(first, end):
+        count += history[index] == token
+    return count
+
+
 def _penalize(
-    task, draws, logits, vocab, draw_rows, repetition, frequency, presence, kv_length, history,
-    counts, max_length,
+    task, draws, logits, vocab, draw_rows, depths, repetition, frequency, presence, kv_length,
+    history, counts, max_length,
 ):  # fmt: skip
     for draw in _draws_of(task, draws):
         scores, row = at(logits, draw * vocab), draw_rows[draw]
         if repetition[row] != 1 or frequency[row] or presence[row]:
-            for index in range(row * max_length, row * max_length + kv_length[row]):
-                if counts[index]:
-                    score, uses = scores[history[index]], counts[index] >> 1
+            first, drafts = row * max_length, row * max_length + kv_length[row]
+            end = drafts + depth_of(depths, draw)
+            for index in range(first, end):
+                token = history[index]
+                if (
+                    counts[index]
+                    if index < drafts
+                    else not _occurrences(history, first, index, token)
+                ):
+                    score, uses = scores[token], counts[index] >> 1 if index < drafts else 0
+                    uses += _occurrences(history, drafts, end, token)
                     score = score / repetition[row] if score > 0 else score * repetition[row]
-                    scores[history[index]] = (
-                        score - frequency[row] * uses - presence[row] * (uses > 0)
-                    )
+                    scores[token] = score - frequency[row] * uses - presence[row] * (uses > 0)
 
 
-def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    launch(_penalize, len(logits), 1, _DRAWS, logits, logits.shape[1], draw_rows, *_history(rows))
+def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None) -> None:
+    draws, vocab = logits.shape
+    launch(_penalize, draws, 1, _DRAWS, logits, vocab, draw_rows, depths, *_history(rows))
 
 
 def _append_tokens(
-    task, draws, tokens, draw_rows, repetition, frequency, presence, kv_length, history, counts,
-    max_length,
+    task, draws, tokens, draw_rows, depths, repetition, frequency, presence, kv_length, history,
+    counts, max_length,
 ):  # fmt: skip
+    foreseen = False
     for draw in range(draws):
         row, token = draw_rows[draw], max(tokens[draw], 0)
+        if depth_of(depths, draw):
+            if not foreseen:
+                tokens[draw] = REJECTED
+                continue
+            kv_length[row] += 1
         first, newest = row * max_length, row * max_length + kv_length[row]
-        history[newest] = token
+        foreseen, history[newest] = history[newest] == tokens[draw], token
         if repetition[row] != 1 or frequency[row] or presence[row]:
             while history[first] != token:
                 first += 1
@@ -124,8 +148,10 @@ def _append_tokens(
             counts[first] += 2
 
 
-def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    launch(_append_tokens, len(tokens), 1, ALL_TOKENS, tokens, draw_rows, *_history(rows))
+def append_tokens(
+    tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
+    launch(_append_tokens, len(tokens), 1, ALL_TOKENS, tokens, draw_rows, depths, *_history(rows))
 
 
 def _history(rows: Rows) -> tuple[Tensor | int, ...]:

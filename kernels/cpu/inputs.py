@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.drafts import depth_of
 from headrace.kernels.cpu.launching import ALL_TOKENS, empty, launch
 from headrace.kernels.state import Batch, Order, Rows
 
@@ -17,17 +18,18 @@ def apply_writes(arena: Tensor, writes: Tensor) -> None:
 
 
 def _prepare_inputs(
-    task, tokens, slot_rows, widths, kv_length, history, slot_ends, token_ids, positions,
-    token_rows, slots, max_length,
+    task, tokens, slot_rows, widths, depths, kv_length, history, slot_ends, token_ids,
+    positions, token_rows, slots, max_length,
 ):  # fmt: skip
+    for slot in range(slots):
+        kv_length[slot_rows[slot]] += 0 if depth_of(depths, slot) else widths[slot]
     token = 0
     for slot in range(slots):
-        row = slot_rows[slot]
-        for position in range(kv_length[row], kv_length[row] + widths[slot]):
+        row, depth = slot_rows[slot], depth_of(depths, slot)
+        for position in range(kv_length[row] + depth - widths[slot], kv_length[row] + depth):
             token_ids[token] = history[row * max_length + position]
             positions[token], token_rows[token] = position, row
             token += 1
-        kv_length[row] += widths[slot]
         slot_ends[slot] = token
     for padding in range(token, tokens):
         token_ids[padding] = positions[padding] = token_rows[padding] = 0
@@ -37,8 +39,8 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
     slots = len(order.rows)
     results = [empty(size, dtype=torch.int32) for size in (slots, tokens, tokens, tokens)]
     launch(
-        _prepare_inputs, tokens, 1, ALL_TOKENS, order.rows, order.widths, rows.kv_length,
-        rows.tokens, *results, slots, rows.tokens.stride(0),
+        _prepare_inputs, tokens, 1, ALL_TOKENS, order.rows, order.widths, order.depths,
+        rows.kv_length, rows.tokens, *results, slots, rows.tokens.stride(0),
     )  # fmt: skip
     return Batch(order, has_prefills, *results)
 

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.compiler import jit
 from headrace.kernels.cpu.launching import empty, launch, real
 from headrace.kernels.cpu.packing import INPUT_MULTIPLE, PANEL
 from headrace.kernels.cpu.target import BF16_DOT
 from headrace.kernels.cpu.tiles import TILE_TOKENS, multiply
 from headrace.kernels.cpu.vectors import LANES, at, exp, fma, load, splat, stack, store, total
+from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Linear, Norm
 
 _NORM_TOKENS = 8
@@ -62,7 +64,15 @@ def _as_operand(x: Tensor) -> Tensor:
     return out
 
 
-def _product(task, tokens, x, weight, scales, bias, out, inputs, outputs, panels, ahead, gated):
+@jit
+def gate(gates, values):
+    return gates * values / (splat(1) + exp(splat(0) - gates))
+
+
+def _product(
+    task, tokens, x, weight, scales, bias, out, inputs, outputs, width, panels, ahead, gated
+):
+    """A gated matrix has twice `outputs` lines. If `width` has room for all, none is gated."""
     first = task // panels * _PRODUCT_TOKENS
     end, panel = min(first + _PRODUCT_TOKENS, tokens), task % panels
     size, tiles = inputs * PANEL, -(-(end - first) // TILE_TOKENS)
@@ -83,26 +93,30 @@ def _product(task, tokens, x, weight, scales, bias, out, inputs, outputs, panels
         for token in range(count):
             left = fma(load(sums, token * PANEL, LANES), low_scale, low_bias)
             right = fma(load(sums, token * PANEL + LANES, LANES), high_scale, high_bias)
-            line = at(out, (start + token) * outputs)
-            if gated:
-                store(line, low, low_count, left * right / (splat(1) + exp(splat(0) - left)))
+            line = at(out, (start + token) * width)
+            if gated and width == outputs:
+                store(line, low, low_count, gate(left, right))
             else:
                 store(line, low, low_count, left)
                 store(line, high, high_count, right)
 
 
 def linear(
-    x: Tensor, linear: Linear, gated: bool = False, dtype: torch.dtype = torch.float32
+    x: Tensor,
+    linear: Linear,
+    adapt: Adapt | None = None,
+    gated: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     assert linear.scales is not None
-    x, weight = _as_operand(x), linear.weight
-    (tokens, inputs), panels = x.shape, len(weight)
-    out = empty(tokens, len(linear.scales) // (2 if gated else 1), dtype=dtype)
+    operand, weight, lines = _as_operand(x), linear.weight, len(linear.scales)
+    (tokens, inputs), panels, outputs = operand.shape, len(weight), lines // (2 if gated else 1)
+    out = empty(tokens, lines) if adapt else empty(tokens, outputs, dtype=dtype)
     launch(
-        _product, tokens, panels, _PRODUCT_TOKENS, x, weight, linear.scales, linear.bias, out,
-        inputs, out.shape[1], panels, _AHEAD_BYTES // weight.itemsize, gated,
+        _product, tokens, panels, _PRODUCT_TOKENS, operand, weight, linear.scales, linear.bias, out,
+        inputs, outputs, out.shape[1], panels, _AHEAD_BYTES // weight.itemsize, gated,
     )  # fmt: skip
-    return out
+    return adapt(x, out, linear, gated) if adapt else out
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
@@ -110,14 +124,19 @@ def logits(hidden: Tensor, head: Linear) -> Tensor:
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor, norm: Norm, product: Linear, gated: bool = False
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    product: Linear,
+    adapt: Adapt | None = None,
+    gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     normed = empty(*residual.shape, dtype=operand_dtype(norm.weight.dtype))
     residual = add_rms_norm(x, residual, norm, normed)
-    return linear(normed, product, gated, normed.dtype if gated else torch.float32), residual
+    return linear(normed, product, adapt, gated, normed.dtype if gated else torch.float32), residual
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
-    return norm_linear(x, residual, norm, linear, gated=True)
+    return norm_linear(x, residual, norm, linear, adapt, gated=True)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from headrace.kernels.cpu.compiler import jit
+from headrace.kernels.cpu.drafts import depth_of
 from headrace.kernels.cpu.launching import empty, launch
 from headrace.kernels.cpu.vectors import (
     LANES,
@@ -146,15 +147,18 @@ def _mix(x):
     return x ^ x >> 16
 
 
-def _draw(draw, draws, logits, cutoffs, draw_rows, temperatures, seeds, kv_length, out, vocab):
+def _draw(
+    draw, draws, logits, cutoffs, draw_rows, depths, temperatures, seeds, kv_length, out, vocab
+):
     scores, row = at(logits, draw * vocab), draw_rows[draw]
     top = top_of(scores, vocab)
     if not math.isfinite(top):
         out[draw] = NO_TOKEN_LEFT if top < 0 else NAN_LOGITS
         return
     temperature, low, high = temperatures[row], seeds[2 * row], seeds[2 * row + 1]
-    inner = _mix(_mix(_mix(low ^ 0x243F6A88) + high) + kv_length[row])
-    outer = _mix(_mix(_mix(high ^ 0x13198A2E) + kv_length[row]) + low)
+    position = kv_length[row] + depth_of(depths, draw)
+    inner = _mix(_mix(_mix(low ^ 0x243F6A88) + high) + position)
+    outer = _mix(_mix(_mix(high ^ 0x13198A2E) + position) + low)
     # Noise is never below -3. A token that the most noise cannot lift to the best is passed over.
     least = max(cutoffs[draw], np.float32(top - temperature * (_MOST_NOISE + 3)))
     best, reach = np.float32(-math.inf), np.float32(0)
@@ -179,8 +183,15 @@ def _draw(draw, draws, logits, cutoffs, draw_rows, temperatures, seeds, kv_lengt
                 best, out[draw] = score, token
 
 
-def draw(logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Tensor) -> None:
+def draw(
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Rows,
+    draw_rows: Tensor,
+    out: Tensor,
+    depths: Tensor | None = None,
+) -> None:
     launch(
-        _draw, len(logits), 1, 1, logits, cutoffs, draw_rows, rows.temperature, rows.seed,
+        _draw, len(logits), 1, 1, logits, cutoffs, draw_rows, depths, rows.temperature, rows.seed,
         rows.kv_length, out, logits.shape[1],
     )  # fmt: skip

@@ -7,6 +7,7 @@ fixed few variants for a model.
 from headrace.kernels.cuda.attention import plan_attention
 from headrace.kernels.cuda.controls import append_tokens, bias_and_ban, mask_logits, penalize
 from headrace.kernels.cuda.cutoffs import find_cutoffs
+from headrace.kernels.cuda.drafts import match_ngrams, store_drafts
 from headrace.kernels.cuda.gumbel import draw
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.launching import compiling
@@ -17,6 +18,7 @@ from headrace.kernels.cuda.layers import (
     norm_gated_linear,
     norm_linear,
 )
+from headrace.kernels.cuda.lora import plan_adapters
 from headrace.kernels.cuda.rope import rope_and_store
 from headrace.kernels.cuda.scoring import keep_logits, logprobs
 from headrace.kernels.reference.controls import ban_padding
@@ -39,12 +41,15 @@ __all__ = [
     "logits",
     "logprobs",
     "mask_logits",
+    "match_ngrams",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
     "penalize",
+    "plan_adapters",
     "plan_attention",
     "prepare_inputs",
     "rope_and_store",
     "select",
+    "store_drafts",
 ]

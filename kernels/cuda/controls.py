@@ -7,9 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels import state
+from headrace.kernels.cuda.drafts import DRAFT_LANES, depth_of
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.vocabulary import TILE, tile_grid
 from headrace.kernels.state import Rows
+
+REJECTED = tl.constexpr(state.REJECTED)
 
 
 @triton.jit
@@ -52,6 +56,7 @@ def mask_logits(
 def _bias_and_ban(
     logits,  # [draws, vocab]
     draw_rows,  # [draws]
+    depths,  # [draws], or None
     bias_count,  # [rows]
     bias_tokens,  # [rows, max_biases]
     bias_values,  # [rows, max_biases]
@@ -73,7 +78,7 @@ def _bias_and_ban(
     draw = tl.program_id(0).to(tl.int64)
     row = tl.load(draw_rows + draw).to(tl.int64)
     biases, bans = tl.load(bias_count + row), tl.load(ban_count + row)
-    length = tl.load(kv_length + row)
+    length = tl.load(kv_length + row) + depth_of(depths, draw)
     first_ban = tl.where(length < tl.load(min_length + row), 0, tl.load(stop_count + row))
     scores, lane = logits + draw * vocab, tl.arange(0, LANES)
     wait_for_inputs(EARLY)
@@ -97,10 +102,12 @@ def _bias_and_ban(
         tl.store(scores + tl.load(words + last, matched, other=0), float("-inf"), matched)
 
 
-def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
+def bias_and_ban(
+    logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
     tables = logits, rows.bias_tokens, rows.ban_bounds, rows.ban_tokens, rows.tokens
     launch_early(
-        _bias_and_ban, (len(logits),), logits, draw_rows, rows.bias_count, rows.bias_tokens,
+        _bias_and_ban, (len(logits),), logits, draw_rows, depths, rows.bias_count, rows.bias_tokens,
         rows.bias_values, rows.ban_count, rows.stop_count, rows.min_length, rows.ban_bounds,
         rows.ban_tokens, rows.kv_length, rows.tokens, *(table.stride(0) for table in tables),
         LANES=256,
@@ -116,9 +123,17 @@ def _penalties(penalties, row):
 
 
 @triton.jit
+def _apply_penalties(cells, uses, live, repetition, frequency, presence):
+    scores = tl.load(cells, live, other=0.0)
+    scores = tl.where(scores > 0, scores / repetition, scores * repetition)
+    tl.store(cells, scores - frequency * uses - tl.where(uses > 0, presence, 0.0), live)
+
+
+@triton.jit
 def _penalize(
     logits,  # [draws, vocab]
     draw_rows,  # [draws]
+    depths,  # [draws], or None
     penalties,  # for repetition, frequency and presence, each [rows]
     kv_length,  # [rows]
     history,  # [rows, max_length]
@@ -132,27 +147,55 @@ def _penalize(
     row = tl.load(draw_rows + draw).to(tl.int64)
     repetition, frequency, presence, penalized = _penalties(penalties, row)
     length = tl.where(penalized, tl.load(kv_length + row), 0)
+    depth, lane = tl.where(penalized, depth_of(depths, draw), 0), tl.arange(0, DRAFT_LANES)
+    history, scores = history + row * max_length, logits + draw * vocab
+    fresh = lane < depth  # The drafts that occur nowhere before the first of them.
     wait_for_inputs(EARLY)
     for start in range(0, length, LANES):
         position = start + tl.arange(0, LANES)
         count = tl.load(counts + row * max_length + position, position < length, other=0)
-        token = tl.load(history + row * max_length + position, position < length, other=0)
-        at, uses = logits + draw * vocab + token, count >> 1
-        scores = tl.load(at, count > 0, other=0.0)
-        scores = tl.where(scores > 0, scores / repetition, scores * repetition)
-        tl.store(at, scores - frequency * uses - tl.where(uses > 0, presence, 0.0), count > 0)
+        token, uses = tl.load(history + position, position < length, other=-1), count >> 1
+        if depths is not None:
+            for draft in range(depth):
+                same = (token == tl.load(history + length + draft)).to(tl.int32)
+                uses += same
+                fresh &= lane != tl.where(tl.max(same) > 0, draft, -1)
+        _apply_penalties(scores + token, uses, count > 0, repetition, frequency, presence)
+    if depths is not None:
+        drafts = tl.load(history + length + lane, lane < depth, other=-1)
+        equal = drafts[:, None] == drafts[None, :]
+        fresh &= tl.min(tl.where(equal, lane[None, :], DRAFT_LANES), 1) == lane
+        # Spread over every thread: one with a copy could read what another has already stored.
+        column = tl.arange(0, LANES // DRAFT_LANES)[None, :]
+        cells, live = scores + drafts[:, None] + column, fresh[:, None] & (column == 0)
+        total = tl.sum(equal.to(tl.int32), 1)[:, None]
+        _apply_penalties(cells, total, live, repetition, frequency, presence)
 
 
-def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    launch_early(
-        _penalize, (len(logits),), logits, draw_rows, *_history(rows), logits.shape[1], LANES=1024
-    )
+def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None) -> None:
+    draws, vocab = logits.shape
+    launch_early(_penalize, (draws,), logits, draw_rows, depths, *_history(rows), vocab, LANES=1024)
+
+
+@triton.jit
+def _append(token, history, counts, length, penalized, LANES: tl.constexpr):
+    tl.store(history + length, token)
+    if penalized:
+        first, start = length, 0
+        while start < first:
+            position = start + tl.arange(0, LANES)
+            earlier = tl.load(history + position, position < length, other=-1)
+            first = tl.min(tl.where(earlier == token, position, length))
+            start += LANES
+        tl.store(counts + length, tl.where(first == length, 2, 0))
+        tl.atomic_add(counts + first, 2, first < length, sem="relaxed")
 
 
 @triton.jit
 def _append_tokens(
     tokens,  # [draws]
     draw_rows,
+    depths,
     penalties,
     kv_length,
     history,
@@ -165,22 +208,32 @@ def _append_tokens(
     row = tl.load(draw_rows + draw).to(tl.int64)
     _, _, _, penalized = _penalties(penalties, row)
     length = tl.load(kv_length + row)
+    history, counts = history + row * max_length, counts + row * max_length
     wait_for_inputs(EARLY)
-    token = tl.maximum(tl.load(tokens + draw), 0)
-    tl.store(history + row * max_length + length, token)
-    if penalized:
-        first, start = length, 0
-        while start < first:
-            position = start + tl.arange(0, LANES)
-            earlier = tl.load(history + row * max_length + position, position < length, other=-1)
-            first = tl.min(tl.where(earlier == token, position, length))
-            start += LANES
-        tl.store(counts + row * max_length + length, tl.where(first == length, 2, 0))
-        tl.atomic_add(counts + row * max_length + first, 2, first < length, sem="relaxed")
+    if depths is None:
+        _append(tl.maximum(tl.load(tokens + draw), 0), history, counts, length, penalized, LANES)
+    elif tl.load(depths + draw) == 0:  # This program serves all of the row's draws.
+        lane = tl.arange(0, DRAFT_LANES)
+        later = draw + 1 + lane
+        drafted = tl.load(depths + later, later < tl.num_programs(0), other=0) == lane + 1
+        right = tl.load(tokens + draw + lane, drafted, -1) == tl.load(
+            history + length + lane, drafted, -2
+        )
+        accepted = tl.min(tl.where(right, DRAFT_LANES, lane))
+        tl.debug_barrier()
+        tl.store(tokens + later, REJECTED, drafted & (lane >= accepted))
+        tl.store(kv_length + row, length + accepted)
+        for depth in range(accepted + 1):
+            token = tl.maximum(tl.load(tokens + draw + depth), 0)
+            _append(token, history, counts, length + depth, penalized, LANES)
+            tl.debug_barrier()
 
 
-def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    launch_early(_append_tokens, (len(tokens),), tokens, draw_rows, *_history(rows), LANES=2048)
+def append_tokens(
+    tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
+    grid = (len(tokens),)
+    launch_early(_append_tokens, grid, tokens, draw_rows, depths, *_history(rows), LANES=2048)
 
 
 def _history(rows: Rows) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels import state
+from headrace.kernels.cuda.drafts import depth_of
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.vocabulary import TILE, tile_grid
 from headrace.kernels.state import Rows
@@ -38,6 +39,7 @@ def _draw_tiles(
     logits,  # [draws, VOCAB]
     cutoffs,  # [draws]
     draw_rows,  # [draws]
+    depths,  # [draws], or None
     temperatures,  # [rows]
     seeds,  # [rows, 2]
     kv_length,  # [rows]
@@ -49,7 +51,8 @@ def _draw_tiles(
     draw = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * TILE + tl.arange(0, TILE)
     row = tl.load(draw_rows + draw)
-    temperature, position = tl.load(temperatures + row), tl.load(kv_length + row).to(tl.uint32)
+    temperature = tl.load(temperatures + row)
+    position = (tl.load(kv_length + row) + depth_of(depths, draw)).to(tl.uint32)
     seed_low = tl.load(seeds + 2 * row).to(tl.uint32, bitcast=True)
     seed_high = tl.load(seeds + 2 * row + 1).to(tl.uint32, bitcast=True)
     wait_for_inputs(EARLY)
@@ -79,11 +82,18 @@ def _pick(best_scores, best_tokens, out, tiles, TILES: tl.constexpr, EARLY: tl.c
     tl.store(out + tl.program_id(0), tl.where(best == float("inf"), NAN_LOGITS, token))
 
 
-def draw(logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Tensor) -> None:
+def draw(
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Rows,
+    draw_rows: Tensor,
+    out: Tensor,
+    depths: Tensor | None = None,
+) -> None:
     draws, tiles = grid = tile_grid(logits)
     best = logits.new_empty(grid), logits.new_empty(grid, dtype=torch.int32)
     launch_early(
-        _draw_tiles, grid, logits, cutoffs, draw_rows, rows.temperature, rows.seed, rows.kv_length,
-        *best, logits.shape[1], num_warps=8,
+        _draw_tiles, grid, logits, cutoffs, draw_rows, depths, rows.temperature, rows.seed,
+        rows.kv_length, *best, logits.shape[1], num_warps=8,
     )  # fmt: skip
     launch_early(_pick, (draws,), *best, out, tiles, triton.next_power_of_2(tiles), num_warps=1)

@@ -25,6 +25,7 @@ def apply_writes(arena: Tensor, writes: Tensor) -> None:
 def _advance_slots(
     slot_rows,  # [slots]
     widths,  # [slots]
+    depths,  # [slots], or None
     kv_length,  # [rows]
     slot_ends,  # [slots]
     slots,
@@ -34,6 +35,8 @@ def _advance_slots(
     width = tl.load(widths + slot, slot < slots, other=0)
     row = tl.load(slot_rows + slot, slot < slots, other=0)
     tl.store(slot_ends + slot, tl.cumsum(width, 0), slot < slots)
+    if depths is not None:
+        width = tl.where(tl.load(depths + slot, slot < slots, other=0) == 0, width, 0)
     # Atomic, since threads may hold copies of one slot, and a copy could read the new length.
     tl.atomic_add(kv_length + row, width, width > 0, sem="relaxed")
 
@@ -42,6 +45,7 @@ def _advance_slots(
 def _gather_tokens(
     slot_rows,  # [slots]
     slot_ends,  # [slots]
+    depths,  # [slots], or None
     kv_length,  # [rows]
     history,  # [rows, max_length]
     token_ids,  # [tokens]
@@ -60,6 +64,8 @@ def _gather_tokens(
     real = slot < slots
     row = tl.load(slot_rows + slot, real, other=0)
     from_end = tl.load(slot_ends + slot, real, other=0) - token
+    if depths is not None:
+        from_end -= tl.load(depths + slot, real, other=0)
     position = tl.where(real, tl.load(kv_length + row) - from_end, 0)
     token_id = tl.load(history + row.to(tl.int64) * max_length + position, real, other=0)
     tl.store(token_ids + token, token_id, token < tokens)
@@ -72,13 +78,13 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
     batch = Batch(order, has_prefills, new(slots), new(tokens), new(tokens), new(tokens))
     padded = triton.next_power_of_2(slots)
     launch(
-        _advance_slots, (1,), order.rows, order.widths, rows.kv_length, batch.slot_ends, slots,
-        SLOTS=padded,
+        _advance_slots, (1,), order.rows, order.widths, order.depths, rows.kv_length,
+        batch.slot_ends, slots, SLOTS=padded,
     )  # fmt: skip
     launch(
-        _gather_tokens, (triton.cdiv(tokens, 16),), order.rows, batch.slot_ends, rows.kv_length,
-        rows.tokens, batch.token_ids, batch.positions, batch.token_rows, slots, tokens,
-        rows.tokens.stride(0), SLOTS=padded, TILE=16,
+        _gather_tokens, (triton.cdiv(tokens, 16),), order.rows, batch.slot_ends, order.depths,
+        rows.kv_length, rows.tokens, batch.token_ids, batch.positions, batch.token_rows, slots,
+        tokens, rows.tokens.stride(0), SLOTS=padded, TILE=16,
     )  # fmt: skip
     return batch
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from headrace.kernels.cuda import narrow
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matvec import matvec
+from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Linear, Norm
 
 
@@ -67,26 +68,39 @@ def _gate(
     tl.store(both + 2 * token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 
-def linear(x: Tensor, linear: Linear) -> Tensor:
+def _product(x: Tensor, linear: Linear, splittable: bool) -> Tensor:
     if len(x) == 1:
         return matvec(x, linear)[0]
-    if tiles := narrow.tiling(len(x), linear.weight, splittable=True):
+    if tiles := narrow.tiling(len(x), linear.weight, splittable):
         return narrow.product(x, linear, tiles)
-    if len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0 and linear.bias is None:
+    halved = len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0
+    if splittable and halved and linear.bias is None:
         # cuBLAS would fill the GPU with small tiles here. Two halves give it enough large ones.
         left, right = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, linear.weight))
         return torch.bmm(left, right.mT)
     return functional.linear(x, linear.weight, linear.bias)
 
 
+def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
+    out = _product(x, linear, splittable=True)
+    return adapt(x, out, linear, False) if adapt else out  # It adds to the first partial sum.
+
+
 def norm_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, gated: bool = False
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    linear: Linear,
+    adapt: Adapt | None = None,
+    gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens = len(residual)
-    if tokens == 1:
+    if tokens == 1 and not adapt:
         return matvec(x, linear, (residual, norm), gated)
     normed = x if x.ndim == 2 else torch.empty_like(residual)
     residual = add_rms_norm(x, residual, norm, normed)
+    if adapt:
+        return adapt(normed, _product(normed, linear, splittable=False), linear, gated), residual
     if tiles := narrow.tiling(tokens, linear.weight, splittable=False):
         return narrow.product(normed, linear, tiles, gated), residual
     out = functional.linear(normed, linear.weight, linear.bias)
@@ -98,9 +112,9 @@ def norm_linear(
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
-    return norm_linear(x, residual, norm, linear, gated=True)
+    return norm_linear(x, residual, norm, linear, adapt, gated=True)
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:

@@ -4,6 +4,7 @@ from contextlib import nullcontext as compiling
 
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
+from headrace.kernels.reference.drafts import match_ngrams, store_drafts
 from headrace.kernels.reference.inputs import (
     append_tokens,
     apply_writes,
@@ -18,6 +19,7 @@ from headrace.kernels.reference.layers import (
     norm_gated_linear,
     norm_linear,
 )
+from headrace.kernels.reference.lora import plan_adapters
 from headrace.kernels.reference.matrices import load_lines, new_linear
 from headrace.kernels.reference.sampling import draw, find_cutoffs
 from headrace.kernels.reference.scoring import keep_logits, logprobs
@@ -38,12 +40,15 @@ __all__ = [
     "logits",
     "logprobs",
     "mask_logits",
+    "match_ngrams",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
     "penalize",
+    "plan_adapters",
     "plan_attention",
     "prepare_inputs",
     "rope_and_store",
     "select",
+    "store_drafts",
 ]

@@ -27,12 +27,19 @@ def _keep_only(scores: Tensor, words: Tensor) -> None:
     scores.masked_fill_(bits.flatten()[: len(scores)] == 0, -math.inf)
 
 
-def bias_and_ban(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    for scores, row in zip(logits, draw_rows.tolist(), strict=True):
+def with_depths(draw_rows: Tensor, depths: Tensor | None) -> list[tuple[int, int]]:
+    given = [0] * len(draw_rows) if depths is None else depths.tolist()
+    return list(zip(draw_rows.tolist(), given, strict=True))
+
+
+def bias_and_ban(
+    logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
+    for scores, (row, depth) in zip(logits, with_depths(draw_rows, depths), strict=True):
         if biases := int(rows.bias_count[row]):
             scores[rows.bias_tokens[row, :biases]] += rows.bias_values[row, :biases]
         if bans := int(rows.ban_count[row]):
-            length = int(rows.kv_length[row])
+            length = int(rows.kv_length[row]) + depth
             history, words = rows.tokens[row, :length].tolist(), rows.ban_tokens[row].tolist()
             bounds = rows.ban_bounds[row, : bans + 1].tolist()
             first = int(rows.stop_count[row]) if length >= rows.min_length[row] else 0
@@ -49,12 +56,14 @@ def penalties(rows: Rows, row: int) -> tuple[float, ...] | None:
     return None if values == (1, 0, 0) else values
 
 
-def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    for scores, row in zip(logits, draw_rows.tolist(), strict=True):
+def penalize(logits: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None) -> None:
+    for scores, (row, depth) in zip(logits, with_depths(draw_rows, depths), strict=True):
         if given := penalties(rows, row):
-            repetition, frequency, presence = given
-            firsts = rows.counts[row, : int(rows.kv_length[row])].nonzero()[:, 0]
-            seen, uses = rows.tokens[row, firsts], rows.counts[row, firsts] >> 1
+            (repetition, frequency, presence), length = given, int(rows.kv_length[row])
+            counts = torch.cat([rows.counts[row, :length], rows.counts.new_full((depth,), 2)])
+            firsts = counts.nonzero()[:, 0]
+            seen, which = rows.tokens[row, firsts].unique(return_inverse=True)
+            uses = torch.zeros_like(seen).index_add_(0, which, counts[firsts]) >> 1
             values = scores[seen]
             values = torch.where(values > 0, values / repetition, values * repetition)
             scores[seen] = values - frequency * uses - presence * (uses > 0)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.kernels.reference.controls import penalties
-from headrace.kernels.state import Batch, Linear, Order, Rows
+from headrace.kernels.reference.controls import penalties, with_depths
+from headrace.kernels.state import REJECTED, Batch, Linear, Order, Rows
 
 
 def apply_writes(arena: Tensor, writes: Tensor) -> None:
@@ -14,12 +14,13 @@ def apply_writes(arena: Tensor, writes: Tensor) -> None:
 
 
 def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) -> Batch:
-    rows.kv_length.index_add_(0, order.rows, order.widths)
+    depths = torch.zeros_like(order.rows) if order.depths is None else order.depths
+    rows.kv_length.index_add_(0, order.rows, order.widths * (depths == 0))
     slot_ends = order.widths.cumsum(0, dtype=torch.int32)
     slots = torch.repeat_interleave(order.widths)
     token_rows = order.rows[slots]
     from_end = slot_ends[slots] - torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-    positions = rows.kv_length[token_rows] - from_end
+    positions = rows.kv_length[token_rows] - from_end + depths[slots]
     columns = rows.tokens[token_rows, positions], positions, token_rows
     padded = (pad(column, (0, tokens - len(slots))) for column in columns)
     return Batch(order, has_prefills, slot_ends, *padded)
@@ -34,9 +35,17 @@ def select(hidden: Tensor, sources: Tensor) -> Tensor:
     return torch.index_select(hidden, 0, sources)
 
 
-def append_tokens(tokens: Tensor, rows: Rows, draw_rows: Tensor) -> None:
-    for token, row in zip(tokens.clamp(min=0).tolist(), draw_rows.tolist(), strict=True):
-        position = int(rows.kv_length[row])
+def append_tokens(
+    tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor | None = None
+) -> None:
+    foreseen = False
+    for draw, (row, depth) in enumerate(with_depths(draw_rows, depths)):
+        if depth and not foreseen:
+            tokens[draw] = REJECTED
+            continue
+        rows.kv_length[row] += depth > 0
+        position, token = int(rows.kv_length[row]), max(int(tokens[draw]), 0)
+        foreseen = bool(rows.tokens[row, position] == tokens[draw])
         rows.tokens[row, position] = token
         if penalties(rows, row):
             rows.counts[row, position] = 0

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.kernels.interface import Adapt
+from headrace.kernels.reference.lora import gate
 from headrace.kernels.state import Linear, Norm
 
 
@@ -19,21 +21,29 @@ def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor
     return residual
 
 
-def linear(x: Tensor, linear: Linear) -> Tensor:
-    return functional.linear(x, linear.weight, linear.bias)
+def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None, gated: bool = False) -> Tensor:
+    out = functional.linear(x, linear.weight, linear.bias)
+    if adapt:
+        return adapt(x, out, linear, gated)
+    return gate(out) if gated else out
 
 
-def norm_linear(x: Tensor, residual: Tensor, norm: Norm, linear: Linear) -> tuple[Tensor, Tensor]:
+def norm_linear(
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    product: Linear,
+    adapt: Adapt | None = None,
+    gated: bool = False,
+) -> tuple[Tensor, Tensor]:
     residual = residual + x
-    return functional.linear(rms_norm(residual, norm), linear.weight, linear.bias), residual
+    return linear(rms_norm(residual, norm), product, adapt, gated), residual
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear
+    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
-    both, residual = norm_linear(x, residual, norm, linear)
-    gate, up = both.chunk(2, dim=-1)
-    return functional.silu(gate) * up, residual
+    return norm_linear(x, residual, norm, linear, adapt, gated=True)
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from headrace.kernels.reference.controls import with_depths
 from headrace.kernels.state import NAN_LOGITS, NO_TOKEN_LEFT, Rows
 
 _WORD = 0xFFFFFFFF
@@ -34,9 +35,18 @@ def find_cutoffs(logits: Tensor, rows: Rows, draw_rows: Tensor) -> Tensor:
     return cutoffs
 
 
-def draw(logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Tensor) -> None:
+def draw(
+    logits: Tensor,
+    cutoffs: Tensor,
+    rows: Rows,
+    draw_rows: Tensor,
+    out: Tensor,
+    depths: Tensor | None = None,
+) -> None:
     tokens = []
-    for scores, cutoff, row in zip(logits, cutoffs, draw_rows.tolist(), strict=True):
+    for scores, cutoff, (row, depth) in zip(
+        logits, cutoffs, with_depths(draw_rows, depths), strict=True
+    ):
         best = float(scores.max())
         if not math.isfinite(best):
             tokens.append(NO_TOKEN_LEFT if best < 0 else NAN_LOGITS)
@@ -45,7 +55,8 @@ def draw(logits: Tensor, cutoffs: Tensor, rows: Rows, draw_rows: Tensor, out: Te
         scores = scores[kept]
         if temperature := float(rows.temperature[row]):
             low, high = (word & _WORD for word in rows.seed[row].tolist())
-            scores = scores + temperature * gumbel(low, high, int(rows.kv_length[row]), kept)
+            position = int(rows.kv_length[row]) + depth
+            scores = scores + temperature * gumbel(low, high, position, kept)
         tokens.append(int(kept[scores.argmax()]))
     out.copy_(torch.tensor(tokens))
 

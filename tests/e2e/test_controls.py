@@ -6,12 +6,12 @@ import random
 import jsonschema
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import save
 
 from headrace import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
 from tests.support.checkpoints import smol_folder
 from tests.support.clusters import served
+from tests.support.controls import prolonged, random_controls
 from tests.support.oracle import (
     PASSAGE,
     assert_logprobs_agree,
@@ -31,40 +31,6 @@ def oracle():
 def cramped():
     with served(smol_folder(), kv_cache_tokens=448, max_num_batched_tokens=48) as running:
         yield running
-
-
-def random_controls(rng):
-    grammars = [{"regex": "[a-z ]{30,90}"}, {"json_object": True}, {"choice": [PASSAGE, "No."]}]
-    filters = [
-        {"allowed_token_ids": rng.sample(range(200, 3000), 300)},
-        {"bad_words": ["the", "of the", "a"]},
-        {"structured_outputs": StructuredOutputs(**rng.choice(grammars))},
-    ]
-    options = {
-        "top_k": rng.choice([3, 40]),
-        "top_p": rng.uniform(0.5, 1),
-        "min_p": rng.uniform(0, 0.1),
-        "frequency_penalty": rng.uniform(-1, 2),
-        "presence_penalty": rng.uniform(-1, 2),
-        "repetition_penalty": rng.uniform(0.8, 1.5),
-        "logit_bias": {2: 6.0, rng.randrange(250, 300): 4.0},
-        "min_tokens": rng.randint(1, 14),
-        "logprobs": rng.randint(0, 5),
-        "prompt_logprobs": rng.randint(0, 3),
-        "priority": rng.randint(-1, 1),
-        "cache_salt": rng.choice("ab"),
-    } | rng.choice(filters)
-    chosen = {name: value for name, value in options.items() if rng.random() < 0.6}
-    temperature = rng.choice([0, 0.7, 1.2])
-    return SamplingParams(
-        max_tokens=20, temperature=temperature, seed=rng.getrandbits(63), **chosen
-    )
-
-
-def prolonged(params):
-    """Served first, and unable to end before it holds six blocks."""
-    endless = params.structured_outputs and StructuredOutputs(regex="[a-z ]+")
-    return replace(params, min_tokens=80, max_tokens=80, priority=-2, structured_outputs=endless)
 
 
 def test_a_mixed_batch_gives_what_each_request_gives_alone(cramped, oracle):

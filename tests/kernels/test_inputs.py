@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from headrace.kernels.state import Linear
+from headrace.worker.layout import Layout
 from headrace.worker.staging import Staging
 from tests.support.twins import BACK_ENDS, cuda, each_dtype, integers, make_arena, randn, reference
 
@@ -22,7 +23,7 @@ def test_a_step_is_written_and_gathered_alike(seed):
             staging.write_many(rows.tokens, row, histories[row])
             staging.write(rows.kv_length, row, starts[row])
             staging.write(rows.temperature, row, -0.25)
-        staging.write_step(order, widths, 1, [], [], [])
+        staging.write_step(Layout(order, widths, 1))
         ops.apply_writes(arena.words, staging.finish())
         batch = ops.prepare_inputs(rows, arena.order, sum(widths) + 7, True)
 

@@ -4,6 +4,7 @@ The model has a layer in each cache group, each fed by the one before, as in a r
 `reference` computes the same model one token at a time, with no blocks at all.
 """
 
+import random
 import zlib
 from dataclasses import dataclass, field
 
@@ -12,7 +13,9 @@ from headrace.protocol import (
     Admission,
     CacheGroup,
     DrawFailure,
+    Step,
     StepResult,
+    Verified,
     WorkerReady,
 )
 from headrace.results import Logprobs
@@ -21,7 +24,9 @@ VOCABULARY = 40
 EMBED_BYTES = 4
 
 
-def worker_ready(groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, spare_rows=2):
+def worker_ready(
+    groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, spare_rows=2, **more
+):
     return WorkerReady(
         pid=1234,
         device="cpu",
@@ -31,6 +36,7 @@ def worker_ready(groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, 
         max_num_batched_tokens=tokens,
         rows=seqs + spare_rows,
         groups=[CacheGroup(window, blocks) for window, blocks in groups],
+        **more,
     )
 
 
@@ -58,7 +64,7 @@ def reference(submit, windows):
     cells = [[] for _ in windows]
     logprobs, prompt_logprobs = [], []
     for position in range(len(tokens) + sampling.max_tokens):
-        state = hash((model_input(tokens, submit.embeds, position), position))
+        state = hash((model_input(tokens, submit.embeds, position), position, submit.adapter or 0))
         for window, layer in zip(windows, cells, strict=True):
             layer.append(state)
             state = hash(tuple(layer[window_start(window, position) :]))
@@ -94,6 +100,8 @@ class FakeWorker:
             [[None] * BLOCK_SIZE for _ in range(group.blocks + 1)] for group in ready.groups
         ]
         self.computed = 0
+        self.places = {0: None}
+        self.rng = random.Random(0)
 
     def run(self, step):
         self.check(step)
@@ -101,10 +109,41 @@ class FakeWorker:
             tables = [{} for _ in self.ready.groups]
             row = Row(admission, list(admission.tokens), admission.kv_length, tables)
             self.rows[admission.row] = row
+            assert (admission.adapter is None) == (admission.place == 0)
+            assert admission.place <= self.ready.places
+            self.places[admission.place] = admission.adapter
         for new in step.new_blocks:
             assert all(1 <= block <= self.ready.groups[new.group].blocks for block in new.blocks)
             self.rows[new.row].tables[new.group].update(enumerate(new.blocks, new.first))
 
+        result = self.forward(step)
+        for slot, allowed in enumerate(step.drafts):
+            if drafted := self.rng.choice([allowed, self.rng.randint(0, allowed)]):
+                result.verified[slot] = self.verify(
+                    step.rows[slot], drafted, slot in result.failures
+                )
+        return result
+
+    def verify(self, number, drafted, failed):
+        """A right draft is one more decode. A wrong one leaves rubbish in its cell."""
+        row = self.rows[number]
+        verified = Verified(drafted, [], None if row.admission.sampling.logprobs is None else [])
+        right = 0 if failed else self.rng.choice([drafted, self.rng.randint(0, drafted)])
+        end = row.kv_length + drafted
+        for _ in range(right):
+            result = self.forward(Step([number], [1], 1, [], [], []))
+            if result.failures:
+                verified.failure = result.failures[0]
+                break
+            verified.tokens += result.tokens
+            if result.logprobs:
+                verified.logprobs.append(result.logprobs[0])
+        for memory, table in zip(self.memory, row.tables, strict=True):
+            for position in range(row.kv_length, end):
+                memory[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = "rubbish"
+        return verified
+
+    def forward(self, step):
         # A real layer writes the whole batch's KV before it reads any, so two rows that write one
         # block corrupt each other even within a step.
         work = [
@@ -113,7 +152,13 @@ class FakeWorker:
             for position in range(self.rows[row].kv_length, self.rows[row].kv_length + width)
         ]
         states = [
-            hash((model_input(row.tokens, row.admission.embeds, position), position))
+            hash(
+                (
+                    model_input(row.tokens, row.admission.embeds, position),
+                    position,
+                    self.places[row.admission.place] or 0,
+                )
+            )
             for _, row, position in work
         ]
         for group, memory in enumerate(self.memory):

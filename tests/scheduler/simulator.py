@@ -68,6 +68,9 @@ def random_worker(rng):
         seqs=seqs,
         tokens=max(seqs, rng.choice([5, 16, 23, 64, 500])),
         spare_rows=rng.choice([0, 1, 4]),
+        places=rng.choice([0, 0, 1, 2]),
+        max_drafts=rng.choice([1, 4, 15]),
+        drafting_tokens=rng.choice([0, 6, 32]),
     )
 
 
@@ -146,6 +149,7 @@ class Simulation:
             embeds=embeds,
             priority=rng.choice([0, 0, 0, -1, 1]),
             cache_salt=rng.choice([None, None, None, None, "", "pepper"]),
+            adapter=rng.choice([None, "a", "a", "b", "c"]) if self.ready.places else None,
         )
         key = FRONTENDS[seed % len(FRONTENDS)], submit.id
         self.expected[key] = reference(submit, self.windows)
@@ -203,7 +207,8 @@ class Simulation:
         assert key in self.open
         assert sampling.grammar is None or sampling.grammar in self.compiled
         assert not (admission.score_prompt and self.received[key]), "scored twice"
-        salt = self.submits[key].cache_salt
+        salt = self.submits[key].cache_salt, admission.adapter
+        self.seen["adapters"] += admission.adapter is not None
         if admission.kv_length:
             self.seen["hits"] += 1
             self.seen["embeds hits"] += admission.embeds is not None
@@ -250,6 +255,9 @@ class Simulation:
         assert not scheduler.slots.rows and not scheduler._rows and not scheduler._waiting
         assert sorted(scheduler._free_rows) == list(range(1, self.ready.rows + 1))
         assert not scheduler._promises._makers and not scheduler._promises._waiters
+        assert not scheduler._places._parked
+        assert not any(place.users or place.claimant for place in scheduler._places._places)
+        self.seen["accepted drafts"] += stats.accepted_tokens
         for group in scheduler.cache.groups:
             pool = group.pool
             assert sorted(pool.allocate() for _ in range(pool.size)) == [*range(1, pool.size + 1)]

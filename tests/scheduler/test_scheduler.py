@@ -27,11 +27,22 @@ class Engine:
         self.outputs, self.finished = defaultdict(list), []
 
     def add(
-        self, tokens, max_tokens=1, *, output=(), priority=0, salt=None, embeds=None, **controls
+        self,
+        tokens,
+        max_tokens=1,
+        *,
+        output=(),
+        priority=0,
+        salt=None,
+        embeds=None,
+        adapter=None,
+        **controls,
     ):
         number = len(self.submits)
         sampling = Sampling(max_tokens=max_tokens, seed=number, **controls)
-        self.submits.append(Submit(number, tokens, sampling, list(output), embeds, priority, salt))
+        self.submits.append(
+            Submit(number, tokens, sampling, list(output), embeds, priority, salt, adapter)
+        )
         self.scheduler.add(FRONTEND, self.submits[-1])
         return number
 
@@ -349,3 +360,23 @@ def test_stats_show_a_prefill_until_its_last_chunk_is_committed():
         [slot] = engine.scheduler.stats().slots
         seen.append((slot.computed_tokens, slot.decoding))
     assert seen == [(32, False), (64, False), (70, True), (71, True)]
+
+
+def test_an_adapter_that_waits_holds_up_nobody_and_does_not_starve():
+    engine = Engine(seqs=8, places=1)
+    engine.add(prompt(3), 20, adapter="popular")
+    rare, base = engine.add(prompt(3), 2, adapter="rare"), engine.add(prompt(3), 2)
+    for _ in range(40):
+        engine.add(prompt(3), 5, adapter="popular")
+        engine.run(steps=1)
+    engine.run()
+    assert engine.admitted()[:3] == [0, base, rare] and len(engine.finished) == 43
+
+
+def test_an_aborted_request_gives_up_its_claim_on_a_place():
+    engine = Engine(places=1)
+    _, rare, later = (engine.add(prompt(3), 99, adapter=name) for name in "aba")
+    engine.run(steps=3)
+    engine.scheduler.abort(FRONTEND, [rare])
+    engine.run(steps=3)
+    assert engine.admitted() == [0, later]

@@ -4,7 +4,7 @@ from tests.scheduler.simulator import Simulation
 
 EVENTS = (
     *("swaps", "condenses", "idle slots", "preemptions", "hits", "window hits", "embeds hits"),
-    *("stop", "length", "error", "aborts", "resumed", "scored"),
+    *("stop", "length", "error", "aborts", "resumed", "scored", "adapters", "accepted drafts"),
 )
 
 

@@ -53,20 +53,25 @@ def compiled_variants():
             yield from ((name, kernel) for kernel in kernels.values())
 
 
-def compile_model(folder, logprobs_mode, tokens):
+def compile_model(folder, tokens, **flags):
     model, device = read_model_config(folder), torch.device("cpu")
-    config = ServerConfig(dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens)
+    config = ServerConfig(
+        dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens, **flags
+    )
     capacity = choose_capacity(config, model, device)
     weights = Weights(model.folder, cuda, device, getattr(torch, model.dtype))
     decoder = Decoder(model, weights, capacity.max_model_len)
-    compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), logprobs_mode))
+    draft = decoder if config.speculative == "itself" else None
+    compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
 
 
 if __name__ == "__main__":
     pretend_gpu(int(sys.argv[1]))
-    for index, folder in enumerate(sys.argv[2:]):
-        settings = ("processed_logprobs", 48) if index else ("raw_logprobs", 4400)
-        compile_model(Path(folder), *settings)
+    first, *others = map(Path, sys.argv[2:])
+    compile_model(first, 4400, speculative="ngram", max_loras=3, max_lora_rank=20)
+    for folder in others:
+        compile_model(folder, 48, logprobs_mode="processed_logprobs")
+        compile_model(folder, 16, speculative="itself")
     for name, kernel in compiled_variants():
         facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))

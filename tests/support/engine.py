@@ -28,7 +28,7 @@ def run_alone(runner, prompt, sampling, chunk=128):
     blocks = list(range(math.ceil((len(prompt) + sampling.max_tokens) / BLOCK_SIZE), 0, -1))
     scored = sampling.prompt_logprobs is not None
     admissions = [Admission(1, prompt, len(prompt), 0, sampling, scored)]
-    tables = [NewBlocks(1, group, 0, blocks) for group in range(len(runner.cache.groups))]
+    tables = [NewBlocks(1, group, 0, blocks) for group in range(len(runner.forward.cache.groups))]
     steps = []
     for start in range(0, len(prompt), chunk):
         width = min(chunk, len(prompt) - start)

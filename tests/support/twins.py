@@ -7,6 +7,7 @@ from headrace.protocol import Admission
 from headrace.worker.admission import admit
 from headrace.worker.arena import Arena
 from headrace.worker.capacity import Capacity
+from headrace.worker.layout import Layout
 from headrace.worker.staging import Staging
 
 pytest.importorskip("triton", reason="Triton is only built for Linux")
@@ -47,7 +48,7 @@ def admitted(requests, vocab):
     longest = max(len(prompt + output) for prompt, output, _ in requests)
     arena = make_arena(vocab, longest + 128, slots=len(requests))
     staging = Staging(arena)
-    staging.write_step([], [], 0, list(range(1, len(requests) + 1)), [], [])
+    staging.write_step(Layout(draw_rows=range(1, len(requests) + 1)))
     for row, (prompt, output, sampling) in enumerate(requests, 1):
         tokens = prompt + output
         admit(Admission(row, tokens, len(prompt), len(tokens), sampling), arena.rows, staging)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Batch, Linear, Norm
 from headrace.model_config import ModelConfig
 from headrace.worker.kv_cache import KvCache
@@ -33,15 +34,19 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, max_length: int) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, max_length: int, vocab: int | None = None
+    ) -> None:
+        """`vocab` is the width of the logits, if it must be another model's."""
         self.config, self.ops = config, weights.ops
         self.device, self.dtype = weights.device, weights.dtype
-        vocab, hidden = config.vocab_size, config.hidden_size
+        self.modules = weights.modules
+        stored, hidden = config.vocab_size, config.hidden_size
         # A tied checkpoint may store the table under either name. If it stores both, each is used.
         names = ["model.embed_tokens", "lm_head"]
         if config.tied_embeddings:
             names = [name for name in names if f"{name}.weight" in weights] or names[:1]
-        tables = [weights.linear({name: vocab}, hidden) for name in names]
+        tables = [weights.table(name, stored, vocab or stored, hidden) for name in names]
         self.embedding, self.head = tables[0], tables[-1]
         self.layers = [
             Layer(config, weights, f"model.layers.{index}") for index in range(len(config.windows))
@@ -50,7 +55,12 @@ class Decoder:
         self.cos_sin = rope_table(config.rope, config.head_dim, max_length, self.device)
 
     def forward(
-        self, batch: Batch, tables: tuple[Tensor, ...], cache: KvCache, hidden: Tensor
+        self,
+        batch: Batch,
+        tables: tuple[Tensor, ...],
+        cache: KvCache,
+        hidden: Tensor,
+        adapt: Adapt | None,
     ) -> None:
         """`hidden` [tokens, hidden_size] brings any prompt embeddings, and takes the result."""
         ops = self.ops
@@ -61,12 +71,12 @@ class Decoder:
         ops.embed(batch.token_ids, self.embedding, hidden)
         x, residual = torch.zeros_like(hidden), hidden
         for layer, kv, group in zip(self.layers, cache.layers, cache.layer_groups, strict=True):
-            x, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv)
+            x, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv, adapt)
             x = ops.rope_and_store(x, layer.qk_norms, self.cos_sin, batch, tables[group], kv)
             x = attend[group](x, kv)
-            x = ops.linear(x, layer.output)
-            x, residual = ops.norm_gated_linear(x, residual, layer.mlp_norm, layer.gate_up)
-            x = ops.linear(x, layer.down)
+            x = ops.linear(x, layer.output, adapt)
+            x, residual = ops.norm_gated_linear(x, residual, layer.mlp_norm, layer.gate_up, adapt)
+            x = ops.linear(x, layer.down, adapt)
         ops.add_rms_norm(x, residual, self.norm, out=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

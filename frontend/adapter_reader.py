@@ -1,0 +1,75 @@
+"""Reads a PEFT folder whole, without torch. Every tensor is used, or the adapter is refused."""
+
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from headrace.adapter_config import CONFIG, projections, read_targets
+from headrace.adapter_files import WEIGHTS
+from headrace.errors import StartupError
+from headrace.flags import spell
+from headrace.frontend.floats import DTYPES, all_finite
+from headrace.model_config import ModelConfig
+from headrace.protocol import Adapter, Factor, LoraModule
+
+
+def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
+    targets, shapes = read_targets(folder, model), projections(model)
+    try:
+        tensors = dict(safetensors.deserialize((folder / WEIGHTS).read_bytes()))
+    except FileNotFoundError:
+        raise StartupError(f"{folder} has no {WEIGHTS}; only safetensors is supported") from None
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"cannot read {folder / WEIGHTS}: {error}") from None
+    _check_names(tensors, [_name(module, half) for module in targets for half in "AB"])
+
+    modules, digest = [], sha256()
+    for module, (rank, scale) in targets.items():
+        if rank > max_rank:
+            raise StartupError(
+                f"{module} has rank {rank}, but {spell('max_lora_rank')} is {max_rank}"
+            )
+        outputs, inputs = shapes[module]
+        down = _factor(tensors, _name(module, "A"), [rank, inputs])
+        up = _factor(tensors, _name(module, "B"), [outputs, rank])
+        modules.append(LoraModule(module, rank, scale, down, up))
+        digest.update(repr((module, rank, scale, down.dtype, up.dtype)).encode())
+        digest.update(down.data)
+        digest.update(up.data)
+    return Adapter(digest.hexdigest(), modules)
+
+
+def _name(module: str, half: str) -> str:
+    return f"base_model.model.{module}.lora_{half}.weight"
+
+
+def _check_names(tensors: dict[str, Any], wanted: list[str]) -> None:
+    problems = [
+        f"{kind}: {', '.join(names[:4])}" + (f" and {len(names) - 4} more" * (len(names) > 4))
+        for kind, names in (
+            ("unused tensors", sorted(tensors.keys() - wanted)),
+            ("missing tensors", [name for name in wanted if name not in tensors]),
+        )
+        if names
+    ]
+    if problems or not wanted:
+        raise StartupError(
+            f"its tensors must be those of the attention and MLP projections that {CONFIG} "
+            f"targets in this model; {'; '.join(problems) or 'it targets none'}"
+        )
+
+
+def _factor(tensors: dict[str, Any], name: str, shape: list[int]) -> Factor:
+    tensor = tensors[name]
+    if list(tensor["shape"]) != shape:
+        raise StartupError(
+            f"{name} has shape {list(tensor['shape'])}, but the model and {CONFIG} imply {shape}"
+        )
+    if tensor["dtype"] not in DTYPES:
+        raise StartupError(f"{name} is {tensor['dtype']}, which is not supported")
+    factor = Factor(DTYPES[tensor["dtype"]], memoryview(tensor["data"]))
+    if not all_finite(factor.data, factor.dtype):
+        raise StartupError(f"{name} holds NaN or infinity")
+    return factor

@@ -1,0 +1,117 @@
+"""What a PEFT adapter_config.json asks for: which projections, at what rank and scale.
+
+An option is applied as PEFT applies it, is known to change nothing, or is refused by name.
+"""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.errors import StartupError
+from headrace.model_config import ModelConfig, read_json
+
+CONFIG = "adapter_config.json"
+
+# Labels, settings for training, and settings of options that are refused.
+_INERT = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "ensure_weight_tying",
+    "eva_config",
+    "fan_in_fan_out",  # PEFT overrides it for a plain matrix.
+    "inference_mode",
+    "lora_dropout",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "task_type",
+}
+# Other initializations change the base weights too.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+
+_Rank = Annotated[int, Meta(ge=1)]
+
+
+class _Options(Struct):
+    target_modules: str | list[str] = msgspec.field(default_factory=lambda: ["q_proj", "v_proj"])
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+
+    def targets(self, module: str) -> bool:
+        if _names(self.exclude_modules, module):
+            return False
+        targets, layers = self.target_modules, self.layers_to_transform
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _names(targets, module)
+        layer = int(module.split(".")[2])
+        chosen = layer == layers if isinstance(layers, int) else not layers or layer in layers
+        return module in targets or (chosen and _names(targets, module))
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = int(_by_pattern(self.rank_pattern, module, self.r))
+        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The modules that an adapter can change, each with its outputs and inputs."""
+    hidden, inner = model.hidden_size, model.intermediate_size
+    q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    shapes = {
+        "self_attn.q": (q, hidden),
+        "self_attn.k": (kv, hidden),
+        "self_attn.v": (kv, hidden),
+        "self_attn.o": (hidden, q),
+        "mlp.gate": (inner, hidden),
+        "mlp.up": (inner, hidden),
+        "mlp.down": (hidden, inner),
+    }
+    return {
+        f"model.layers.{layer}.{name}_proj": shape
+        for layer in range(len(model.windows))
+        for name, shape in shapes.items()
+    }
+
+
+def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:
+    """Each adapted module's rank and scale."""
+    given = {name: value for name, value in read_json(folder / CONFIG).items() if value is not None}
+    for name, value in given.items():
+        if name in _INERT or name in _Options.__struct_fields__:
+            continue
+        if value not in _ALLOWED.get(name, (False, [], {})):
+            shown = msgspec.json.encode(value).decode()[:80]
+            raise StartupError(f"{CONFIG} sets {name} to {shown}, which is not supported")
+    try:
+        options = msgspec.convert(given, _Options)
+        modules = filter(options.targets, projections(model))
+        return {module: options.rank_and_scale(module) for module in modules}
+    except (msgspec.ValidationError, re.error, OverflowError) as error:
+        raise StartupError(f"{CONFIG} is not valid: {error}") from None
+
+
+def _names(names: str | list[str], module: str) -> bool:
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in names)
+
+
+def _by_pattern(values: dict[str, int] | dict[str, float], module: str, default: float) -> float:
+    found = (value for key, value in values.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(found, default)

@@ -1,0 +1,52 @@
+"""Writing drafts into a row's history, after its newest token."""
+
+from torch import Tensor
+
+from headrace.config import MAX_DRAFTS
+from headrace.kernels.cpu.compiler import jit
+from headrace.kernels.cpu.launching import ALL_TOKENS, launch
+from headrace.kernels.cpu.vectors import at
+from headrace.kernels.state import LONGEST_MATCH, Rows
+
+
+@jit
+def depth_of(depths, draw):
+    if depths is None:
+        return 0
+    return depths[draw]
+
+
+def _store_drafts(task, draws, tokens, draw_rows, depths, kv_length, history, max_length):
+    for draw in range(draws):
+        row = draw_rows[draw]
+        history[row * max_length + kv_length[row] + depths[draw]] = max(tokens[draw], 0)
+
+
+def store_drafts(tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor) -> None:
+    launch(
+        _store_drafts, len(tokens), 1, ALL_TOKENS, tokens, draw_rows, depths, rows.kv_length,
+        rows.tokens, rows.tokens.stride(0),
+    )  # fmt: skip
+
+
+def _match_ngrams(draw, draws, draw_rows, depths, kv_length, history, out, max_length, most):
+    history, newest = at(history, draw_rows[draw] * max_length), kv_length[draw_rows[draw]]
+    if depths[draw] or not newest:
+        return
+    longest, best = 0, newest - 1
+    for end in range(newest - 1, -1, -1):
+        length, limit = 0, min(LONGEST_MATCH, end + 1)
+        while length < limit and history[end - length] == history[newest - length]:
+            length += 1
+        if length > longest:
+            longest, best = length, end
+    out[draw] = longest
+    for draft in range(min(most, max_length - newest - 1)):
+        history[newest + 1 + draft] = history[best + 1 + draft]
+
+
+def match_ngrams(rows: Rows, draw_rows: Tensor, depths: Tensor, out: Tensor) -> None:
+    launch(
+        _match_ngrams, len(out), 1, 1, draw_rows, depths, rows.kv_length, rows.tokens, out,
+        rows.tokens.stride(0), MAX_DRAFTS,
+    )  # fmt: skip

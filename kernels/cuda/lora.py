@@ -1,0 +1,206 @@
+"""Adding each token's adapter to a product: shrink to the rank, then expand onto the result.
+
+A step's tokens are first cut into tiles that each have one adapter. The base model's tokens get
+tiles too, at rank 0, since the gate is folded into the expansion.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels import state
+from headrace.kernels.cuda.launching import launch, launch_early, prefetch, wait_for_inputs
+from headrace.kernels.interface import Adapt
+from headrace.kernels.state import Adapters, Batch, Linear
+
+UNIT = tl.constexpr(state.FACTOR_UNIT)
+RANKS = tl.constexpr(16)  # at a time
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _list_tokens(token_rows, row_places, members, counts, tokens, LANES: tl.constexpr):
+    """`members` is [1 + places, tokens]."""
+    place, count = tl.program_id(0), 0
+    for start in range(0, tokens, LANES):
+        token = start + tl.arange(0, LANES)
+        row = tl.load(token_rows + token, token < tokens, other=0)
+        own = ((tl.load(row_places + row) == place) & (token < tokens)).to(tl.int32)
+        tl.store(members + place * tokens + count + tl.cumsum(own, 0) - 1, token, own != 0)
+        count += tl.sum(own)
+    tl.store(counts + place, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _cut_tiles(
+    members,
+    counts,  # [PLACES]
+    tile_places,  # [tiles]
+    tile_tokens,  # [tiles, TOKENS], padded with -1
+    tokens,
+    PLACES: tl.constexpr,
+    TOKENS: tl.constexpr,
+):
+    tile, every = tl.program_id(0), tl.arange(0, PLACES)
+    sizes = tl.cdiv(tl.load(counts + every), TOKENS)
+    before = tl.cumsum(sizes, 0) <= tile
+    place = tl.sum(before.to(tl.int32))
+    index = (tile - tl.sum(tl.where(before, sizes, 0))) * TOKENS + tl.arange(0, TOKENS)
+    count = tl.load(counts + place, place < PLACES, other=0)
+    token = tl.load(members + place * tokens + index, index < count, other=-1)
+    tl.store(tile_tokens + tile * TOKENS + tl.arange(0, TOKENS), token)
+    tl.store(tile_places + tile, tl.where(place < PLACES, place, 0))
+
+
+@triton.jit
+def _factor(plan, tile, module, UP: tl.constexpr):
+    """The rank of a tile's adapter in a module, and where one of its factors starts."""
+    tile_places, _, weights, table, place_units, modules = plan
+    place = tl.load(tile_places + tile)
+    entry = table + 3 * (place * modules + module)
+    units = (place - 1).to(tl.int64) * place_units + tl.load(entry + 1 + UP)
+    return tl.load(entry), weights + units * UNIT
+
+
+@triton.jit
+def _prefetch_lines(start, rank, stride, columns, WIDTH: tl.constexpr):
+    """Up to WIDTH columns of the first RANKS lines."""
+    line, piece = tl.arange(0, RANKS)[:, None], tl.arange(0, 8)[None, :] * (WIDTH // 8)
+    count = tl.where((line < rank) & (stride % 8 == 0), columns - piece, 0)
+    prefetch(start + line * stride + piece, tl.minimum(count, WIDTH // 8))
+
+
+@triton.jit(do_not_specialize=["module"])
+def _shrink(
+    x,  # [tokens, INPUTS]
+    shrunk,  # [tiles, modules, parts, TOKENS, ranks]: each part sums a span of the inputs
+    plan,
+    module,
+    x_stride,
+    ranks,
+    INPUTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    part, index, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    rank, down = _factor(plan, tile, module + index, UP=0)
+    member, first = tl.arange(0, TOKENS)[:, None], part * SPAN
+    token = tl.load(plan[1] + tile * TOKENS + member).to(tl.int64)
+    sheet = (tile * tl.num_programs(1) + index) * tl.num_programs(0) + part
+    if EARLY:
+        _prefetch_lines(down + first, rank, INPUTS, INPUTS - first, SPAN)
+    wait_for_inputs(EARLY)
+
+    for base in range(0, rank, RANKS):
+        line, sums = base + tl.arange(0, RANKS)[None, :], tl.zeros((TOKENS, RANKS), tl.float32)
+        for start in range(0, SPAN, COLUMNS):
+            column = first + start + tl.arange(0, COLUMNS)
+            real = (token >= 0) & (column[None, :] < INPUTS)
+            values = tl.load(x + token * x_stride + column[None, :], real, other=0.0)
+            real = (line < rank) & (column[:, None] < INPUTS)
+            weights = tl.load(down + line * INPUTS + column[:, None], real, other=0.0)
+            sums = tl.dot(values, weights, sums, input_precision="ieee")
+        tl.store(shrunk + (sheet * TOKENS + member) * ranks + line, sums, token >= 0)
+
+
+@triton.jit
+def _delta(sheets, up, rank, real, column, height, ranks, PARTS: tl.constexpr):
+    TOKENS: tl.constexpr = real.shape[0]
+    sums = tl.zeros((TOKENS, column.shape[1]), tl.float32)
+    for base in tl.range(0, rank, RANKS, num_stages=1):
+        line, low = base + tl.arange(0, RANKS), tl.zeros((TOKENS, RANKS), tl.float32)
+        inside = (line[:, None] < rank) & (column < height)
+        weights = tl.load(up + line[:, None] * height + column, inside, other=0.0)
+        cells = sheets + tl.arange(0, TOKENS)[:, None] * ranks + line[None, :]
+        for part in tl.static_range(PARTS):
+            low += tl.load(cells + part * TOKENS * ranks, real, other=0.0)
+        sums = tl.dot(low.to(weights.dtype), weights, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit(do_not_specialize=["module"])
+def _expand(
+    shrunk,
+    out,  # [tokens, FIRST + SECOND + THIRD]; if GATED, the result replaces the first half
+    plan,
+    module,
+    ranks,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    GATED: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    MODULES: tl.constexpr = 1 + (SECOND > 0) + (THIRD > 0)
+    strip, tile, index, height, before = tl.program_id(0), tl.program_id(1), 0, FIRST, 0
+    if strip >= tl.cdiv(FIRST, COLUMNS):
+        strip, index, height, before = strip - tl.cdiv(FIRST, COLUMNS), 1, SECOND, FIRST
+        if strip >= tl.cdiv(SECOND, COLUMNS):
+            strip, index, height = strip - tl.cdiv(SECOND, COLUMNS), 2, THIRD
+            before = FIRST + SECOND
+    if (FIRST | SECOND | THIRD) % 8 == 0:
+        height, before = height // 8 * 8, before // 8 * 8  # Tells Triton that loads can be wide.
+    first = strip * COLUMNS
+    token = tl.load(plan[1] + tile * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+    rank, up = _factor(plan, tile, module + index, UP=1)
+    if EARLY:
+        _prefetch_lines(up + first, rank, height, height - first, COLUMNS)
+    if GATED:
+        value_rank, value_up = _factor(plan, tile, module + 1, UP=1)
+        if EARLY:
+            _prefetch_lines(value_up + first, value_rank, height, height - first, COLUMNS)
+    wait_for_inputs(EARLY)
+
+    if GATED or rank > 0:
+        column, size = first + tl.arange(0, COLUMNS)[None, :], PARTS * TOKENS * ranks
+        sheets, real = shrunk + (tile * MODULES + index) * size, token >= 0
+        cells = out + token * (FIRST + SECOND + THIRD) + before + column
+        inside = real & (column < height)
+        result = tl.load(cells, inside, other=0.0).to(tl.float32)
+        if GATED:
+            value = tl.load(cells + FIRST, inside, other=0.0).to(tl.float32)
+            value += _delta(sheets + size, value_up, value_rank, real, column, height, ranks, PARTS)
+        result += _delta(sheets, up, rank, real, column, height, ranks, PARTS)
+        tl.store(cells, result * tl.sigmoid(result) * value if GATED else result, inside)
+
+
+def tiling(tokens: int, inputs: int) -> tuple[int, int, int]:
+    """The tokens in a tile, the inputs that one program shrinks, and the outputs it expands."""
+    if tokens > 512:
+        return 64, min(triton.next_power_of_2(inputs), 4096), 128
+    return 16, max(triton.next_power_of_2(inputs) // 16, 512), 256
+
+
+def plan_adapters(batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt:
+    weights, table, new = adapters.weights, adapters.table, row_places.new_empty
+    tokens, places = len(batch.token_rows), triton.next_power_of_2(len(table))
+    size = tiling(tokens, 1)[0]
+    tiles = min(tokens, triton.cdiv(tokens, size) + len(weights))
+    members, counts, tiled = new(places, tokens), new(places), (new(tiles), new(tiles, size))
+    launch(_list_tokens, (places,), batch.token_rows, row_places, members, counts, tokens, 1024)
+    launch(_cut_tiles, (tiles,), members, counts, *tiled, tokens, places, size)
+    plan = *tiled, weights, table, weights.stride(0) // UNIT.value, table.shape[1]
+    ranks = triton.cdiv(adapters.max_rank, RANKS.value) * RANKS.value
+
+    def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool) -> Tensor:
+        inputs, heights = x.shape[1], linear.heights
+        _, span, columns = tiling(tokens, max(inputs, 64))
+        grid = triton.cdiv(inputs, span), len(heights), tiles
+        shrunk = x.new_empty(*reversed(grid), size, ranks, dtype=torch.float32)
+        launch_early(
+            _shrink, grid, x, shrunk, plan, linear.first_module, x.stride(0), ranks, inputs, span,
+            size, min(span, 512 // x.itemsize * 16 // size),
+        )  # fmt: skip
+        strips = sum(triton.cdiv(height, columns) for height in (heights[:1] if gated else heights))
+        launch_early(
+            _expand, (strips, tiles), shrunk, out, plan, linear.first_module, ranks,
+            *(*heights, 0, 0)[:3], gated, grid[0], size, columns,
+        )  # fmt: skip
+        return out[:, : heights[0]] if gated else out
+
+    return adapt

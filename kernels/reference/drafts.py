@@ -1,0 +1,28 @@
+"""Writing drafts into a row's history, after its newest token."""
+
+from torch import Tensor
+
+from headrace.config import MAX_DRAFTS
+from headrace.kernels.state import LONGEST_MATCH, Rows
+
+
+def store_drafts(tokens: Tensor, rows: Rows, draw_rows: Tensor, depths: Tensor) -> None:
+    rows.tokens[draw_rows, rows.kv_length[draw_rows] + depths] = tokens.clamp(min=0)
+
+
+def match_ngrams(rows: Rows, draw_rows: Tensor, depths: Tensor, out: Tensor) -> None:
+    for draw, row in enumerate(draw_rows.tolist()):
+        newest = int(rows.kv_length[row])
+        if depths[draw] or not newest:
+            continue
+        history = rows.tokens[row, : newest + 1].tolist()
+        out[draw], end = max((_matched(history, end), end) for end in range(newest))
+        for draft in range(min(MAX_DRAFTS, rows.tokens.shape[1] - newest - 1)):
+            rows.tokens[row, newest + 1 + draft] = history[end + 1 + draft % (newest - end)]
+
+
+def _matched(history: list[int], end: int) -> int:
+    length = 0
+    while length < min(LONGEST_MATCH, end + 1) and history[end - length] == history[~length]:
+        length += 1
+    return length

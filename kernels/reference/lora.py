@@ -1,0 +1,31 @@
+"""Adding each token's adapter to a product."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.kernels.interface import Adapt
+from headrace.kernels.state import FACTOR_UNIT, Adapters, Batch, Linear
+
+
+def plan_adapters(batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt:
+    places = row_places[batch.token_rows]
+    members = {place: places == place for place in places.unique().tolist() if place}
+
+    def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool) -> Tensor:
+        for place, tokens in members.items():
+            parts = enumerate(out.split(list(linear.heights), 1), linear.first_module)
+            for module, part in parts:
+                rank, *starts = adapters.table[place, module].tolist()
+                down, up = (
+                    adapters.weights[place - 1, start * FACTOR_UNIT :][: rank * side].view(-1, side)
+                    for start, side in zip(starts, (x.shape[1], part.shape[1]), strict=True)
+                )
+                part[tokens] += x[tokens] @ down.T @ up
+        return gate(out) if gated else out
+
+    return adapt
+
+
+def gate(both: Tensor) -> Tensor:
+    gates, values = both.chunk(2, dim=-1)
+    return functional.silu(gates) * values

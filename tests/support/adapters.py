@@ -1,0 +1,54 @@
+"""Adapters made by PEFT, none of them zero, and draft models that are often right."""
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import copy_model
+from tests.support.oracle import load_oracle
+
+KINDS = {
+    "all": {"r": 16, "lora_alpha": 32, "use_rslora": True, "target_modules": "all-linear"},
+    "patterned": {
+        "r": 4,
+        "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj"],
+        "rank_pattern": {"v_proj": 20, r"^model\.layers\.1\..*up_proj": 1},
+        "alpha_pattern": {"o_proj": 3, "layers.0.self_attn.q_proj": 20},
+        "exclude_modules": ["layers.1.self_attn.o_proj"],
+    },
+    "keys": {"r": 1, "lora_alpha": 4, "target_modules": ["k_proj"]},
+    "down": {"r": 12, "target_modules": ["down_proj", "gate_proj"], "layers_to_transform": [1]},
+}
+
+
+def make_adapter(base, folder, seed=0, strength=1.0, **options):
+    torch.manual_seed(seed)
+    model = get_peft_model(load_oracle(base), LoraConfig(init_lora_weights=False, **options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= strength
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def make_adapters(base, folder, strength=1.0):
+    return {
+        name: make_adapter(base, folder / name, seed, strength, **options)
+        for seed, (name, options) in enumerate(KINDS.items())
+    }
+
+
+def adapted_oracle(base, adapter):
+    oracle = load_oracle(base)
+    return oracle if adapter is None else PeftModel.from_pretrained(oracle, adapter).eval()
+
+
+def perturbed(base, folder, noise=0.03):
+    copy_model(base, folder)
+    torch.manual_seed(0)
+    tensors = load_file(base / "model.safetensors")
+    for tensor in tensors.values():
+        tensor *= 1 + noise * torch.randn_like(tensor)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    return folder

@@ -1,0 +1,133 @@
+"""Drafts from a smaller model, drawn with the target's noise and controls.
+
+Its KV has pools of its own, under the target's block ids. It computes nothing for a request until
+drafts are wanted, and then catches up, so a large batch does not pay for it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import repeat
+
+from msgspec import structs
+
+from headrace.model_config import ModelConfig
+from headrace.protocol import Admission, Step
+from headrace.worker.arena import Arena
+from headrace.worker.capacity import Capacity
+from headrace.worker.flight import Flight
+from headrace.worker.forward import Forward
+from headrace.worker.graphs import Graphs, buckets, time_sizes
+from headrace.worker.layout import Layout
+from headrace.worker.models.decoder import Decoder
+from headrace.worker.sampler import Sampler
+from headrace.worker.staging import Staging
+
+_CATCH_UP_TOKENS = 1024
+
+
+def widest_window(model: ModelConfig) -> int | None:
+    return None if None in model.windows else max(filter(None, model.windows))
+
+
+def fit_to_target(draft: ModelConfig, target: ModelConfig) -> ModelConfig:
+    """The draft model cannot see further back than the target keeps blocks."""
+    if widest := widest_window(target):
+        draft = structs.replace(draft, windows=[min(w or widest, widest) for w in draft.windows])
+    return structs.replace(draft, token_count=min(draft.token_count, target.token_count))
+
+
+@dataclass(slots=True)
+class _Progress:
+    length: int
+    """The target's KV length, not counting drafts that are still in flight."""
+    lag: int
+    """How many of those tokens the draft model may lack. A first pass makes up for one."""
+
+
+class ModelDrafter:
+    def __init__(self, model: Decoder, target: Forward, arena: Arena, capacity: Capacity) -> None:
+        self._arena, self._window = arena, widest_window(target.model.config)
+        windows = [group.window for group in target.cache.groups]
+        table = arena.rows.block_tables[windows.index(self._window)]
+        tables = (table,) * len(set(model.config.windows))
+        self._rows = replace(arena.rows, kv_length=arena.draft_length, block_tables=tables)
+        self._budget = min(capacity.step_tokens, _CATCH_UP_TOKENS)
+        sizes = buckets(1, capacity.drafting_tokens, step=32)
+        prefill_sizes = buckets(16, self._budget, step=256)
+        self.forward = Forward(model, self._rows, arena.order, sizes, prefill_sizes)
+        self._sampler = Sampler(model, arena, self._rows)
+        self.sampling = Graphs(lambda n: self._sampler.draft(self.forward.hidden, n), sizes)
+        self._progress: dict[int, _Progress] = {}
+        self._seconds: list[float] = []
+
+    def allocate(self, blocks: int) -> None:
+        self.forward.allocate(blocks)
+        if self._window:  # Catching up then reads cells that were never written.
+            self.forward.cache.pools.zero_()
+
+    def admit(self, admission: Admission) -> None:
+        self._progress.pop(admission.row, None)
+        if admission.embeds is None:  # They mean nothing to another model.
+            self._progress[admission.row] = _Progress(admission.kv_length, admission.kv_length)
+
+    def chances(self, row: int, count: int) -> Iterable[float]:
+        return repeat(1.0, count if row in self._progress else 0)
+
+    def calibrate(self) -> None:
+        self._seconds = time_sizes(self.sampling.sizes[-1], self.forward.run, self.sampling.run)
+
+    def seconds(self, rows: int, depth: int) -> float:
+        return depth * self._seconds[rows]
+
+    def propose(self, step: Step, drafts: dict[int, int], staging: Staging) -> dict[int, int]:
+        progress = self._progress
+        wanted = {step.rows[slot]: count for slot, count in drafts.items()}
+        self._catch_up([row for row in wanted if row in progress], staging)
+        ready = {row: n for row, n in wanted.items() if row in progress and progress[row].lag <= 1}
+        if ready:
+            self._draft(ready, staging)
+        for row, width in zip(step.rows, step.widths, strict=True):
+            if each := progress.get(row):
+                each.length += width
+                each.lag = 1 if row in ready else each.lag + width
+        return {slot: count for slot, count in drafts.items() if step.rows[slot] in ready}
+
+    def observe(self, flight: Flight, accepted: dict[int, int]) -> None:
+        for row, count in accepted.items():
+            self._progress[row].length += count
+
+    def _catch_up(self, rows: list[int], staging: Staging) -> None:
+        """A row that lags had no drafts in the last step, so its length is exact."""
+        widths, budget = {}, self._budget
+        for row in rows:
+            each = self._progress[row]
+            each.lag = min(each.lag, (self._window or each.lag + 1) - 1)
+            if (width := min(each.lag - 1, budget)) > 0:
+                staging.write(self._rows.kv_length, row, each.length - each.lag)
+                widths[row], each.lag, budget = width, each.lag - width, budget - width
+        if widths:
+            self._stage(Layout(list(widths), list(widths.values())), staging)
+            self.forward.run(self._budget - budget, prefills=True)
+
+    def _draft(self, counts: dict[int, int], staging: Staging) -> None:
+        self._rows.kv_length.copy_(self._arena.rows.kv_length)
+        for depth in range(max(counts.values())):
+            drawing = [row for row, count in counts.items() if count > depth]
+            depths = [depth] if depth else [-1, 0]
+            rows = [row for row in drawing for _ in depths]
+            layout = Layout(
+                rows=rows,
+                widths=[1] * len(rows),
+                decodes=len(rows),
+                draw_rows=drawing,
+                sources=range(len(depths) - 1, len(rows), len(depths)),
+                depths=depths * len(drawing),
+                draw_depths=[depth] * len(drawing),
+            )
+            self._stage(layout, staging)
+            self.forward.run(len(rows))
+            self.sampling.run(len(drawing))
+
+    def _stage(self, layout: Layout, staging: Staging) -> None:
+        staging.write_step(layout)
+        self.forward.model.ops.apply_writes(self._arena.words, staging.finish())
