@@ -1,5 +1,6 @@
 """The worker's entry point."""
 
+import gc
 import os
 
 from headrace.process import run_child
@@ -9,8 +10,11 @@ from headrace.protocol import Assignment
 def main(assignment: Assignment) -> None:
     # Torch's threads otherwise spin for milliseconds, on cores that the other processes need.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    gc.disable()  # Collections would take a fifth of the time that imports do.
     from headrace.worker.server import serve
 
+    gc.freeze()
+    gc.enable()
     serve(assignment)
 
 
