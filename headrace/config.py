@@ -50,3 +50,4 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     speculative: str | None = None
     """The word ngram, or a draft model's folder or hub name."""
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None
+    deterministic: bool = False

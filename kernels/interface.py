@@ -5,7 +5,7 @@ A GPU op never reads a device value on the host, so any of them can be captured 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -177,11 +177,12 @@ class Ops(Protocol):
         """
 
 
-def ops_for(device: torch.device, dtype: Dtype) -> Ops:
+def ops_for(device: torch.device, dtype: Dtype, deterministic: bool) -> Ops:
     if device.type == "cuda":
         from headrace.kernels import cuda
+        from headrace.kernels.cuda import invariant
 
-        return cuda
+        return cast(Ops, invariant) if deterministic else cuda
     if dtype != "float16":
         from headrace.kernels import cpu
 

@@ -1,6 +1,6 @@
 """Time a model's steps on the GPU, in-process, against the time it takes to read their bytes.
 
-python scripts/time_steps.py MODEL_FOLDER [--kernels] [DECODESxCONTEXT[+PREFILL] ...]
+python scripts/time_steps.py MODEL_FOLDER [OPTION...] [DECODESxCONTEXT[+PREFILL] ...]
 """
 
 import argparse
@@ -89,10 +89,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--kernels", action="store_true", help="also list each kernel's time")
+    parser.add_argument("--deterministic", action="store_true")
     args = parser.parse_intermixed_args()
 
     bandwidth, model = read_bandwidth(), read_model_config(args.folder)
-    runner, _ = start_runner(ServerConfig(device="cuda"), model, GrammarCompiler(model))
+    config = ServerConfig(device="cuda", deterministic=args.deterministic)
+    runner, _ = start_runner(config, model, GrammarCompiler(model))
     for cache in runner.forward.cache.layers:  # Zeros would run faster than real data does.
         cache.keys.normal_()
         cache.values.normal_()

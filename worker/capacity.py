@@ -54,6 +54,8 @@ def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.devi
         raise StartupError(f"--quantization {config.quantization} needs --device cpu")
     if config.quantization and dtype == "float16":
         raise StartupError(f"--quantization {config.quantization} cannot go with --dtype float16")
+    if config.deterministic and dtype == "float16" and not on_gpu:
+        raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
     step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     return Capacity(
         dtype=dtype,

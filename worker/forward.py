@@ -17,15 +17,18 @@ class Forward:
         decode_sizes: list[int],
         prefill_sizes: list[int],
         adapters: Adapters | None = None,
+        deterministic: bool = False,
     ) -> None:
         self.model, self._rows, self._order, self._adapters = model, rows, order, adapters
         self.allocate(0)  # Start-up sizes the real cache.
         tokens = max(decode_sizes + prefill_sizes)
         self.hidden = model.norm.weight.new_zeros(tokens, model.config.hidden_size)
+        # The two kinds of graph round differently, and a neighbour must not choose between them.
+        self._kinds = [True] * bool(adapters) + [False] * (not (adapters and deterministic))
         self.graphs = {
             (prefills, adapted): Graphs(partial(self._forward, prefills, adapted), sizes)
             for prefills, sizes in ((True, prefill_sizes), (False, decode_sizes))
-            for adapted in ((True, False) if adapters else (False,))
+            for adapted in self._kinds
         }
         """By whether the step has prefills, and whether it has adapters."""
 
@@ -33,7 +36,7 @@ class Forward:
         self.cache = KvCache(self.model.config, blocks, self.model.device, self.model.dtype)
 
     def run(self, tokens: int, prefills: bool = False, adapted: bool = False) -> None:
-        self.graphs[prefills, adapted].run(tokens)
+        self.graphs[prefills, adapted or self._kinds[-1]].run(tokens)
 
     def _forward(self, prefills: bool, adapted: bool, tokens: int) -> None:
         ops, rows, adapt = self.model.ops, self._rows, None

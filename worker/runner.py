@@ -49,7 +49,9 @@ class Runner:
         tokens = buckets(16, min(capacity.step_tokens, 384), step=16)
         tokens += [size for size in buckets(512, capacity.step_tokens, step=128) if size > 384]
         adapters = self.adapters.on_device if self.adapters else None
-        self.forward = Forward(model, arena.rows, arena.order, slots, tokens, adapters)
+        self.forward = Forward(
+            model, arena.rows, arena.order, slots, tokens, adapters, config.deterministic
+        )
         self.sampling = Graphs(partial(self.sampler.sample, self.forward.hidden), slots)
         self.graphs = [*self.forward.graphs.values(), self.sampling]
 

@@ -60,7 +60,10 @@ def _start(
 ) -> tuple[Runner, Capacity]:
     started, on_gpu = time.monotonic(), device.type == "cuda"
     capacity = choose_capacity(config, model, device)
-    ops, dtype = ops_for(device, capacity.dtype), getattr(torch, capacity.dtype)
+    ops, dtype = (
+        ops_for(device, capacity.dtype, config.deterministic),
+        getattr(torch, capacity.dtype),
+    )
     if not on_gpu:
         start_threads(ops, config.threads or usable_cpus())
     weights = Weights(model.folder, ops, device, dtype, config.quantization)

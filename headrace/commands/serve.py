@@ -108,6 +108,9 @@ def serve(
     num_speculative_tokens: Annotated[
         int | None, Option(help="A fixed number of drafts a step; by default it adapts.")
     ] = None,
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Make each result the same whatever else is running.")
+    ] = False,
 ) -> None:
     """Serve a model over HTTP and ZeroMQ, until Ctrl-C."""
     started = time.monotonic()

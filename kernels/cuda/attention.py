@@ -1,5 +1,7 @@
 """Planning a step's attention. Grids depend only on the bucket; the work is read on the device."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from headrace.kernels.cuda import decode, prefill
 from headrace.kernels.cuda.launching import launch
 from headrace.kernels.cuda.merge import merge
-from headrace.kernels.cuda.sharing import find_bundles
+from headrace.kernels.cuda.sharing import Bundles, find_bundles
 from headrace.kernels.interface import Attend
 from headrace.kernels.state import Batch, LayerCache
 
@@ -51,23 +53,43 @@ def _count_work(
     tl.store(prefill_ends + slot, tl.cumsum(query_tiles, 0))
 
 
+class Work(NamedTuple):
+    lengths: Tensor
+    own_ends: Tensor
+    shared_ends: Tensor
+    prefill_ends: Tensor
+
+
+def count_work(
+    batch: Batch,
+    bundles: Bundles | None,
+    group: int,
+    window: int | None,
+    kv_tile: int,
+    query_tile: int,
+) -> Work:
+    order, padded = batch.order, triton.next_power_of_2(len(batch.order.rows))
+    work = Work(*(order.rows.new_empty(padded) for _ in Work._fields))
+    launch(
+        _count_work, (1,), order.widths, order.decodes, batch.slot_ends, batch.positions,
+        bundles and bundles.lengths, bundles and bundles.places, *work, len(order.rows), padded,
+        group, window or 0, kv_tile, query_tile,
+    )  # fmt: skip
+    return work
+
+
 def plan_attention(
     batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
 ) -> Attend:
-    order, slots, tokens = batch.order, len(batch.order.rows), len(batch.positions)
-    padded, group = triton.next_power_of_2(slots), heads // cache.keys.shape[1]
-    lengths, own_ends, shared_ends, prefill_ends = (order.rows.new_empty(padded) for _ in range(4))
-    own = decode.Line(decode.tiling(cache, group), lengths, own_ends)
-    bundling, prefilling = decode.bundle_tiling(cache, group), prefill.tiling(cache, tokens * heads)
-    bundles, shared, size = None, None, bundling.query_tile // group
+    tokens, group = len(batch.positions), heads // cache.keys.shape[1]
+    alone, bundling = decode.tiling(cache, group), decode.bundle_tiling(cache, group)
+    prefilling = prefill.tiling(cache, tokens * heads)
+    bundles, size = None, bundling.query_tile // group
     if window is None and tokens > _MOST_UNSHARED and size > 1:
-        bundles = find_bundles(order, batch.positions, block_table, size, bundling.kv_tile)
-        shared = decode.Line(bundling, bundles.lengths, shared_ends, bundles.members)
-    launch(
-        _count_work, (1,), order.widths, order.decodes, batch.slot_ends, batch.positions,
-        bundles and bundles.lengths, bundles and bundles.places, lengths, own_ends, shared_ends,
-        prefill_ends, slots, padded, group, window or 0, own.tiles.kv_tile, prefilling.query_tile,
-    )  # fmt: skip
+        bundles = find_bundles(batch.order, batch.positions, block_table, size, bundling.kv_tile)
+    work = count_work(batch, bundles, group, window, alone.kv_tile, prefilling.query_tile)
+    own = decode.Line(alone, work.lengths, work.own_ends)
+    shared = bundles and decode.Line(bundling, bundles.lengths, work.shared_ends, bundles.members)
 
     def attend(q: Tensor, cache: LayerCache) -> Tensor:
         out = q.new_empty(q.shape)
@@ -75,7 +97,7 @@ def plan_attention(
         from_shared = decode.attend(*layer, shared) if shared else None
         merge(out, decode.attend(*layer, own), from_shared, bundles)
         if batch.has_prefills:
-            prefill.attend(*layer, lengths, prefill_ends, prefilling)
+            prefill.attend(*layer, work.lengths, work.prefill_ends, prefilling)
         return out.flatten(1)
 
     return attend

@@ -176,10 +176,13 @@ def tiling(tokens: int, inputs: int) -> tuple[int, int, int]:
     return 16, max(triton.next_power_of_2(inputs) // 16, 512), 256
 
 
-def plan_adapters(batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt:
+def plan_adapters(
+    batch: Batch, row_places: Tensor, adapters: Adapters, invariant: bool = False
+) -> Adapt:
     weights, table, new = adapters.weights, adapters.table, row_places.new_empty
     tokens, places = len(batch.token_rows), triton.next_power_of_2(len(table))
-    size = tiling(tokens, 1)[0]
+    tiled_for = 1 if invariant else tokens
+    size = tiling(tiled_for, 1)[0]
     tiles = min(tokens, triton.cdiv(tokens, size) + len(weights))
     members, counts, tiled = new(places, tokens), new(places), (new(tiles), new(tiles, size))
     launch(_list_tokens, (places,), batch.token_rows, row_places, members, counts, tokens, 1024)
@@ -189,7 +192,7 @@ def plan_adapters(batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt
 
     def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool) -> Tensor:
         inputs, heights = x.shape[1], linear.heights
-        _, span, columns = tiling(tokens, max(inputs, 64))
+        _, span, columns = tiling(tiled_for, max(inputs, 64))
         grid = triton.cdiv(inputs, span), len(heights), tiles
         shrunk = x.new_empty(*reversed(grid), size, ranks, dtype=torch.float32)
         launch_early(

@@ -4,7 +4,7 @@ Its speed is still that of reading the matrix. The matrix is the left operand, s
 be at least 64 high. Too few lines to fill the GPU are cut by column too, into partial sums.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -19,6 +19,7 @@ MOST_TOKENS = 128
 MOST_PARTS = 8
 # Of each line, this many columns are on their way to L2 before the kernel ahead has finished.
 _PREFETCHED = tl.constexpr(256)
+_SPAN_UNIT = tl.constexpr(128)  # A multiple of every tile's columns.
 _THREADS = tl.constexpr(128)
 
 
@@ -29,6 +30,7 @@ class Tiling:
     columns: int
     parts: int
     stages: int
+    warps: int = 4
 
 
 def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
@@ -45,6 +47,22 @@ def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
     room = gpu().shared_bytes // (1 if large or programs <= multiprocessors else 2)
     stages = min(room // ((lines + tile) * columns * weight.itemsize), 6)
     return Tiling(tile, lines, columns, parts, stages) if stages >= 3 else None
+
+
+def invariant_tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling:
+    """For any number of tokens, always in the same parts."""
+    parts = gpu().multiprocessors // triton.cdiv(len(weight), 64) if splittable else 1
+    parts = min(max(parts, 1), 4)
+    if tiles := tiling(tokens, weight, splittable):
+        return replace(tiles, parts=parts)
+    if weight.itemsize > 2 or gpu().shared_bytes < 200_000:
+        return Tiling(64, 64, 128 // weight.itemsize, parts, 3)
+    if (
+        triton.cdiv(tokens, 256) * triton.cdiv(len(weight), 128) * parts
+        > 0.9 * gpu().multiprocessors
+    ):
+        return Tiling(256, 128, 64, parts, 4, 8)
+    return Tiling(128, 128, 64, parts, 5, 8)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -65,7 +83,7 @@ def _narrow(
 ):
     line, output = program_lines(tl.program_id(1), outputs, GATED, LINES)
     part, token = tl.program_id(2), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    span = tl.cdiv(inputs, tl.num_programs(2) * COLUMNS) * COLUMNS
+    span = tl.cdiv(inputs, tl.num_programs(2) * _SPAN_UNIT) * _SPAN_UNIT
     first, end = part * span, tl.minimum((part + 1) * span, inputs)
     lines = weight + line.to(tl.int64) * inputs
     # Padding is masked. Repeating the last token instead makes every program queue for its lines.
@@ -90,7 +108,7 @@ def _narrow(
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, LINES // 2, 2)))
         result = gate * tl.sigmoid(gate) * up
-    target = out + (part * tokens + token[:, None]) * outputs + output[None, :]
+    target = out + (part * tokens + token[:, None]).to(tl.int64) * outputs + output[None, :]
     tl.store(target, result, (token < tokens)[:, None] & (output < outputs)[None, :])
 
 
@@ -107,5 +125,6 @@ def product(
     launch_early(
         _narrow, grid, x, linear.weight, linear.bias, out, x.stride(0), tokens, inputs, outputs,
         gated, tiles.tokens, tiles.lines, tiles.columns, num_stages=tiles.stages,
+        num_warps=tiles.warps,
     )  # fmt: skip
     return out.squeeze(0)

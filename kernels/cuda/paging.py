@@ -56,7 +56,13 @@ def attend_range(
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         shares = tl.exp2(scores * scale - new_top[:, None])
         fade = tl.exp2(top - new_top)
-        weight = weight * fade + tl.sum(shares, 1)
+        if len(weight.shape) == 1:
+            weight = weight * fade + tl.sum(shares, 1)
+        else:  # The order of tl.sum depends on the tile's shape; that of a product does not.
+            ones = tl.full((TILE, weight.shape[1]), 1, k.dtype)
+            weight = tl.dot(
+                shares.to(k.dtype), ones, weight * fade[:, None], input_precision="ieee"
+            )
         v = tl.load(values + cells, loaded, other=0.0)
         mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         top = new_top

@@ -58,6 +58,7 @@ def _prefill(
     QUERIES: tl.constexpr,
     DIMS: tl.constexpr,
     TILE: tl.constexpr,
+    INVARIANT: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     kv_head = tl.program_id(0)
@@ -85,6 +86,8 @@ def _prefill(
         positions = tl.minimum(length - width + query // GROUP, end - 1)
         first, open_start, open_end = 0, 0, (earliest + 1) // TILE * TILE
         state = empty_state(QUERIES, DIMS)
+        if INVARIANT:
+            state = state[0], state[1], tl.zeros((QUERIES, 16), tl.float32)
         if WINDOW:
             first = tl.maximum(earliest + 1 - WINDOW, 0)
             open_start = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), TILE) * TILE, open_end)
@@ -100,6 +103,8 @@ def _prefill(
             state, queries, positions, cache, open_end, end, first, scale,
             KV_HEADS, HEAD_DIM, WINDOW, TILE, MASKED=True,
         )  # fmt: skip
+        if INVARIANT:
+            weight = tl.max(weight, 1)
         tl.store(
             out + token * (KV_HEADS * GROUP * HEAD_DIM) + column, mixed / weight[:, None], inside
         )
@@ -116,15 +121,17 @@ def attend(
     lengths: Tensor,
     tile_ends: Tensor,
     tiles: Tiling,
+    invariant: bool = False,
+    items: int | None = None,
 ) -> None:
     tokens, heads, head_dim = q.shape
     kv_heads, order = cache.keys.shape[1], batch.order
     group = heads // kv_heads
-    grid = kv_heads, tokens * group // tiles.query_tile + _SPARE_TILES
+    grid = kv_heads, items or tokens * group // tiles.query_tile + _SPARE_TILES
     launch_early(
         _prefill, grid, q, cache.keys, cache.values, out, block_table, order.rows, order.widths,
         batch.slot_ends, lengths, tile_ends, q.stride(0), block_table.stride(0),
         math.log2(math.e) / math.sqrt(head_dim), len(lengths), kv_heads, group, head_dim, window,
-        tiles.query_tile, max(triton.next_power_of_2(head_dim), 16), tiles.kv_tile,
+        tiles.query_tile, max(triton.next_power_of_2(head_dim), 16), tiles.kv_tile, invariant,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.config import ServerConfig
 from headrace.kernels import cuda
+from headrace.kernels.interface import ops_for
 from headrace.model_config import read_model_config
 from headrace.worker.capacity import choose_capacity
 from headrace.worker.grammar import GrammarCompiler
@@ -59,7 +60,8 @@ def compile_model(folder, tokens, **flags):
         dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens, **flags
     )
     capacity = choose_capacity(config, model, device)
-    weights = Weights(model.folder, cuda, device, getattr(torch, model.dtype))
+    ops = ops_for(torch.device("cuda"), capacity.dtype, config.deterministic)
+    weights = Weights(model.folder, ops, device, getattr(torch, model.dtype))
     decoder = Decoder(model, weights, capacity.max_model_len)
     draft = decoder if config.speculative == "itself" else None
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
@@ -69,6 +71,7 @@ if __name__ == "__main__":
     pretend_gpu(int(sys.argv[1]))
     first, *others = map(Path, sys.argv[2:])
     compile_model(first, 4400, speculative="ngram", max_loras=3, max_lora_rank=20)
+    compile_model(first, 256, deterministic=True)
     for folder in others:
         compile_model(folder, 48, logprobs_mode="processed_logprobs")
         compile_model(folder, 16, speculative="itself")

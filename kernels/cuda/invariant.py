@@ -1,0 +1,83 @@
+"""The Triton back end for --deterministic: no token's result depends on what shares its step.
+
+Tensor cores add along a sum in one order whatever the tile, so tiles may follow the batch's size.
+Where a sum is cut may not: products are split by the matrix's shape alone, and attention not at
+all. Decodes and prefills run one kernel, over KV tiles at fixed positions.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from headrace.kernels import cuda
+from headrace.kernels.cuda import lora, narrow, prefill
+from headrace.kernels.cuda.attention import count_work
+from headrace.kernels.cuda.layers import add_rms_norm
+from headrace.kernels.interface import Adapt, Attend
+from headrace.kernels.state import Batch, LayerCache, Linear, Norm
+
+_WHOLE_CONTEXT = 1 << 30
+
+plan_adapters = partial(lora.plan_adapters, invariant=True)
+
+
+def __getattr__(name: str) -> Any:
+    """The other ops work token by token, so the usual ones serve."""
+    return getattr(cuda, name)
+
+
+def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
+    out = narrow.product(x, linear, narrow.invariant_tiling(len(x), linear.weight, splittable=True))
+    return adapt(x, out, linear, False) if adapt else out
+
+
+def norm_linear(
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    linear: Linear,
+    adapt: Adapt | None = None,
+    gated: bool = False,
+) -> tuple[Tensor, Tensor]:
+    normed = x if x.ndim == 2 else torch.empty_like(residual)
+    residual = add_rms_norm(x, residual, norm, normed)
+    tiles = narrow.invariant_tiling(len(normed), linear.weight, splittable=False)
+    out = narrow.product(normed, linear, tiles, gated and not adapt)
+    return adapt(normed, out, linear, gated) if adapt else out, residual
+
+
+norm_gated_linear = partial(norm_linear, gated=True)
+
+
+def logits(hidden: Tensor, head: Linear) -> Tensor:
+    tiles = narrow.invariant_tiling(len(hidden), head.weight, splittable=False)
+    return narrow.product(hidden, head, tiles, dtype=torch.float32)
+
+
+def decode_tiling(prefilling: prefill.Tiling, group: int) -> prefill.Tiling:
+    return replace(prefilling, query_tile=max(triton.next_power_of_2(group), 16), warps=4)
+
+
+def plan_attention(
+    batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+) -> Attend:
+    group, prefilling = heads // cache.keys.shape[1], prefill.tiling(cache, 0)
+    decoding, decodes = (
+        decode_tiling(prefilling, group),
+        min(len(batch.positions), len(batch.order.rows)),
+    )
+    work = count_work(batch, None, group, window, _WHOLE_CONTEXT, prefilling.query_tile)
+
+    def attend(q: Tensor, cache: LayerCache) -> Tensor:
+        out = q.new_empty(q.shape)
+        layer = q, cache, out, batch, block_table, window or 0, work.lengths
+        prefill.attend(*layer, work.own_ends, decoding, invariant=True, items=decodes)
+        if batch.has_prefills:
+            prefill.attend(*layer, work.prefill_ends, prefilling, invariant=True)
+        return out.flatten(1)
+
+    return attend

@@ -1,0 +1,42 @@
+"""Write random LoRA adapters on every projection of a model, to measure speed with.
+
+python scripts/make_adapters.py MODEL_FOLDER OUT_FOLDER      prints the values for --lora-modules
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from headrace.adapter_config import CONFIG, projections
+from headrace.adapter_files import WEIGHTS
+from headrace.model_config import read_model_config
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--count", type=int, default=8)
+    parser.add_argument("--rank", type=int, default=16)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    shapes = projections(read_model_config(args.model))
+    config = {"peft_type": "LORA", "r": args.rank, "target_modules": "all-linear"}
+    for number in range(args.count):
+        (folder := args.out / f"a{number}").mkdir(parents=True, exist_ok=True)
+        tensors = {
+            f"base_model.model.{module}.lora_{half}.weight": (0.02 * torch.randn(shape)).bfloat16()
+            for module, (outputs, inputs) in shapes.items()
+            for half, shape in (("A", (args.rank, inputs)), ("B", (outputs, args.rank)))
+        }
+        save_file(tensors, folder / WEIGHTS)
+        (folder / CONFIG).write_text(json.dumps(config))
+        print(f"{folder.name}={folder}")
+
+
+if __name__ == "__main__":
+    main()
