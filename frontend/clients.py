@@ -13,6 +13,7 @@ from msgspec import Struct
 from headrace.errors import HeadraceError, InvalidRequestError, ServerUnavailableError, StartupError
 from headrace.frontend.channel import Channel
 from headrace.frontend.decoding import MAX_REQUEST_BYTES, UNDECODABLE, field_in, too_large
+from headrace.frontend.doorman import Doorman
 from headrace.frontend.intake import Intake
 from headrace.frontend.peer import Call, Peer
 from headrace.protocol import (
@@ -41,7 +42,11 @@ class _Numbered(Struct):
 
 class ClientServer:
     def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], address: str, intake: Intake
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: str,
+        intake: Intake,
+        api_key: str | None,
     ) -> None:
         self._intake = intake
         self._peers: dict[bytes, Peer] = {}
@@ -49,9 +54,12 @@ class ClientServer:
         self._socket = context.socket(zmq.ROUTER)
         self._socket.router_mandatory = 1
         self._socket.sndhwm = self._socket.rcvhwm = HIGH_WATER_MARK
-        self._socket.linger = 100
+        self._socket.linger = 500
         # ZeroMQ hangs up without a word, so its limit is only a backstop behind our own.
         self._socket.maxmsgsize = 4 * MAX_REQUEST_BYTES
+        self._doorman = (
+            Doorman(self._socket, api_key) if api_key and address.startswith("tcp://") else None
+        )
         try:
             self._socket.bind(address)
         except zmq.ZMQError as error:
@@ -59,7 +67,13 @@ class ClientServer:
             raise StartupError(f"cannot listen on {address}: {error}") from None
         self._channel = Channel(self._socket, self._receive)
 
+    @property
+    def busy(self) -> bool:
+        return any(peer.calls or not peer.caught_up.is_set() for peer in self._peers.values())
+
     def close(self) -> None:
+        if self._doorman:
+            self._doorman.close()
         for peer in self._peers.values():
             peer.close()
         self._channel.close()

@@ -1,8 +1,8 @@
 """A request in progress: all choices of all its prompts, merged into one stream.
 
 Tokens are never held back for company. They merge into one piece only while the reader is behind,
-so a slow reader costs no more memory than the whole reply. Leaving the `with` block aborts whatever
-still runs.
+and a stream whose reader falls too far behind fails. Leaving the `with` block aborts whatever still
+runs.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ from headrace.frontend.vocabulary import Vocabulary
 from headrace.protocol import Output, Submit
 from headrace.results import Completion
 
+MAX_UNREAD = 2**21  # Tokens and their top logprobs.
+
 
 class Generation:
     def __init__(
@@ -34,6 +36,7 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._running: dict[int, Choice] = {}
         self._unread: dict[Choice, None] = {}  # An ordered set.
+        self._behind = 0
         self._error: HeadraceError | None = None
         self._reader: asyncio.Future[bool] | None = None
         self._pulse: asyncio.TimerHandle | None = None
@@ -63,6 +66,7 @@ class Generation:
                 return []
         pieces = [choice.take() for choice in self._unread]
         self._unread.clear()
+        self._behind = 0
         if self._backlog:
             for piece in pieces:
                 if piece.finish_reason is not None:
@@ -88,6 +92,12 @@ class Generation:
         if output.finish_reason == "error":
             self.fail(GenerationError(output.error or "the request failed"))
             return
+        if self._stream:
+            self._behind += 1 + (len(output.logprobs[0].top_token_ids) if output.logprobs else 0)
+            if self._behind > MAX_UNREAD:
+                self._unread.clear()
+                self.fail(GenerationError(f"the client left over {MAX_UNREAD} tokens unread"))
+                return
         choice = self._running[output.id]
         choice.receive(output)
         if choice.finish_reason is not None:

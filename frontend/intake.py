@@ -61,9 +61,12 @@ class Intake:
         grammar_field: str = "structured_outputs",
     ) -> list[Job]:
         """`params` has one entry for all prompts, or one for each."""
+        self.engine.require_room()
         limit = self.engine.info.max_model_len
         if not prompts:
             raise InvalidRequestError("there must be at least one prompt", "prompt")
+        if len(prompts) > MAX_CHOICES:
+            raise InvalidRequestError(f"there may be at most {MAX_CHOICES} prompts", "prompt")
         if len(params) not in (1, len(prompts)):
             raise InvalidRequestError(
                 f"{len(params)} sets of parameters do not match {len(prompts)} prompts", "params"
@@ -72,9 +75,15 @@ class Intake:
         controls *= len(prompts) // len(params)
         if sum(each.n for each, *_ in controls) > MAX_CHOICES:
             raise InvalidRequestError(f"prompts times n must not exceed {MAX_CHOICES}", "n")
+        jobs = await self._jobs(prompts, controls, limit)
+        self.engine.require_room()  # A burst of calls may all have passed the check above.
+        return jobs
+
+    async def _jobs(
+        self, prompts: Sequence[Prompt], controls: list[_Controls], limit: int
+    ) -> list[Job]:
         if len(prompts) == 1:
             return [await self._job(prompts[0], controls[0], limit)]
-
         jobs: list[Job] = []
         # A batch at a time, so that other requests get their turns with the tokenizer.
         for start in range(0, len(prompts), MAX_BATCH):

@@ -68,6 +68,8 @@ class Scrape(Collector):
             ("vllm:spec_decode_num_drafts", "Times that a request had drafts.", stats.drafts),
             ("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
+            ("headrace:worker_restarts", "Workers replaced.", stats.worker_restarts),
+            ("headrace:scheduler_restarts", "Schedulers replaced.", stats.scheduler_restarts),
             ("headrace:steps", "Forward passes.", stats.steps),
             ("headrace:nan_requests", "Requests that failed on NaN logits.", stats.nan_requests),
         ):

@@ -18,6 +18,7 @@ from headrace.params import SamplingParams
 from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS, Sampling
 
 MAX_STOP_STRINGS = 1024  # Each is searched for on the event loop, as tokens arrive.
+MAX_LISTED_IDS = 2**20
 _GREEDY_BELOW = 1e-5
 _BIAS_RANGE = (-100, 100)
 
@@ -92,7 +93,9 @@ def _check_values(params: SamplingParams, token_count: int) -> None:
             f"logit_bias may hold at most {MAX_LOGIT_BIAS} tokens", "logit_bias"
         )
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        check_token_ids(name, getattr(params, name) or (), token_count)
+        if len(ids := getattr(params, name) or ()) > MAX_LISTED_IDS:
+            raise InvalidRequestError(f"{name} may hold at most {MAX_LISTED_IDS} ids", name)
+        check_token_ids(name, ids, token_count)
     for bias in (params.logit_bias or {}).values():
         check_range("logit_bias", bias, _BIAS_RANGE)
     if params.max_tokens is not None and params.min_tokens > params.max_tokens:

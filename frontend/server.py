@@ -1,4 +1,4 @@
-"""Wires the frontend together and runs its event loop until SIGTERM.
+"""Wires the frontend together and runs its event loop until SIGTERM, or a drain after SIGUSR1.
 
 `Serving` is reported only once both listeners are up and the engine has answered.
 """
@@ -21,12 +21,13 @@ from headrace.frontend.clients import ClientServer
 from headrace.frontend.defaults import Defaults, read_defaults
 from headrace.frontend.engine import Engine
 from headrace.frontend.intake import Intake
+from headrace.frontend.lifecycle import announce, watch_scheduler
 from headrace.frontend.tokenizer import Tokenizer
-from headrace.process import report
-from headrace.protocol import Assignment, Serving
+from headrace.protocol import Assignment
 
 KEEP_ALIVE_SECONDS = 600  # Above clients' own idle limits, or they send on a closing connection.
 BACKLOG = 4096
+_SHUTTING_DOWN = "the server is shutting down"
 
 
 class HttpServer(uvicorn.Server):
@@ -78,25 +79,36 @@ def _raise_file_limit() -> None:
 
 async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Defaults) -> None:
     context, stop = zmq.Context(), asyncio.Event()
-    engine = Engine(context, assignment.request_address)
-    intake = Intake(assignment.model, tokenizer, defaults, assignment.config, engine)
-    clients = ClientServer(context, assignment.client_address, intake)
-    http = HttpServer(build_app(assignment, intake), stop)
-
-    async def announce() -> None:
-        await http.listening.wait()
-        await engine.started.wait()
-        await asyncio.to_thread(report, assignment.report_address, Serving(engine.info))
+    config, loop = assignment.config, asyncio.get_running_loop()
+    engine = Engine(context, assignment.request_address, config.max_queued_requests)
+    intake = Intake(assignment.model, tokenizer, defaults, config, engine)
+    clients = ClientServer(context, assignment.client_address, intake, config.api_key)
+    http, draining = HttpServer(build_app(assignment, intake), stop), asyncio.Event()
 
     def shut_down() -> None:
-        engine.fail_all("the server is shutting down")
+        engine.fail_all(_SHUTTING_DOWN)
         stop.set()
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, shut_down)
+    async def announce_once_listening() -> None:
+        await http.listening.wait()
+        await announce(engine, assignment.report_address)
+
+    async def drain() -> None:
+        await draining.wait()
+        engine.stop_admitting(_SHUTTING_DOWN)
+        deadline = loop.time() + config.shutdown_timeout
+        while (http.server_state.tasks or clients.busy) and loop.time() < deadline:
+            await asyncio.sleep(0.05)
+        shut_down()
+
+    loop.add_signal_handler(signal.SIGTERM, shut_down)
+    loop.add_signal_handler(signal.SIGUSR1, draining.set)
     async with asyncio.TaskGroup() as tasks:
-        announcing = tasks.create_task(announce())
+        duties = announce_once_listening(), watch_scheduler(engine, assignment.report_address)
+        beside = [tasks.create_task(duty) for duty in (*duties, drain())]
         await http.serve([socket.socket(fileno=fd) for fd in assignment.http_fds])
-        announcing.cancel()
+        for task in beside:
+            task.cancel()
     clients.close()
     engine.close()
     context.term()

@@ -30,7 +30,7 @@ class Tokenizer:
     def __init__(self, folder: Path, model_rows: int, config: ServerConfig) -> None:
         try:
             loaded: Any = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
+                folder, local_files_only=True, trust_remote_code=config.trust_remote_code
             )
             self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
             # tokenizer.json may carry settings from training, which transformers overrides too.
@@ -40,7 +40,11 @@ class Tokenizer:
             self.vocabulary = Vocabulary(self._backend, model_rows)
             (probe,) = self._encode([_PROBE], False)
         except Exception as error:  # The Rust library raises plain Exceptions.
-            raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
+            own_code = "trust_remote_code" in str(error)
+            reason = (
+                "it runs Python of its own, which needs --trust-remote-code" if own_code else error
+            )
+            raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from None
         if [decode(self.vocabulary, probe, False)] != self._decode([probe], False):
             raise StartupError(f"the tokenizer in {folder} has a decoder that cannot be streamed")
         self.template = ChatTemplate(loaded, config)

@@ -22,9 +22,13 @@ class AsyncClient:
     """Takes the same arguments as `Client`. It is tied to no one event loop."""
 
     def __init__(
-        self, socket: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
     ) -> None:
-        self._connection = Connection(socket, timeout)
+        self._connection = Connection(socket, timeout, api_key)
         weakref.finalize(self, self._connection.close)
 
     async def generate(

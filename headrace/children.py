@@ -12,7 +12,6 @@ import msgspec
 from headrace.bootstrap import python_command
 from headrace.protocol import Assignment, Role
 
-FROZEN_SECONDS = 15.0
 _GRACE_SECONDS = 2.0
 
 
@@ -28,13 +27,25 @@ class Child:
             start_new_session=True,  # Ctrl-C must reach the launcher alone.
         )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has exited, and of its own accord."""
+        return self._process.returncode == 0
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def assign(self, assignment: Assignment) -> None:
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # It has died already, which `fault` tells.
             self._process.stdin.write(msgspec.json.encode(assignment) + b"\n")
             self._process.stdin.flush()
 
-    def fault(self) -> str | None:
+    def fault(self, frozen_seconds: float) -> str | None:
         """What has become of the child, if it is dead or has long been frozen."""
         self._update()
         name, code = f"the {self.role} (pid {self._process.pid})", self._process.returncode
@@ -44,8 +55,8 @@ class Child:
             return f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
         if code is not None:
             return f"{name} exited with status {code}"
-        if self._frozen_since and time.monotonic() - self._frozen_since > FROZEN_SECONDS:
-            return f"{name} has been stopped by a signal for {FROZEN_SECONDS:g} s"
+        if self._frozen_since and time.monotonic() - self._frozen_since > frozen_seconds:
+            return f"{name} has been stopped by a signal for {frozen_seconds:g} s"
         return None
 
     def terminate(self) -> None:

@@ -22,12 +22,17 @@ class Client:
 
     `socket` is `cluster.socket` or a server's `--socket`; by default, that of `headrace serve`.
     `timeout` is how many seconds the server may ignore pings. It does not limit a generation.
+    `api_key` is for a TCP socket; by default, HEADRACE_API_KEY.
     """
 
     def __init__(
-        self, socket: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_TIMEOUT
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        api_key: str | None = None,
     ) -> None:
-        self._connection = Connection(socket, timeout)
+        self._connection = Connection(socket, timeout, api_key)
         weakref.finalize(self, self._connection.close)
 
     def generate(

@@ -7,6 +7,7 @@ socket's end tells the launcher to stop.
 
 import atexit
 import os
+import signal
 import socket
 import subprocess
 from contextlib import suppress
@@ -54,7 +55,8 @@ class Cluster:
     def close(self) -> None:
         """Stop the server, and wait until its processes are gone."""
         self._link.close()
-        self._launcher.terminate()
+        # A server that is up would take SIGTERM as a wish to finish its requests first.
+        self._launcher.send_signal(signal.SIGINT if hasattr(self, "url") else signal.SIGTERM)
         self._launcher.wait()
         atexit.unregister(self.close)
 

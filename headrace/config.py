@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY_VARIABLE = "HEADRACE_API_KEY"
 MAX_DRAFTS = 15
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -51,3 +52,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """The word ngram, or a draft model's folder or hub name."""
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None = None
     deterministic: bool = False
+    api_key: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None = None
+    trust_remote_code: bool = False
+    max_queued_requests: Positive = 65536
+    max_restarts: Annotated[int, Meta(ge=0)] = 10
+    step_timeout: Annotated[float, Meta(ge=0.1, le=86400)] | None = None
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=86400)] = 25.0

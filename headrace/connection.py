@@ -20,6 +20,8 @@ import msgspec
 import zmq
 
 from headrace.addresses import default_socket, socket_address
+from headrace.config import KEY_VARIABLE
+from headrace.curve import secure_client
 from headrace.errors import (
     GenerationError,
     HeadraceError,
@@ -46,20 +48,26 @@ R = TypeVar("R")
 DEFAULT_TIMEOUT = 8.0
 _CONNECT_SECONDS = 2.0
 _TICK_SECONDS = 0.5
+_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 
 
 class Connection:
     """The callers' side. It connects at the first call, and again after the server has gone."""
 
-    def __init__(self, address: str | os.PathLike[str] | None, timeout: float) -> None:
+    def __init__(
+        self, address: str | os.PathLike[str] | None, timeout: float, api_key: str | None
+    ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be above zero, not {timeout}")
         self.address = default_socket() if address is None else socket_address(address)
+        key = None
+        if self.address.startswith("tcp://") and not (key := api_key or os.getenv(KEY_VARIABLE)):
+            raise ValueError(f"{self.address} needs the server's key, as api_key or {KEY_VARIABLE}")
         self._pid = os.getpid()
         self._numbers = itertools.count(1)
         self._lock = threading.RLock()  # A finalizer may cancel while this thread holds it.
         self._closed = False
-        self._pump = _Pump(self.address, timeout)
+        self._pump = _Pump(self.address, timeout, key)
         self._thread = threading.Thread(target=self._pump.run, name="headrace-client", daemon=True)
         self._thread.start()
 
@@ -99,11 +107,11 @@ class Connection:
 class _Pump:
     """The connection's thread. Other threads touch only `actions` and `bell`."""
 
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, key: str | None) -> None:
         self.actions: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.bell, self._ear = socket.socketpair()
         self.bell.setblocking(False)
-        self._address, self._timeout = address, timeout
+        self._address, self._timeout, self._key = address, timeout, key
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._decoder: msgspec.msgpack.Decoder[ToClient] = msgspec.msgpack.Decoder(ToClient)
         self._poller = zmq.Poller()
@@ -112,7 +120,7 @@ class _Pump:
         self._monitor: zmq.Socket[bytes] | None = None
         self._calls: dict[int, Deliver] = {}
         self._running = True
-        self._connected = False
+        self._connected = self._admitted = False
         self._silent_ticks = 0
         self._next_tick = 0.0
 
@@ -155,8 +163,10 @@ class _Pump:
     def _connect(self) -> None:
         self._dealer = self._context.socket(zmq.DEALER)
         self._dealer.sndhwm = self._dealer.rcvhwm = 0
+        if self._key:
+            secure_client(self._dealer, self._key)
         self._monitor = self._dealer.get_monitor_socket(
-            zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
+            _EVENTS, f"inproc://monitor-{time.monotonic_ns()}"
         )
         self._poller.register(self._dealer, zmq.POLLIN)
         self._poller.register(self._monitor, zmq.POLLIN)
@@ -187,14 +197,15 @@ class _Pump:
         if self._monitor is None:
             return
         event, _ = self._monitor.recv_multipart()  # pyzmq's parser for these imports asyncio.
-        if int.from_bytes(event[:2], sys.byteorder) == zmq.EVENT_CONNECTED:
-            self._connected = True
+        if (kind := int.from_bytes(event[:2], sys.byteorder)) != zmq.EVENT_DISCONNECTED:
+            self._connected, self._admitted = True, kind == zmq.EVENT_HANDSHAKE_SUCCEEDED
             return
         while self._dealer is not None and self._dealer.poll(0):  # The server's last words.
             self._dispatch(self._decoder.decode(self._dealer.recv()))
         # ZeroMQ would reconnect, and a restarted server would answer pings but never these calls.
+        what = "refused the API key" if self._key and not self._admitted else "went away"
         self._connected = False
-        self._drop(ServerUnavailableError, f"the server at {self._address} went away")
+        self._drop(ServerUnavailableError, f"the server at {self._address} {what}")
 
     def _tick(self) -> None:
         # Ticks are counted, not seconds, so that a pause of this process is not held against it.

@@ -13,6 +13,10 @@ class ServerUnavailableError(HeadraceError):
     """No server answers at the address, or it went away."""
 
 
+class OverloadedError(ServerUnavailableError):
+    """The queue is full. Over HTTP this is a 429."""
+
+
 class InvalidRequestError(HeadraceError, ValueError):
     """A request was refused before any work on it. Over HTTP this is a 400."""
 

@@ -18,6 +18,7 @@ _CHOICES = {
     "quantization": "int8",
     "logprobs_mode": "raw_logprobs or processed_logprobs",
     "default_chat_template_kwargs": "a JSON object",
+    "api_key": "printable ASCII with no spaces",
     "lora_modules": "NAME=PATH for each adapter, with no name twice",
     "tool_call_parser": f"one of {', '.join(get_args(ToolCallParser))}",
     "enable_auto_tool_choice": "true, or leave it out; a request's tool_choice decides",
@@ -58,7 +59,8 @@ def _parse(name: str, value: Any) -> Any:
         return socket_address(value) if name == "socket" and value else value
     except (msgspec.DecodeError, TypeError, ValueError, OverflowError) as error:
         reason = f"give {_CHOICES[name]}" if name in _CHOICES else str(error).split(" - at `$")[0]
-        raise StartupError(f"{spell(name)} cannot be {value!r}: {reason}") from None
+        shown = "that" if name == "api_key" else repr(value)
+        raise StartupError(f"{spell(name)} cannot be {shown}: {reason}") from None
 
 
 def _adapters(given: Any) -> dict[str, str]:

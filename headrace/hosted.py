@@ -25,6 +25,7 @@ def main(host_pid: int) -> None:
     configure_logging("launcher")
     # Unless it is asked for, the periodic line stays out of the host's output and progress bars.
     os.environ["HEADRACE_LOG_STATS_INTERVAL"] = os.environ.get("HEADRACE_LOG_STATS_INTERVAL") or "0"
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until `serve` takes it, and with no traceback.
     link = socket.socket(fileno=sys.stdin.fileno())
     if not (line := sys.stdin.buffer.readline()):
         return
@@ -55,7 +56,7 @@ def _stop_with_host(link: socket.socket, host_pid: int) -> None:
     # The link alone is not enough: a process that the host forked keeps it open.
     while os.getppid() == host_pid and not select.select([link], [], [], 0.5)[0]:
         pass
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 if __name__ == "__main__":

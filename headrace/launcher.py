@@ -1,13 +1,11 @@
-"""The launcher process: it starts the worker, frontend and scheduler, and supervises them.
+"""The launcher process: it starts the worker, frontend and scheduler, for a supervisor to watch.
 
 Quick checks come before slow work, and however `serve` ends, its children and sockets end with it.
 """
 
-import math
 import os
 import signal
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
@@ -19,13 +17,14 @@ from headrace.adapter_files import resolve_adapters
 from headrace.children import Child, stop_all
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
+from headrace.flags import spell
 from headrace.model_files import resolve_draft_model, resolve_model
-from headrace.protocol import Assignment, EngineInfo, Serving, StartupFailed, ToLauncher
+from headrace.protocol import Assignment, EngineInfo
+from headrace.supervisor import Supervisor
 
 OnReady = Callable[[ServerConfig, EngineInfo], None]
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_CHECK_MILLISECONDS = 200
 
 
 class _Stopped(BaseException):
@@ -50,11 +49,15 @@ def serve(config: ServerConfig, on_ready: OnReady, *, use_default_socket: bool) 
 
 def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default: bool) -> None:
     timeout = _startup_timeout()
-    http = listeners.bind_http(stack, config.host, config.port)
+    http = listeners.bind_http(stack, config.host, config.port, bool(config.api_key))
     http_fds = [listener.fileno() for listener in http]
     folder = listeners.make_private_folder(stack)
     socket = f"ipc://{folder}/client.sock"
     if config.socket:
+        if config.socket.startswith("tcp://") and not config.api_key:
+            raise StartupError(
+                f"--socket {config.socket} needs {spell('api_key')}, as all TCP does"
+            )
         socket = listeners.claim_socket(stack, config.socket)
     elif use_default:
         socket = listeners.claim_default_socket(stack) or socket
@@ -85,30 +88,15 @@ def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default:
     for child in children:
         child.assign(assignment)
 
-    deadline = time.monotonic() + timeout
-    for report in _watch(children, reports):
-        if isinstance(report, Serving):
-            deadline = math.inf
-            on_ready(config, report.engine)
-        elif time.monotonic() > deadline:
-            raise StartupError(
-                f"the server was not ready after {timeout:g} s; "
-                "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
-            )
+    supervisor = Supervisor(children, assignment, timeout)
 
+    def drain(number: int, frame: object) -> None:
+        if supervisor.draining or not supervisor.has_served:
+            raise _Stopped
+        supervisor.drain()
 
-def _watch(children: list[Child], reports: zmq.Socket[bytes]) -> Iterator[Serving | None]:
-    """Yield after each report or quiet interval, and raise once a child has failed."""
-    decoder: msgspec.msgpack.Decoder[ToLauncher] = msgspec.msgpack.Decoder(ToLauncher)
-    while True:
-        faults = [fault for child in children if (fault := child.fault())]
-        # Reports are read after the faults, because a child's last words name the cause better.
-        report = decoder.decode(reports.recv()) if reports.poll(_CHECK_MILLISECONDS) else None
-        if isinstance(report, StartupFailed):
-            raise StartupError(report.message)
-        if faults:
-            raise StartupError("; ".join(faults))
-        yield report
+    signal.signal(signal.SIGTERM, drain)
+    supervisor.run(reports, lambda engine: on_ready(config, engine))
 
 
 def _startup_timeout() -> float:

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 1.0
 
 
-def bind_http(stack: ExitStack, host: str, port: int) -> list[socket.socket]:
+def bind_http(stack: ExitStack, host: str, port: int, keyed: bool = False) -> list[socket.socket]:
     """Listen on every address of `host`, all on one port."""
     try:
         listeners = _patiently(lambda: _listen(host, port))
@@ -37,8 +37,10 @@ def bind_http(stack: ExitStack, host: str, port: int) -> list[socket.socket]:
         raise StartupError(f"cannot listen on --host {host} --port {port}: {error}") from None
     for listener in listeners:
         stack.enter_context(listener)
-    if not all(_is_loopback(listener.getsockname()[0]) for listener in listeners):
-        logger.warning("warning: --host %s lets other machines use this server, with no key", host)
+    if not keyed and not all(_is_loopback(listener.getsockname()[0]) for listener in listeners):
+        logger.warning(
+            "warning: --host %s lets other machines use this server, with no --api-key", host
+        )
     return listeners
 
 
@@ -105,12 +107,7 @@ def _listen(host: str, port: int) -> list[socket.socket]:
 
 def _find_tcp(address: str) -> str:
     host, _, port = address.removeprefix("tcp://").rpartition(":")
-    host = "127.0.0.1" if host == "localhost" else host
-    if not _is_loopback(host) or ":" in host:
-        raise StartupError(
-            f"--socket {address} is refused: ZeroMQ over TCP has no authentication, "
-            "so it must stay on a loopback address such as 127.0.0.1"
-        )
+    host = socket.gethostbyname("0.0.0.0" if host == "*" else host)
     with socket.create_server((host, int(port))) as probe:
         return f"tcp://{host}:{probe.getsockname()[1]}"
 

@@ -73,6 +73,8 @@ def _download(config: ServerConfig) -> ModelConfig:
         _require_safetensors(config.model, repository.files)
         raise StartupError(f"{config.model} has neither {_WEIGHTS} nor {_INDEX}")
     repository.fetch([name for name in _SETTINGS if name in repository.files])
+    if config.trust_remote_code:
+        repository.fetch([name for name in repository.files if name.endswith(".py")])
     model = _read(repository.folder, config)
     if _WEIGHTS in repository.files:
         repository.fetch([_WEIGHTS])

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 
@@ -17,7 +18,7 @@ import msgspec
 import zmq
 
 from headrace.errors import StartupError
-from headrace.protocol import Assignment, Role, StartupFailed, ToLauncher
+from headrace.protocol import Assignment, Failed, Role, ToLauncher
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,12 +38,12 @@ def run_child(role: Role, main: Callable[[Assignment], None]) -> None:
     try:
         main(assignment)
     except StartupError as error:
-        report(assignment.report_address, StartupFailed(role, str(error)))
+        report(assignment.report_address, Failed(os.getpid(), str(error)))
         sys.exit(1)
     except Exception as error:
         traceback.print_exc()
         message = f"the {role} failed with {type(error).__name__}: {error}"
-        report(assignment.report_address, StartupFailed(role, message))
+        report(assignment.report_address, Failed(os.getpid(), message))
         sys.exit(1)
 
 
@@ -67,6 +68,12 @@ def make_lossless(socket: zmq.Socket) -> None:  # type: ignore[type-arg]
     socket.sndhwm = socket.rcvhwm = socket.linger = 0
     if socket.type == zmq.ROUTER:
         socket.router_mandatory = 1
+
+
+def watch_disconnects(socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:
+    """A socket that becomes readable when a peer goes, after all that the peer sent has arrived."""
+    address = f"inproc://disconnects-{time.monotonic_ns()}"
+    return socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, address)
 
 
 def _exit_with_launcher() -> None:

@@ -50,6 +50,8 @@ class Assignment(Struct):
     report_address: str
     """The launcher binds a PULL here."""
     draft_model: ModelConfig | None = None
+    restarts: int = 0
+    """How many processes of its role came before this one."""
 
 
 class Serving(Struct, tag=True):
@@ -58,8 +60,10 @@ class Serving(Struct, tag=True):
     engine: "EngineInfo"
 
 
-class StartupFailed(Struct, tag=True):
-    role: Role
+class Failed(Struct, tag=True):
+    """From a child about itself, or about another that hangs."""
+
+    pid: int
     message: str
 
 
@@ -282,6 +286,13 @@ class Outputs(Struct, tag=True, array_like=True):
     outputs: list[Output]
 
 
+class Interrupted(Struct, tag=True, array_like=True):
+    """The worker is gone. The scheduler forgets everything and hangs up, to start over."""
+
+    suspects: list[int]
+    """The requests that the worker was busy with."""
+
+
 class Slot(Struct):
     row: int
     decoding: bool
@@ -302,6 +313,7 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
     failed_requests: int
     nan_requests: int
     worker_restarts: int
+    scheduler_restarts: int
     drafts: int
     """How often a request brought drafts to a step."""
     draft_tokens: int
@@ -322,6 +334,8 @@ class CacheGroup(Struct, frozen=True):
 
 
 class WorkerReady(Struct, tag=True, array_like=True):
+    """Sent to each new scheduler. Any result that comes before it was meant for the last one."""
+
     pid: int
     device: str
     dtype: Dtype
@@ -333,6 +347,7 @@ class WorkerReady(Struct, tag=True, array_like=True):
     rows: int
     """Ids run from 1 to this, a few more than slots for requests that are draining."""
     groups: list[CacheGroup]
+    restarts: int = 0
     places: int = 0
     """For adapters. They are numbered from 1."""
     max_drafts: int = 0
@@ -436,10 +451,10 @@ class StepResult(Struct, tag=True, array_like=True):
     """By slot, for the decodes that had drafts."""
 
 
-ToLauncher = Serving | StartupFailed
+ToLauncher = Serving | Failed
 ToFrontend = Generate | Cancel | Tokenize | Detokenize | Ping
 ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
 ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter
-FromScheduler = EngineInfo | Outputs | Stats
+FromScheduler = EngineInfo | Outputs | Stats | Interrupted
 ToWorker = Step | Flush | CompileGrammar | Forwarded
 FromWorker = WorkerReady | StepResult | GrammarCompiled

@@ -15,8 +15,8 @@ from headrace.kernels.state import Adapters, Batch, LayerCache, Linear, Norm, Or
 
 Attend = Callable[[Tensor, LayerCache], Tensor]
 """From queries [tokens, heads, head_dim] to outputs [tokens, heads * head_dim]."""
-Adapt = Callable[[Tensor, Tensor, Linear, bool], Tensor]
-"""Takes a product's input and its ungated result, adds the adapters, and gates if told to."""
+Adapt = Callable[..., Tensor]
+"""From a product's input, its ungated result, its matrix and whether to gate, to the result."""
 
 
 class Ops(Protocol):

@@ -27,6 +27,9 @@ class GrammarGate:
         self._parked.setdefault(grammar, []).append(request)
         return True
 
+    def parked(self) -> list[Request]:
+        return [request for requests in self._parked.values() for request in requests]
+
     def take_unasked(self) -> list[str]:
         """The grammars to send to the worker. Each is asked for once until it is answered."""
         unasked, self._unasked = self._unasked, []
@@ -38,4 +41,4 @@ class GrammarGate:
             self._compiled[grammar] = None
             if len(self._compiled) > REMEMBERED:
                 self._compiled.popitem(last=False)
-        return [request for request in self._parked.pop(grammar) if not request.done]
+        return [request for request in self._parked.pop(grammar, ()) if not request.done]

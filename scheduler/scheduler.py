@@ -52,14 +52,14 @@ class _Plan:
 
 
 class Scheduler:
-    def __init__(self, worker: WorkerReady, depth: int = DEFAULT_DEPTH) -> None:
+    def __init__(self, worker: WorkerReady, depth: int = DEFAULT_DEPTH, restarts: int = 0) -> None:
         self.slots = SlotTable()
         self.cache = Cache(worker.groups, worker.max_model_len)
         self.grammars = GrammarGate()
         self.in_flight: deque[tuple[Step, list[Request]]] = deque()
         """Each step with its requests by slot, oldest first."""
         self._worker = worker
-        self._depth = depth
+        self._depth, self._restarts = depth, restarts
         self._requests: dict[tuple[bytes, int], Request] = {}  # Those that are not done.
         self._arrivals = count()
         self._waiting = WaitingQueue()
@@ -127,6 +127,17 @@ class Scheduler:
         self._admitted.clear()
         return outputs
 
+    def suspects(self) -> dict[bytes, list[int]]:
+        """By frontend, the requests that the worker is busy with."""
+        busy = set(self.grammars.parked())
+        for step, requests in self.in_flight:
+            busy.update(each for each, width in zip(requests, step.widths, strict=True) if width)
+        ids: dict[bytes, list[int]] = {}
+        for request in busy:
+            if not request.done:
+                ids.setdefault(request.frontend, []).append(request.id)
+        return ids
+
     def stats(self) -> Stats:
         running = sum(not request.done for request in self._rows.values())
         return Stats(
@@ -141,7 +152,8 @@ class Scheduler:
             preemptions=self._preemptions,
             failed_requests=self._failed_requests,
             nan_requests=self._nan_requests,
-            worker_restarts=0,
+            worker_restarts=self._worker.restarts,
+            scheduler_restarts=self._restarts,
             drafts=self._drafts,
             draft_tokens=self._draft_tokens,
             accepted_tokens=self._accepted_tokens,

@@ -1,16 +1,18 @@
-"""The socket loop around the scheduler. It sleeps until a message or a log line is due.
+"""The socket loop around the scheduler. It sleeps until a message, a log line or a deadline is due.
 
 Between a result and the next step the device may be running dry, so outputs are encoded after.
 """
 
 import gc
 import logging
+import math
 import os
+import time
 
 import msgspec
 import zmq
 
-from headrace.process import make_lossless
+from headrace.process import make_lossless, report, watch_disconnects
 from headrace.protocol import (
     BLOCK_SIZE,
     Abort,
@@ -20,11 +22,14 @@ from headrace.protocol import (
     CompileGrammar,
     DropAdapter,
     EngineInfo,
+    Failed,
     Flush,
     Forwarded,
     FromScheduler,
+    FromWorker,
     GrammarCompiled,
     Hello,
+    Interrupted,
     Outputs,
     Process,
     StepResult,
@@ -42,36 +47,48 @@ logger = logging.getLogger(__name__)
 _POLLIN, _EVENTS, _SNDMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)
 
 
+GPU_STEP_SECONDS, CPU_STEP_SECONDS = 30.0, 600.0
+
+
 def serve(assignment: Assignment) -> None:
     log_interval = read_interval()
-    with (
-        zmq.Context() as context,
-        context.socket(zmq.ROUTER) as frontends,
-        context.socket(zmq.ROUTER) as workers,
-    ):
-        make_lossless(frontends)
-        make_lossless(workers)
-        frontends.bind(assignment.request_address)
-        workers.bind(assignment.step_address)
-        # Until the worker is ready, whatever the frontends send waits in their socket.
-        worker, frame = workers.recv_multipart()
-        server = Server(frontends, workers, worker, msgspec.msgpack.decode(frame, type=WorkerReady))
-        gc.freeze()  # Or each full collection would walk the pools' lists of blocks.
-        server.run(log_interval)
+    while True:  # Each worker gets fresh sockets and a fresh state; frontends submit again.
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.ROUTER) as frontends,
+            context.socket(zmq.ROUTER) as workers,
+            watch_disconnects(workers) as alarm,
+        ):
+            make_lossless(frontends)
+            make_lossless(workers)
+            frontends.linger = 1000  # For the last words.
+            frontends.bind(assignment.request_address)
+            workers.bind(assignment.step_address)
+            # Until the worker is ready, whatever the frontends send waits in their socket.
+            server = Server(frontends, workers, assignment)
+            gc.collect()
+            gc.freeze()  # Or each full collection would walk the pools' lists of blocks.
+            server.run(alarm, log_interval)
+            gc.unfreeze()
+            workers.disable_monitor()
 
 
 class Server:
     def __init__(
-        self,
-        frontends: zmq.Socket[bytes],
-        workers: zmq.Socket[bytes],
-        worker: bytes,
-        ready: WorkerReady,
+        self, frontends: zmq.Socket[bytes], workers: zmq.Socket[bytes], assignment: Assignment
     ) -> None:
         self._frontends = frontends
         self._workers = workers
-        self._worker = worker
-        self._scheduler = Scheduler(ready)
+        self._decode_result = msgspec.msgpack.Decoder(FromWorker).decode
+        ready = None
+        while not isinstance(ready, WorkerReady):
+            self._worker, frame = workers.recv_multipart()
+            ready = self._decode_result(frame)
+        self._scheduler = Scheduler(ready, restarts=assignment.restarts)
+        usual = CPU_STEP_SECONDS if ready.device == "cpu" else GPU_STEP_SECONDS
+        self._step_seconds = assignment.config.step_timeout or usual
+        self._deadline = math.inf
+        self._worker_pid, self._report_address = ready.pid, assignment.report_address
         self._flushed = False
         self._info = EngineInfo(
             device=ready.device,
@@ -82,28 +99,50 @@ class Server:
         )
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode_request = msgspec.msgpack.Decoder(ToScheduler).decode
-        self._decode_result = msgspec.msgpack.Decoder(StepResult | GrammarCompiled).decode
 
-    def run(self, log_interval: float) -> None:
+    def run(self, alarm: zmq.Socket[bytes], log_interval: float) -> None:
+        """Returns when the worker is gone."""
         scheduler, pulse = self._scheduler, Pulse(self._scheduler.stats, log_interval)
-        sockets = [(self._frontends, _POLLIN), (self._workers, _POLLIN)]
+        sockets = [(self._frontends, _POLLIN), (self._workers, _POLLIN), (alarm, _POLLIN)]
         while True:
-            readable = dict(zmq.zmq_poll(sockets, pulse.beat(busy=bool(scheduler.in_flight))))
+            wait = pulse.beat(busy=bool(scheduler.in_flight))
+            if self._deadline < math.inf:
+                left = max(math.ceil(1000 * (self._deadline - time.monotonic())), 0)
+                wait = left if wait < 0 else min(wait, left)
+            readable = dict(zmq.zmq_poll(sockets, wait))
             if self._workers in readable:
-                self._read_worker()
+                if not self._read_worker():
+                    break
+            elif alarm in readable:
+                break
+            elif time.monotonic() >= self._deadline:
+                self._report_overdue()
             if self._frontends in readable:
                 self._read_frontends()
             self._send_steps()
             for frontend, outputs in scheduler.take_outputs(admissions=True).items():
                 self._tell_frontend(frontend, Outputs(outputs))
+        for frontend, ids in scheduler.suspects().items():
+            self._send(self._frontends, frontend, Interrupted(ids))
 
-    def _read_worker(self) -> None:
+    def _read_worker(self) -> bool:
+        """Returns False if it is a new worker that speaks."""
         self._workers.recv()  # Which of the worker's sockets sent this does not matter.
         message = self._decode_result(self._workers.recv())
         if isinstance(message, StepResult):
             self._scheduler.commit(message)
-        else:
+            self._deadline = math.inf
+        elif isinstance(message, GrammarCompiled):
             self._scheduler.grammar_compiled(message)
+        return not isinstance(message, WorkerReady)
+
+    def _report_overdue(self) -> None:
+        pid, seconds = self._worker_pid, self._step_seconds
+        message = (
+            f"the worker (pid {pid}) has not finished a step in {seconds:g} s (--step-timeout)"
+        )
+        report(self._report_address, Failed(pid, message))
+        self._deadline = math.inf
 
     def _read_frontends(self) -> None:
         """Take every waiting message, so that a burst is planned as one batch."""
@@ -128,15 +167,15 @@ class Server:
         while (step := self._scheduler.plan()) is not None:
             self._tell_worker(step)
             self._flushed = False
+        if self._scheduler.in_flight and self._deadline == math.inf:
+            self._deadline = time.monotonic() + self._step_seconds
         # The worker holds back its newest result until it learns whether a step follows.
         if len(self._scheduler.in_flight) == 1 and not self._flushed:
             self._tell_worker(Flush())
             self._flushed = True
 
     def _tell_worker(self, message: ToWorker) -> None:
-        # Exiting here would race with the launcher, which reports the worker as the cause.
-        if not self._send(self._workers, self._worker, message):
-            logger.error("the worker has gone; a %s was not delivered", type(message).__name__)
+        self._send(self._workers, self._worker, message)  # If it has gone, the alarm says so.
 
     def _tell_frontend(self, frontend: bytes, message: FromScheduler) -> None:
         if not self._send(self._frontends, frontend, message):

@@ -35,6 +35,9 @@ class AdapterStore:
     def drop(self, digest: str) -> None:
         self._packed.pop(digest, None)
 
+    def drop_all(self) -> None:
+        self._packed.clear()
+
     def admit(self, admission: Admission) -> None:
         place, digest = admission.place, admission.adapter
         if digest is None:

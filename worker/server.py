@@ -8,7 +8,7 @@ import torch
 import zmq
 
 from headrace.config import MAX_DRAFTS
-from headrace.process import make_lossless
+from headrace.process import make_lossless, watch_disconnects
 from headrace.protocol import (
     Adapter,
     Assignment,
@@ -30,6 +30,7 @@ def serve(assignment: Assignment) -> None:
     context = zmq.Context()
     # A socket belongs to one thread, so the grammar compiler's thread answers through its own.
     steps, notices = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
+    alarm = watch_disconnects(steps)
     for socket in (steps, notices):
         make_lossless(socket)
         socket.connect(assignment.step_address)
@@ -53,12 +54,22 @@ def serve(assignment: Assignment) -> None:
         max_num_batched_tokens=capacity.step_tokens,
         rows=capacity.rows,
         groups=runner.forward.cache.groups,
+        restarts=assignment.restarts,
         places=config.max_loras or 0,
         max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
         drafting_tokens=capacity.drafting_tokens,
     )
-    steps.send(encode(ready))
+    greeted, sockets = False, [(steps, int(zmq.POLLIN)), (alarm, int(zmq.POLLIN))]
     while True:
+        if not greeted or zmq.zmq_poll(sockets)[-1][0] is alarm:
+            # A new scheduler overwrites each row that it uses, so only the queues need clearing.
+            for socket in (alarm, steps):
+                while socket.poll(0):
+                    socket.recv_multipart()
+            runner.reset()
+            steps.send(encode(ready))
+            greeted = True
+            continue
         match decode(steps.recv()):
             case Step() as step:
                 for result in runner.run(step):

@@ -20,6 +20,8 @@ from headrace.results import Completion
 Json = dict[str, Any]
 
 _ERROR_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",

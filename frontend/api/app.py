@@ -12,6 +12,7 @@ from headrace.frontend.api.anthropic import anthropic_error, count_tokens, creat
 from headrace.frontend.api.chat_completions import complete_chat
 from headrace.frontend.api.completions import complete
 from headrace.frontend.api.endpoint import REQUEST_ID, Endpoint
+from headrace.frontend.api.guard import guard
 from headrace.frontend.api.operations import operation_routes
 from headrace.frontend.api.replies import Reply, describe, error_reply
 from headrace.frontend.api.responses import respond
@@ -43,7 +44,8 @@ def build_app(assignment: Assignment, intake: Intake) -> ASGIApp:
         routes.append(post("/v1/load_lora_adapter", load_adapter))
         routes.append(post("/v1/unload_lora_adapter", unload_adapter))
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
-    return Router(routes, default=_not_found)
+    router = Router(routes, default=_not_found)
+    return guard(router, key) if (key := assignment.config.api_key) else router
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,10 +9,11 @@ from starlette.routing import Route
 from headrace.frontend.api.endpoint import Endpoint
 
 _FOLDER = Path(__file__).parents[1] / "console"
-_FILES = {
+FILES = {
     "/": ("index.html", "text/html"),
     "/console/style.css": ("style.css", "text/css"),
     "/console/chat.js": ("chat.js", "text/javascript"),
+    "/console/key.js": ("key.js", "text/javascript"),
     "/console/live.js": ("live.js", "text/javascript"),
     "/console/icon.svg": ("icon.svg", "image/svg+xml"),
 }
@@ -24,7 +25,7 @@ _HEADERS = {
 
 
 def console_routes() -> list[Route]:
-    return [Route(path, Endpoint("GET", partial(_file, *file))) for path, file in _FILES.items()]
+    return [Route(path, Endpoint("GET", partial(_file, *file))) for path, file in FILES.items()]
 
 
 async def _file(name: str, media_type: str, _: bytes) -> Response:

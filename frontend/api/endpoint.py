@@ -71,6 +71,9 @@ class Endpoint:
                 f"{scope['path']} takes {self._methods[0]}, not {scope['method']}",
                 code="method_not_allowed",
             )
+        declared = next((value for name, value in scope["headers"] if name == b"content-length"), 0)
+        if int(declared) > MAX_REQUEST_BYTES:
+            raise too_large()
         parts, size = [], 0
         while (message := await receive())["type"] == "http.request":
             parts.append(message.get("body", b""))

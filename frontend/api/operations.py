@@ -20,6 +20,7 @@ def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -
     started, model_name = int(time.time()), catalog.base
 
     async def health(_: bytes) -> Response:
+        engine.require_ready()
         return json_reply({"status": "ok", "device": engine.info.device})
 
     async def models(_: bytes) -> Response:

@@ -1,5 +1,7 @@
 // The chat. What the user and the model write only ever becomes a text node, never markup.
 
+import { fetchWithKey } from "./key.js";
+
 const byId = (id) => document.getElementById(id);
 const messages = byId("messages");
 const input = byId("message");
@@ -83,7 +85,7 @@ class Reply {
 async function* stream(body, signal) {
   const headers = { "content-type": "application/json" };
   const request = { method: "POST", headers, body: JSON.stringify(body), signal };
-  const response = await fetch("v1/chat/completions", request);
+  const response = await fetchWithKey("v1/chat/completions", request);
   if (!response.ok) {
     const refusal = await response.json().catch(() => null);
     throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);

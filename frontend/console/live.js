@@ -1,5 +1,7 @@
 // The live view, drawn from /status. A page that is hidden asks the server for nothing.
 
+import { fetchWithKey } from "./key.js";
+
 const BUSY_POLL_MS = 250;
 const IDLE_POLL_MS = 1000;
 const TIMEOUT_MS = 8000;
@@ -92,14 +94,14 @@ function setState(text, down) {
 async function refresh() {
   let response, status;
   try {
-    response = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    response = await fetchWithKey("status", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
     status = await response.json();
   } catch {
     setState("No connection", true);
     return false;
   }
   if (!response.ok) {
-    setState("Not ready", true);
+    setState(response.status === 401 ? "Needs its key" : "Not ready", true);
     return false;
   }
   const busy = status.running + status.waiting > 0;

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from headrace.addresses import http_url
-from headrace.config import ServerConfig
+from headrace.config import KEY_VARIABLE, ServerConfig
 from headrace.errors import HeadraceError
 
 DEFAULT_URL = http_url(ServerConfig())
@@ -22,7 +22,7 @@ def _finite(value: float | None) -> float | None:
 
 
 BaseUrl = Annotated[str, Option("--base-url", "--url", help="The server.")]
-ApiKey = Annotated[str | None, Option(help="Sent as a bearer token.")]
+ApiKey = Annotated[str | None, Option(envvar=KEY_VARIABLE, help="Sent as a bearer token.")]
 SystemPrompt = Annotated[str | None, Option(help="A system message to put first.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The most tokens in a reply.")]
 Temperature = Annotated[

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from headrace import launcher
 from headrace.addresses import default_socket, http_url
 from headrace.commands.options import one_line_errors
-from headrace.config import ServerConfig
+from headrace.config import KEY_VARIABLE, ServerConfig
 from headrace.flags import parse_flags
 from headrace.process import configure_logging
 from headrace.protocol import EngineInfo
@@ -39,7 +39,7 @@ def serve(
     port: Annotated[int, Option(help="The port for HTTP; 0 takes a free one.")] = _DEFAULT.port,
     socket: Annotated[
         str | None,
-        Option(help="For the client library: a path, ipc://PATH or tcp://127.0.0.1:PORT."),
+        Option(help="For the client library: a path, ipc://PATH or, with a key, tcp://HOST:PORT."),
     ] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = _DEFAULT.device,
     dtype: Annotated[str, Option(help="auto, bfloat16, float16 or float32.")] = _DEFAULT.dtype,
@@ -111,6 +111,25 @@ def serve(
     deterministic: Annotated[
         bool, Option("--deterministic", help="Make each result the same whatever else is running.")
     ] = False,
+    api_key: Annotated[
+        str | None, Option(envvar=KEY_VARIABLE, help="Required of HTTP and TCP clients.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Let the model's tokenizer run its own Python.")
+    ] = False,
+    max_queued_requests: Annotated[
+        int, Option(help="With this many running and waiting, more are refused.")
+    ] = _DEFAULT.max_queued_requests,
+    max_restarts: Annotated[
+        int, Option(help="The most processes to replace in ten minutes; 0 turns recovery off.")
+    ] = _DEFAULT.max_restarts,
+    step_timeout: Annotated[
+        float | None,
+        Option(help="Seconds before a silent worker is replaced: 30, or 600 on a CPU."),
+    ] = None,
+    shutdown_timeout: Annotated[
+        float, Option(help="Seconds that requests get to finish after SIGTERM.")
+    ] = _DEFAULT.shutdown_timeout,
 ) -> None:
     """Serve a model over HTTP and ZeroMQ, until Ctrl-C."""
     started = time.monotonic()
@@ -127,6 +146,7 @@ def _welcome(config: ServerConfig, engine: EngineInfo, seconds: float) -> str:
     name, url = config.served_model_name or config.model, http_url(config)
     body = json.dumps({"model": name, "prompt": "Once upon a time", "max_tokens": 32})
     address = "" if config.socket == default_socket() else repr(config.socket)
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
     return f"""
 Serving {name} on {engine.device} in {engine.dtype}, ready in {seconds:.1f} s.
 Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} tokens.
@@ -136,6 +156,6 @@ Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} t
 
 Try one of these; Ctrl-C stops the server.
 
-  curl {url}/v1/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}
+  curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}
   import headrace; print(headrace.Client({address}).generate("Once upon a time")[0].text)
 """

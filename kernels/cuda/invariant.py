@@ -14,13 +14,15 @@ import triton
 from torch import Tensor
 
 from headrace.kernels import cuda
-from headrace.kernels.cuda import lora, narrow, prefill
+from headrace.kernels.cuda import lora, narrow, prefill, wide
 from headrace.kernels.cuda.attention import count_work
+from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.cuda.layers import add_rms_norm
 from headrace.kernels.interface import Adapt, Attend
 from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
 _WHOLE_CONTEXT = 1 << 30
+_MOST_PARTS = 4
 
 plan_adapters = partial(lora.plan_adapters, invariant=True)
 
@@ -30,9 +32,23 @@ def __getattr__(name: str) -> Any:
     return getattr(cuda, name)
 
 
+def _tiling(x: Tensor, weight: Tensor, parts: int) -> narrow.Tiling | None:
+    """None if the product is better left to `wide`."""
+    if tiles := narrow.tiling(len(x), weight, splittable=parts > 1):
+        return replace(tiles, parts=parts)
+    return None if wide.fits(x) else narrow.Tiling(64, 64, 128 // x.itemsize, parts, 3)
+
+
+def _product(x: Tensor, linear: Linear, parts: int, adapt: Adapt | None, gated: bool) -> Tensor:
+    if tiles := _tiling(x, linear.weight, parts):
+        return narrow.adapted(x, linear, tiles, adapt, gated)
+    out = wide.product(x, linear, parts, gated and not adapt)
+    return adapt(x, out, linear, gated) if adapt else out
+
+
 def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
-    out = narrow.product(x, linear, narrow.invariant_tiling(len(x), linear.weight, splittable=True))
-    return adapt(x, out, linear, False) if adapt else out
+    parts = gpu().multiprocessors // triton.cdiv(len(linear.weight), 64)
+    return _product(x, linear, min(max(parts, 1), _MOST_PARTS), adapt, gated=False)
 
 
 def norm_linear(
@@ -45,17 +61,16 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor]:
     normed = x if x.ndim == 2 else torch.empty_like(residual)
     residual = add_rms_norm(x, residual, norm, normed)
-    tiles = narrow.invariant_tiling(len(normed), linear.weight, splittable=False)
-    out = narrow.product(normed, linear, tiles, gated and not adapt)
-    return adapt(normed, out, linear, gated) if adapt else out, residual
+    return _product(normed, linear, 1, adapt, gated), residual
 
 
 norm_gated_linear = partial(norm_linear, gated=True)
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
-    tiles = narrow.invariant_tiling(len(hidden), head.weight, splittable=False)
-    return narrow.product(hidden, head, tiles, dtype=torch.float32)
+    if tiles := _tiling(hidden, head.weight, 1):
+        return narrow.product(hidden, head, tiles, dtype=torch.float32)
+    return wide.product(hidden, head, 1, dtype=torch.float32)
 
 
 def decode_tiling(prefilling: prefill.Tiling, group: int) -> prefill.Tiling:

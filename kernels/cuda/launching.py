@@ -42,10 +42,20 @@ def gpu() -> Gpu:
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr):
+def wait_for_inputs(EARLY: tl.constexpr, SETTLED: tl.constexpr = False):
+    """After a SETTLED kernel, the next may at once read all that came before that kernel."""
+    if not SETTLED:
+        start_next(EARLY)
+    if EARLY:
+        gdc_wait()
+    if SETTLED:
+        start_next(EARLY)
+
+
+@triton.jit
+def start_next(EARLY: tl.constexpr):
     if EARLY:
         gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit

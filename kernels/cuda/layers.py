@@ -68,22 +68,31 @@ def _gate(
     tl.store(both + 2 * token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 
-def _product(x: Tensor, linear: Linear, splittable: bool) -> Tensor:
-    if len(x) == 1:
-        return matvec(x, linear)[0]
+def _product(
+    x: Tensor, linear: Linear, splittable: bool, adapt: Adapt | None, gated: bool
+) -> Tensor:
     if tiles := narrow.tiling(len(x), linear.weight, splittable):
-        return narrow.product(x, linear, tiles)
+        return narrow.adapted(x, linear, tiles, adapt, gated)
     halved = len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0
     if splittable and halved and linear.bias is None:
         # cuBLAS would fill the GPU with small tiles here. Two halves give it enough large ones.
         left, right = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, linear.weight))
-        return torch.bmm(left, right.mT)
-    return functional.linear(x, linear.weight, linear.bias)
+        out = torch.bmm(left, right.mT)
+    else:
+        out = functional.linear(x, linear.weight, linear.bias)
+    if adapt:
+        return adapt(x, out, linear, gated)
+    if not gated:
+        return out
+    width = out.shape[1] // 2
+    launch_early(_gate, (len(x) * triton.cdiv(width, 2048),), out, width, TILE=2048)
+    return out[:, :width]
 
 
 def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
-    out = _product(x, linear, splittable=True)
-    return adapt(x, out, linear, False) if adapt else out  # It adds to the first partial sum.
+    if len(x) == 1 and not adapt:
+        return matvec(x, linear)[0]
+    return _product(x, linear, True, adapt, gated=False)
 
 
 def norm_linear(
@@ -99,16 +108,7 @@ def norm_linear(
         return matvec(x, linear, (residual, norm), gated)
     normed = x if x.ndim == 2 else torch.empty_like(residual)
     residual = add_rms_norm(x, residual, norm, normed)
-    if adapt:
-        return adapt(normed, _product(normed, linear, splittable=False), linear, gated), residual
-    if tiles := narrow.tiling(tokens, linear.weight, splittable=False):
-        return narrow.product(normed, linear, tiles, gated), residual
-    out = functional.linear(normed, linear.weight, linear.bias)
-    if not gated:
-        return out, residual
-    width = out.shape[1] // 2
-    launch_early(_gate, (tokens * triton.cdiv(width, 2048),), out, width, TILE=2048)
-    return out[:, :width], residual
+    return _product(normed, linear, False, adapt, gated), residual
 
 
 def norm_gated_linear(

@@ -10,7 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels import state
-from headrace.kernels.cuda.launching import launch, launch_early, prefetch, wait_for_inputs
+from headrace.kernels.cuda.launching import (
+    launch,
+    launch_early,
+    prefetch,
+    start_next,
+    wait_for_inputs,
+)
 from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Adapters, Batch, Linear
 
@@ -82,6 +88,7 @@ def _shrink(
     SPAN: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     part, index, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -91,7 +98,10 @@ def _shrink(
     sheet = (tile * tl.num_programs(1) + index) * tl.num_programs(0) + part
     if EARLY:
         _prefetch_lines(down + first, rank, INPUTS, INPUTS - first, SPAN)
-    wait_for_inputs(EARLY)
+    if BESIDE:
+        start_next(EARLY)
+    else:
+        wait_for_inputs(EARLY)
 
     for base in range(0, rank, RANKS):
         line, sums = base + tl.arange(0, RANKS)[None, :], tl.zeros((TOKENS, RANKS), tl.float32)
@@ -103,6 +113,8 @@ def _shrink(
             weights = tl.load(down + line * INPUTS + column[:, None], real, other=0.0)
             sums = tl.dot(values, weights, sums, input_precision="ieee")
         tl.store(shrunk + (sheet * TOKENS + member) * ranks + line, sums, token >= 0)
+    if BESIDE:
+        wait_for_inputs(EARLY)  # The expansion takes our end for the product's too.
 
 
 @triton.jit
@@ -190,14 +202,15 @@ def plan_adapters(
     plan = *tiled, weights, table, weights.stride(0) // UNIT.value, table.shape[1]
     ranks = triton.cdiv(adapters.max_rank, RANKS.value) * RANKS.value
 
-    def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool) -> Tensor:
+    def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool, beside: bool = False) -> Tensor:
+        """If the product's kernel was settled, the shrinking can run `beside` it."""
         inputs, heights = x.shape[1], linear.heights
         _, span, columns = tiling(tiled_for, max(inputs, 64))
         grid = triton.cdiv(inputs, span), len(heights), tiles
         shrunk = x.new_empty(*reversed(grid), size, ranks, dtype=torch.float32)
         launch_early(
             _shrink, grid, x, shrunk, plan, linear.first_module, x.stride(0), ranks, inputs, span,
-            size, min(span, 512 // x.itemsize * 16 // size),
+            size, min(span, 512 // x.itemsize * 16 // size), beside, num_stages=1 if beside else 3,
         )  # fmt: skip
         strips = sum(triton.cdiv(height, columns) for height in (heights[:1] if gated else heights))
         launch_early(

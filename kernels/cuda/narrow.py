@@ -4,7 +4,7 @@ Its speed is still that of reading the matrix. The matrix is the left operand, s
 be at least 64 high. Too few lines to fill the GPU are cut by column too, into partial sums.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.launching import gpu, launch_early, prefetch, wait_for_inputs
 from headrace.kernels.cuda.matvec import program_lines
+from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Linear
 
 MOST_TOKENS = 128
@@ -30,7 +31,6 @@ class Tiling:
     columns: int
     parts: int
     stages: int
-    warps: int = 4
 
 
 def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
@@ -49,20 +49,10 @@ def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
     return Tiling(tile, lines, columns, parts, stages) if stages >= 3 else None
 
 
-def invariant_tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling:
-    """For any number of tokens, always in the same parts."""
-    parts = gpu().multiprocessors // triton.cdiv(len(weight), 64) if splittable else 1
-    parts = min(max(parts, 1), 4)
-    if tiles := tiling(tokens, weight, splittable):
-        return replace(tiles, parts=parts)
-    if weight.itemsize > 2 or gpu().shared_bytes < 200_000:
-        return Tiling(64, 64, 128 // weight.itemsize, parts, 3)
-    if (
-        triton.cdiv(tokens, 256) * triton.cdiv(len(weight), 128) * parts
-        > 0.9 * gpu().multiprocessors
-    ):
-        return Tiling(256, 128, 64, parts, 4, 8)
-    return Tiling(128, 128, 64, parts, 5, 8)
+@triton.jit
+def part_of(inputs, part, parts):
+    span = tl.cdiv(inputs, parts * _SPAN_UNIT) * _SPAN_UNIT
+    return part * span, tl.minimum((part + 1) * span, inputs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -79,12 +69,12 @@ def _narrow(
     TOKENS: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SETTLED: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     line, output = program_lines(tl.program_id(1), outputs, GATED, LINES)
     part, token = tl.program_id(2), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    span = tl.cdiv(inputs, tl.num_programs(2) * _SPAN_UNIT) * _SPAN_UNIT
-    first, end = part * span, tl.minimum((part + 1) * span, inputs)
+    first, end = part_of(inputs, part, tl.num_programs(2))
     lines = weight + line.to(tl.int64) * inputs
     # Padding is masked. Repeating the last token instead makes every program queue for its lines.
     vectors, real = x + token[None, :] * x_stride, token[None, :] < tokens
@@ -93,7 +83,7 @@ def _narrow(
         piece = first + tl.arange(0, PIECES)[None, :] * (_PREFETCHED // PIECES)
         count = tl.where((inputs % 8 == 0) & (tl.program_id(0) == 0), end - piece, 0)
         prefetch(lines[:, None] + piece, tl.minimum(count, _PREFETCHED // PIECES))
-    wait_for_inputs(EARLY)
+    wait_for_inputs(EARLY, SETTLED)
 
     sums = tl.zeros((LINES, TOKENS), tl.float32)
     for start in range(first, end, COLUMNS):
@@ -113,7 +103,12 @@ def _narrow(
 
 
 def product(
-    x: Tensor, linear: Linear, tiles: Tiling, gated: bool = False, dtype: torch.dtype | None = None
+    x: Tensor,
+    linear: Linear,
+    tiles: Tiling,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
+    settled: bool = False,
 ) -> Tensor:
     """In several parts, the result is their stack, in float32."""
     (height, inputs), tokens = linear.weight.shape, len(x)
@@ -124,7 +119,13 @@ def product(
     grid = triton.cdiv(tokens, tiles.tokens), triton.cdiv(height, tiles.lines), tiles.parts
     launch_early(
         _narrow, grid, x, linear.weight, linear.bias, out, x.stride(0), tokens, inputs, outputs,
-        gated, tiles.tokens, tiles.lines, tiles.columns, num_stages=tiles.stages,
-        num_warps=tiles.warps,
+        gated, tiles.tokens, tiles.lines, tiles.columns, settled, num_stages=tiles.stages,
     )  # fmt: skip
     return out.squeeze(0)
+
+
+def adapted(x: Tensor, linear: Linear, tiles: Tiling, adapt: Adapt | None, gated: bool) -> Tensor:
+    """The product with any adapters, which go into the first of its parts."""
+    if not adapt:
+        return product(x, linear, tiles, gated)
+    return adapt(x, product(x, linear, tiles, settled=True), linear, gated, beside=True)

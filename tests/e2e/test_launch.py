@@ -123,7 +123,7 @@ def assert_gone(processes):
 
 
 def members(url):
-    listed = httpx.get(f"{url}/status").json()["processes"]
+    listed = httpx.get(f"{url}/status", headers={"x-api-key": "sesame"}).json()["processes"]
     return {each["role"]: psutil.Process(each["pid"]) for each in listed}
 
 
@@ -186,6 +186,7 @@ def test_serve_from_the_first_health_check_to_ctrl_c(model, run, tmp_path):
 
 def test_signals_leave_no_process_and_a_restart_works(model, run, sockets):
     command = [*SERVE, model, f"--port={free_port()}", f"--socket={sockets}/s", *FLAGS]
+    command.append("--max-restarts=0")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         server = run(*command)
         server.loading()
@@ -264,11 +265,12 @@ def test_a_killed_script_takes_its_cluster_along(model, run, tmp_path, stage):
     assert list(user_folder().iterdir()) == []
 
 
-def test_clusters_launched_from_threads_coexist_and_fail_alone(model):
+def test_clusters_launched_from_threads_coexist_and_fail_alone(model, monkeypatch):
+    monkeypatch.setenv("HEADRACE_API_KEY", "sesame")
     with ThreadPoolExecutor(2) as pool:
         starts = [
-            pool.submit(launch, model, socket=address, **SMALL)
-            for address in (None, "tcp://127.0.0.1:0")
+            pool.submit(launch, model, socket=address, **SMALL, **flags)
+            for address, flags in ((None, {}), ("tcp://127.0.0.1:0", {"api_key": "sesame"}))
         ]
     with starts[0].result() as first, starts[1].result() as second:
         assert not Path(default_socket().removeprefix("ipc://")).exists()

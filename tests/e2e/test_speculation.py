@@ -15,7 +15,7 @@ from tests.support.controls import prolonged, random_controls
 from tests.support.oracle import PASSAGE, real_prompts
 from tests.support.templates import MAY_THINK, THINK
 
-COPYING = PASSAGE * 2 + PASSAGE[:40]
+COUNTING = " one two three four five six seven" * 12
 
 
 def assert_same(completions, expected):
@@ -46,7 +46,7 @@ def in_waves(client, prompts, params):
 def mixed(tmp_path_factory):
     rng = random.Random(1)
     adapters = make_adapters(smol_folder(), tmp_path_factory.mktemp("adapters"), strength=0.1)
-    prompts = real_prompts(8) + [PASSAGE[:130] * 2 + PASSAGE[:19]] * 16
+    prompts = real_prompts(8) + [PASSAGE[:130] * 2 + PASSAGE[:19], COUNTING[:140]] * 8
     params = [
         replace(
             random_controls(rng),
@@ -111,10 +111,10 @@ def test_windows_embeddings_thinking_and_the_end_of_the_context(kind, tmp_path):
     assert counts["accepted_tokens"] > (0.5 * counts["draft_tokens"] if kind == "itself" else 20)
 
 
-def test_drafting_follows_the_text_and_the_batch():
+def test_drafting_follows_the_text():
     greedy = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
     with served(smol_folder(), speculative="ngram", dtype="auto") as (client, status):
-        assert PASSAGE[40:150] in client.generate([COPYING], greedy)[0].text
+        assert client.generate([COUNTING], greedy)[0].text.startswith(" one two three four")
         copying = status()
         client.generate(["Hi"], replace(greedy, temperature=100))
         assert status()["draft_tokens"] == copying["draft_tokens"]

@@ -9,7 +9,7 @@ import pytest
 from headrace.errors import StartupError
 from headrace.frontend.defaults import read_defaults
 from headrace.params import Chat, SamplingParams
-from headrace.protocol import Generate, Ping, Pong, StartupFailed, Submit
+from headrace.protocol import Failed, Generate, Ping, Pong, Submit
 from headrace.results import Logprobs
 from tests.frontend.metaspace import write_metaspace_tokenizer
 from tests.frontend.scripted import ScriptedFrontend, events
@@ -81,7 +81,7 @@ def test_the_limit_on_open_files_is_raised(model):
 def test_a_failed_start_is_reported(model):
     with ScriptedFrontend(model[0], chat_template="{% if %}") as frontend:
         failure = frontend.report()
-        assert isinstance(failure, StartupFailed)
+        assert isinstance(failure, Failed)
         assert "chat template" in failure.message
         assert frontend.process.wait(60) == 1
 

@@ -7,16 +7,15 @@ import pytest
 from headrace import children
 
 
-def test_a_frozen_child_is_a_fault_and_can_still_be_stopped(monkeypatch):
+def test_a_frozen_child_is_a_fault_and_can_still_be_stopped():
     before = set(psutil.Process().children())
     child = children.Child("scheduler")
     [process] = set(psutil.Process().children()) - before
     try:
         process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
-        assert child.fault() is None
-        monkeypatch.setattr(children, "FROZEN_SECONDS", 0)
-        assert f"the scheduler (pid {process.pid}) has been stopped" in child.fault()
+        assert child.fault(15) is None
+        assert f"the scheduler (pid {process.pid}) has been stopped" in child.fault(0)
     finally:
         children.stop_all([child])
     with pytest.raises(psutil.NoSuchProcess):

@@ -48,12 +48,9 @@ def test_only_a_wider_host_warns(stack, monkeypatch):
     assert "other machines" in warnings[0][0]
 
 
-def test_tcp_is_loopback_only_and_port_zero_is_resolved(stack):
+def test_a_tcp_host_and_port_zero_are_resolved(stack):
     host, port = listeners.claim_socket(stack, "tcp://localhost:0").rsplit(":", 1)
     assert host == "tcp://127.0.0.1" and int(port) > 0
-    for host in ("0.0.0.0", "*"):
-        with pytest.raises(StartupError, match="loopback"):
-            listeners.claim_socket(stack, f"tcp://{host}:0")
 
 
 def test_a_claimed_path_is_in_use_until_released(stack, folder):

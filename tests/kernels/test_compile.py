@@ -33,7 +33,8 @@ def test_every_kernel_compiles(arch, shared_bytes, tmp_path):
     variants = [json.loads(line) for line in lines]
 
     early = launched_kernels("launch_early")
-    assert {variant["name"] for variant in variants} == early | launched_kernels("launch")
+    unused = {"headrace.kernels.cuda.wide._wide"} if shared_bytes < 200_000 else set()
+    assert {variant["name"] for variant in variants} == early - unused | launched_kernels("launch")
     for variant in variants:
         assert variant["bytes"] > 0 and variant["shared"] <= shared_bytes, variant
         assert variant["overlaps"] == (arch >= 90 and variant["name"] in early), variant

@@ -8,22 +8,27 @@ from headrace.kernels.state import Linear, Norm
 from tests.support.paged import paged_step
 from tests.support.twins import ON_GPU, assert_close, each_dtype, randn, reference
 
-SHAPES = [(4096, 4096), (28672, 4096), (1024, 14336), (576, 1536)] if ON_GPU else [(76, 300)]
+SHAPES = (
+    [(4096, 4096), (28672, 4096), (1024, 14336), (576, 1536)] if ON_GPU else [(76, 300), (300, 296)]
+)
 
 
 @each_dtype
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_products(dtype, outputs, inputs):
     torch.manual_seed(0)
-    sizes = (1100, 1, 16, 33, 128, 200, 400) if ON_GPU else (140, 1)
+    sizes = (2300, 1, 16, 33, 128, 200, 400) if ON_GPU else (140, 1)
     x, matrix = (
         randn(sizes[0], inputs, dtype=dtype),
         randn(outputs, inputs, dtype=dtype) / inputs**0.5,
     )
-    norm, wide, first = Norm(x[0].clone(), 0.1), Linear(matrix.float()), None
+    bias = randn(outputs, dtype=dtype)
+    norm, wide, first = Norm(x[0].clone(), 0.1), Linear(matrix.float(), bias.float()), None
     for some in (x[-tokens:].clone() for tokens in sizes):
-        summed = invariant.linear(some, Linear(matrix)).view(-1, len(some), outputs)
-        gated = invariant.norm_gated_linear(some.clone(), some.clone(), norm, Linear(matrix))[0]
+        summed = invariant.linear(some, Linear(matrix, bias)).view(-1, len(some), outputs)
+        gated = invariant.norm_gated_linear(some.clone(), some.clone(), norm, Linear(matrix, bias))[
+            0
+        ]
         assert_close(summed.sum(0).to(dtype), reference.linear(some.float(), wide))
         both = some.float(), some.float(), Norm(norm.weight.float(), 0.1), wide
         assert_close(gated, reference.norm_gated_linear(*both)[0])

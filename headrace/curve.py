@@ -1,0 +1,30 @@
+"""ZeroMQ over TCP is encrypted by CURVE, with both sides' keys derived from the API key."""
+
+from dataclasses import dataclass
+from hashlib import pbkdf2_hmac
+
+import zmq
+from zmq.utils import z85
+
+_ROUNDS = 100_000  # Whoever records a handshake can guess at the key, this much more slowly.
+
+
+@dataclass(frozen=True)
+class KeyPair:
+    """In Z85."""
+
+    public: bytes
+    secret: bytes
+
+
+def derive_keys(api_key: str) -> tuple[KeyPair, KeyPair]:
+    """The server's and the clients'."""
+    material = pbkdf2_hmac("sha512", api_key.encode(), b"headrace curve", _ROUNDS)
+    server, client = (z85.encode(half) for half in (material[:32], material[32:]))
+    return KeyPair(zmq.curve_public(server), server), KeyPair(zmq.curve_public(client), client)
+
+
+def secure_client(socket: zmq.Socket[bytes], api_key: str) -> None:
+    server, own = derive_keys(api_key)
+    socket.curve_serverkey = server.public
+    socket.curve_publickey, socket.curve_secretkey = own.public, own.secret
