@@ -68,18 +68,12 @@ def _factor(plan, tile, module, UP: tl.constexpr):
     return tl.load(entry), weights + units * UNIT
 
 
-@triton.jit
-def _prefetch_lines(start, rank, stride, columns, WIDTH: tl.constexpr):
-    """Up to WIDTH columns of the first RANKS lines."""
-    line, piece = tl.arange(0, RANKS)[:, None], tl.arange(0, 8)[None, :] * (WIDTH // 8)
-    count = tl.where((line < rank) & (stride % 8 == 0), columns - piece, 0)
-    prefetch(start + line * stride + piece, tl.minimum(count, WIDTH // 8))
-
-
 @triton.jit(do_not_specialize=["module"])
 def _shrink(
     x,  # [tokens, INPUTS]
-    shrunk,  # [tiles, modules, parts, TOKENS, ranks]: each part sums a span of the inputs
+    sums,  # [tiles, modules, PARTS, TOKENS, ranks]: each part covers a span of the inputs
+    arrivals,  # [tiles, modules]: zero before and after
+    shrunk,  # [tiles, modules, TOKENS, ranks]
     plan,
     module,
     x_stride,
@@ -91,44 +85,58 @@ def _shrink(
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
+    PARTS: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
     part, index, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     rank, down = _factor(plan, tile, module + index, UP=0)
-    member, first = tl.arange(0, TOKENS)[:, None], part * SPAN
+    member, first, lane = tl.arange(0, TOKENS)[:, None], part * SPAN, tl.arange(0, RANKS)[None, :]
     token = tl.load(plan[1] + tile * TOKENS + member).to(tl.int64)
-    sheet = (tile * tl.num_programs(1) + index) * tl.num_programs(0) + part
-    if EARLY:
-        _prefetch_lines(down + first, rank, INPUTS, INPUTS - first, SPAN)
+    sheet, size = tile * tl.num_programs(1) + index, TOKENS * ranks
+    if EARLY and INPUTS % 8 == 0:
+        piece = first + tl.arange(0, 8)[:, None] * (SPAN // 8)
+        count = tl.where(lane < rank, tl.minimum(INPUTS - piece, SPAN // 8), 0)
+        prefetch(down + lane * INPUTS + piece, count)
     if BESIDE:
         start_next(EARLY)
     else:
         wait_for_inputs(EARLY)
 
+    cells = sums + sheet * PARTS * size + member * ranks + lane
     for base in range(0, rank, RANKS):
-        line, sums = base + tl.arange(0, RANKS)[None, :], tl.zeros((TOKENS, RANKS), tl.float32)
+        total = tl.zeros((TOKENS, RANKS), tl.float32)
         for start in range(0, SPAN, COLUMNS):
             column = first + start + tl.arange(0, COLUMNS)
             real = (token >= 0) & (column[None, :] < INPUTS)
             values = tl.load(x + token * x_stride + column[None, :], real, other=0.0)
-            real = (line < rank) & (column[:, None] < INPUTS)
-            weights = tl.load(down + line * INPUTS + column[:, None], real, other=0.0)
-            sums = tl.dot(values, weights, sums, input_precision="ieee")
-        tl.store(shrunk + (sheet * TOKENS + member) * ranks + line, sums, token >= 0)
+            real = (base + lane < rank) & (column[:, None] < INPUTS)
+            weights = tl.load(down + (base + lane) * INPUTS + column[:, None], real, other=0.0)
+            total = tl.dot(values, weights, total, input_precision="ieee")
+        tl.store(cells + part * size + base, total)
+    tl.debug_barrier()
+    if rank > 0:  # noqa: SIM102
+        if tl.atomic_add(arrivals + sheet, 1) == PARTS - 1:  # The last one adds them up, in order.
+            tl.store(arrivals + sheet, 0)
+            for base in range(0, rank, RANKS):
+                total = tl.zeros((TOKENS, RANKS), tl.float32)
+                for each in tl.static_range(PARTS):
+                    total += tl.load(cells + each * size + base, cache_modifier=".cg")
+                tl.store(shrunk + sheet * size + member * ranks + base + lane, total)
     if BESIDE:
         wait_for_inputs(EARLY)  # The expansion takes our end for the product's too.
 
 
 @triton.jit
-def _delta(sheets, up, rank, real, column, height, ranks, PARTS: tl.constexpr):
-    TOKENS: tl.constexpr = real.shape[0]
-    sums = tl.zeros((TOKENS, column.shape[1]), tl.float32)
-    for base in tl.range(0, rank, RANKS, num_stages=1):
-        line, low = base + tl.arange(0, RANKS), tl.zeros((TOKENS, RANKS), tl.float32)
-        inside = (line[:, None] < rank) & (column < height)
-        weights = tl.load(up + line[:, None] * height + column, inside, other=0.0)
-        cells = sheets + tl.arange(0, TOKENS)[:, None] * ranks + line[None, :]
-        for part in tl.static_range(PARTS):
-            low += tl.load(cells + part * TOKENS * ranks, real, other=0.0)
-        sums = tl.dot(low.to(weights.dtype), weights, sums, input_precision="ieee")
+def _load_up(factor, base, column, height):
+    rank, up = factor
+    line = base + tl.arange(0, RANKS)[:, None]
+    return tl.load(up + line * height + column, (line < rank) & (column < height), other=0.0)
+
+
+@triton.jit
+def _add_rest(sums, low, factor, column, height):
+    """The ranks beyond the first RANKS."""
+    for base in tl.range(RANKS, factor[0], RANKS, num_stages=1):
+        weights = _load_up(factor, base, column, height)
+        sums = tl.dot(tl.load(low + base), weights, sums, input_precision="ieee")
     return sums
 
 
@@ -143,7 +151,6 @@ def _expand(
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
     GATED: tl.constexpr,
-    PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -157,27 +164,29 @@ def _expand(
             before = FIRST + SECOND
     if (FIRST | SECOND | THIRD) % 8 == 0:
         height, before = height // 8 * 8, before // 8 * 8  # Tells Triton that loads can be wide.
-    first = strip * COLUMNS
-    token = tl.load(plan[1] + tile * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    rank, up = _factor(plan, tile, module + index, UP=1)
-    if EARLY:
-        _prefetch_lines(up + first, rank, height, height - first, COLUMNS)
+    column, member = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, TOKENS)[:, None]
+    token = tl.load(plan[1] + tile * TOKENS + member).to(tl.int64)
+    cells = out + token * (FIRST + SECOND + THIRD) + before + column
+    inside = (token >= 0) & (column < height)
+    low = (
+        shrunk + ((tile * MODULES + index) * TOKENS + member) * ranks + tl.arange(0, RANKS)[None, :]
+    )
+    factor = _factor(plan, tile, module + index, UP=1)
+    weights = _load_up(factor, 0, column, height)
     if GATED:
-        value_rank, value_up = _factor(plan, tile, module + 1, UP=1)
-        if EARLY:
-            _prefetch_lines(value_up + first, value_rank, height, height - first, COLUMNS)
+        value_low, value_factor = low + TOKENS * ranks, _factor(plan, tile, module + 1, UP=1)
+        value_weights = _load_up(value_factor, 0, column, height)
     wait_for_inputs(EARLY)
 
-    if GATED or rank > 0:
-        column, size = first + tl.arange(0, COLUMNS)[None, :], PARTS * TOKENS * ranks
-        sheets, real = shrunk + (tile * MODULES + index) * size, token >= 0
-        cells = out + token * (FIRST + SECOND + THIRD) + before + column
-        inside = real & (column < height)
-        result = tl.load(cells, inside, other=0.0).to(tl.float32)
+    if GATED or factor[0] > 0:
+        result, lows = tl.load(cells, inside, other=0.0), tl.load(low, factor[0] > 0, other=0.0)
         if GATED:
             value = tl.load(cells + FIRST, inside, other=0.0).to(tl.float32)
-            value += _delta(sheets + size, value_up, value_rank, real, column, height, ranks, PARTS)
-        result += _delta(sheets, up, rank, real, column, height, ranks, PARTS)
+            value_lows = tl.load(value_low, value_factor[0] > 0, other=0.0)
+            value = tl.dot(value_lows, value_weights, value, input_precision="ieee")
+            value = _add_rest(value, value_low, value_factor, column, height)
+        result = tl.dot(lows, weights, result.to(tl.float32), input_precision="ieee")
+        result = _add_rest(result, low, factor, column, height)
         tl.store(cells, result * tl.sigmoid(result) * value if GATED else result, inside)
 
 
@@ -185,7 +194,7 @@ def tiling(tokens: int, inputs: int) -> tuple[int, int, int]:
     """The tokens in a tile, the inputs that one program shrinks, and the outputs it expands."""
     if tokens > 512:
         return 64, min(triton.next_power_of_2(inputs), 4096), 128
-    return 16, max(triton.next_power_of_2(inputs) // 16, 512), 256
+    return 16, max(triton.next_power_of_2(inputs) // 8, 512), 256
 
 
 def plan_adapters(
@@ -200,6 +209,7 @@ def plan_adapters(
     launch(_list_tokens, (places,), batch.token_rows, row_places, members, counts, tokens, 1024)
     launch(_cut_tiles, (tiles,), members, counts, *tiled, tokens, places, size)
     plan = *tiled, weights, table, weights.stride(0) // UNIT.value, table.shape[1]
+    arrivals = row_places.new_zeros(tiles, 3)
     ranks = triton.cdiv(adapters.max_rank, RANKS.value) * RANKS.value
 
     def adapt(x: Tensor, out: Tensor, linear: Linear, gated: bool, beside: bool = False) -> Tensor:
@@ -207,15 +217,17 @@ def plan_adapters(
         inputs, heights = x.shape[1], linear.heights
         _, span, columns = tiling(tiled_for, max(inputs, 64))
         grid = triton.cdiv(inputs, span), len(heights), tiles
-        shrunk = x.new_empty(*reversed(grid), size, ranks, dtype=torch.float32)
+        sums = x.new_empty(*reversed(grid), size, ranks, dtype=torch.float32)
+        shrunk = weights.new_empty(tiles, len(heights), size, ranks)
         launch_early(
-            _shrink, grid, x, shrunk, plan, linear.first_module, x.stride(0), ranks, inputs, span,
-            size, min(span, 512 // x.itemsize * 16 // size), beside, num_stages=1 if beside else 3,
+            _shrink, grid, x, sums, arrivals, shrunk, plan, linear.first_module, x.stride(0), ranks,
+            inputs, span, size, min(span, 512 // x.itemsize * 16 // size), beside,
+            num_stages=1 if beside else 3,
         )  # fmt: skip
         strips = sum(triton.cdiv(height, columns) for height in (heights[:1] if gated else heights))
         launch_early(
             _expand, (strips, tiles), shrunk, out, plan, linear.first_module, ranks,
-            *(*heights, 0, 0)[:3], gated, grid[0], size, columns,
+            *(*heights, 0, 0)[:3], gated, size, columns,
         )  # fmt: skip
         return out[:, : heights[0]] if gated else out
 

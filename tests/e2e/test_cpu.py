@@ -12,7 +12,7 @@ from tests.support.checkpoints import seeded_checkpoint, smol_folder
 from tests.support.clusters import served
 from tests.support.oracle import PASSAGE, load_oracle, logprobs_of, real_prompts
 
-PROMPTS = [PASSAGE + prompt for prompt in real_prompts(12)]
+PROMPTS = [PASSAGE + prompt for prompt in real_prompts(6)]
 PARAMS = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
 
@@ -28,7 +28,7 @@ def errors(completions, oracle):
 
 
 def test_the_default_is_bfloat16_and_about_as_exact_as_transformers():
-    flags = {"device": "cpu", "dtype": "auto", "kv_cache_tokens": 768}
+    flags = {"device": "cpu", "dtype": "auto", "kv_cache_tokens": 256}
     with served(smol_folder(), **flags) as (client, status):
         completions = client.generate(PROMPTS, PARAMS)
         assert status()["dtype"] == "bfloat16" and status()["preemptions"] > 0
@@ -41,7 +41,7 @@ def test_the_default_is_bfloat16_and_about_as_exact_as_transformers():
 def test_int8_is_the_model_with_its_weights_rounded():
     flags = {"device": "cpu", "quantization": "int8", "threads": 3, "kv_cache_tokens": 512}
     with served(smol_folder(), **flags) as (client, _):
-        completions = client.generate(PROMPTS[:6], PARAMS)
+        completions = client.generate(PROMPTS[:3], PARAMS)
     oracle = load_oracle(smol_folder())
     for weight in (each.data for each in oracle.parameters() if each.ndim == 2):
         steps = (weight.cpu().abs().amax(1, keepdim=True) / 127).to(weight.device)

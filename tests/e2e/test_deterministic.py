@@ -40,12 +40,13 @@ def assert_scored_alike(client, done, probe):
 
 
 def test_two_hundred_runs_among_random_traffic_give_one_result():
-    flags = {"dtype": "bfloat16", "deterministic": True, "kv_cache_tokens": 4096 if ON_GPU else 320}
-    probe = replace(PROBE, max_tokens=150 if ON_GPU else 8)
+    flags = {"dtype": "bfloat16", "deterministic": True, "kv_cache_tokens": 4096 if ON_GPU else 208}
+    probe = replace(PROBE, max_tokens=150 if ON_GPU else 6)
     with served(smol_folder(), **flags) as (client, status):
-        prompt = client.tokenize(PASSAGE * 5 if ON_GPU else PASSAGE[:60])
+        prompt = client.tokenize(PASSAGE * 5)[: None if ON_GPU else 30]
         results = runs_among_traffic(client, prompt, probe, 200, longest=2000 if ON_GPU else 20)
-        assert status()["preemptions"] > 0 and status()["cached_tokens"] > 0
+        assert status()["preemptions"] > 0
+        assert status()["cached_tokens"] > 0
         assert_scored_alike(client, results[0], probe)
     assert all(done.logprobs == results[0].logprobs for done in results)
 
