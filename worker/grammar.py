@@ -73,14 +73,13 @@ class Constraint:
         return replace(self, matcher=matcher, thought=thought, unread=[])
 
     def consume(self, tokens: list[int]) -> None:
-        used = 0
-        while self.thought is not None and used < len(tokens):
-            self.thought.consume(tokens[used])
-            used += 1
-            if self.thought.stage is Stage.ANSWERING:
-                self.thought = None
-        if self.matcher is not None and used < len(tokens):
-            self.matcher.consume_tokens(tokens[used:])
+        for token in tokens:
+            if self.thought is not None:
+                self.thought.consume(token)
+                if self.thought.stage is Stage.ANSWERING:
+                    self.thought = None
+            elif self.matcher is not None:
+                self.matcher.consume_token(token)
 
 
 class Grammars:

@@ -168,9 +168,8 @@ def _expand(
     token = tl.load(plan[1] + tile * TOKENS + member).to(tl.int64)
     cells = out + token * (FIRST + SECOND + THIRD) + before + column
     inside = (token >= 0) & (column < height)
-    low = (
-        shrunk + ((tile * MODULES + index) * TOKENS + member) * ranks + tl.arange(0, RANKS)[None, :]
-    )
+    lane = tl.arange(0, RANKS)[None, :]
+    low = shrunk + ((tile * MODULES + index) * TOKENS + member) * ranks + lane
     factor = _factor(plan, tile, module + index, UP=1)
     weights = _load_up(factor, 0, column, height)
     if GATED:
@@ -179,10 +178,15 @@ def _expand(
     wait_for_inputs(EARLY)
 
     if GATED or factor[0] > 0:
-        result, lows = tl.load(cells, inside, other=0.0), tl.load(low, factor[0] > 0, other=0.0)
+        result, lows = (
+            tl.load(cells, inside, other=0.0),
+            tl.load(low, lane < tl.minimum(factor[0], 1) * RANKS, other=0.0),
+        )
         if GATED:
             value = tl.load(cells + FIRST, inside, other=0.0).to(tl.float32)
-            value_lows = tl.load(value_low, value_factor[0] > 0, other=0.0)
+            value_lows = tl.load(
+                value_low, lane < tl.minimum(value_factor[0], 1) * RANKS, other=0.0
+            )
             value = tl.dot(value_lows, value_weights, value, input_precision="ieee")
             value = _add_rest(value, value_low, value_factor, column, height)
         result = tl.dot(lows, weights, result.to(tl.float32), input_precision="ieee")

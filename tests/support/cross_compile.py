@@ -54,10 +54,10 @@ def compiled_variants():
             yield from ((name, kernel) for kernel in kernels.values())
 
 
-def compile_model(folder, tokens, **flags):
+def compile_model(folder, tokens, seqs=24, **flags):
     model, device = read_model_config(folder), torch.device("cpu")
     config = ServerConfig(
-        dtype=model.dtype, max_num_seqs=24, max_num_batched_tokens=tokens, **flags
+        dtype=model.dtype, max_num_seqs=seqs, max_num_batched_tokens=tokens, **flags
     )
     capacity = choose_capacity(config, model, device)
     ops = ops_for(torch.device("cuda"), capacity.dtype, config.deterministic)
@@ -70,11 +70,12 @@ def compile_model(folder, tokens, **flags):
 if __name__ == "__main__":
     pretend_gpu(int(sys.argv[1]))
     first, *others = map(Path, sys.argv[2:])
-    compile_model(first, 4400, speculative="ngram", max_loras=3, max_lora_rank=20)
-    compile_model(first, 256, deterministic=True)
+    compile_model(first, 4400)
+    compile_model(first, 16, seqs=1, speculative="ngram", max_loras=3, max_lora_rank=20)
+    compile_model(first, 144, seqs=1, deterministic=True)
+    compile_model(first, 16, seqs=1, speculative="itself")
     for folder in others:
         compile_model(folder, 48, logprobs_mode="processed_logprobs")
-        compile_model(folder, 16, speculative="itself")
     for name, kernel in compiled_variants():
         facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))
