@@ -10,9 +10,11 @@ from headrace.adapter_config import CONFIG, projections, read_targets
 from headrace.adapter_files import WEIGHTS
 from headrace.errors import StartupError
 from headrace.flags import spell
-from headrace.frontend.floats import DTYPES, all_finite
+from headrace.frontend.floats import DTYPES, largest
 from headrace.model_config import ModelConfig
 from headrace.protocol import Adapter, Factor, LoraModule
+
+_LARGEST_HALF = 65504
 
 
 def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
@@ -33,7 +35,7 @@ def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
             )
         outputs, inputs = shapes[module]
         down = _factor(tensors, _name(module, "A"), [rank, inputs])
-        up = _factor(tensors, _name(module, "B"), [outputs, rank])
+        up = _factor(tensors, _name(module, "B"), [outputs, rank], scale)
         modules.append(LoraModule(module, rank, scale, down, up))
         digest.update(repr((module, rank, scale, down.dtype, up.dtype)).encode())
         digest.update(down.data)
@@ -61,7 +63,7 @@ def _check_names(tensors: dict[str, Any], wanted: list[str]) -> None:
         )
 
 
-def _factor(tensors: dict[str, Any], name: str, shape: list[int]) -> Factor:
+def _factor(tensors: dict[str, Any], name: str, shape: list[int], scale: float = 1) -> Factor:
     tensor = tensors[name]
     if list(tensor["shape"]) != shape:
         raise StartupError(
@@ -70,6 +72,6 @@ def _factor(tensors: dict[str, Any], name: str, shape: list[int]) -> Factor:
     if tensor["dtype"] not in DTYPES:
         raise StartupError(f"{name} is {tensor['dtype']}, which is not supported")
     factor = Factor(DTYPES[tensor["dtype"]], memoryview(tensor["data"]))
-    if not all_finite(factor.data, factor.dtype):
-        raise StartupError(f"{name} holds NaN or infinity")
+    if not largest(factor.data, factor.dtype) * abs(scale) <= _LARGEST_HALF:
+        raise StartupError(f"{name} holds NaN or infinity, or once scaled exceeds {_LARGEST_HALF}")
     return factor

@@ -10,10 +10,10 @@ import msgspec
 import zmq
 from msgspec import Struct
 
+from headrace.curve import secure_server
 from headrace.errors import HeadraceError, InvalidRequestError, ServerUnavailableError, StartupError
 from headrace.frontend.channel import Channel
 from headrace.frontend.decoding import MAX_REQUEST_BYTES, UNDECODABLE, field_in, too_large
-from headrace.frontend.doorman import Doorman
 from headrace.frontend.intake import Intake
 from headrace.frontend.peer import Call, Peer
 from headrace.protocol import (
@@ -57,9 +57,8 @@ class ClientServer:
         self._socket.linger = 500
         # ZeroMQ hangs up without a word, so its limit is only a backstop behind our own.
         self._socket.maxmsgsize = 4 * MAX_REQUEST_BYTES
-        self._doorman = (
-            Doorman(self._socket, api_key) if api_key and address.startswith("tcp://") else None
-        )
+        if api_key and address.startswith("tcp://"):
+            secure_server(self._socket, api_key)
         try:
             self._socket.bind(address)
         except zmq.ZMQError as error:
@@ -72,8 +71,6 @@ class ClientServer:
         return any(peer.calls or not peer.caught_up.is_set() for peer in self._peers.values())
 
     def close(self) -> None:
-        if self._doorman:
-            self._doorman.close()
         for peer in self._peers.values():
             peer.close()
         self._channel.close()

@@ -1,9 +1,11 @@
 """Prompt embeddings, read from safetensors bytes without torch. Only finite values pass."""
 
+import math
+
 import safetensors
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.floats import DTYPES, all_finite
+from headrace.frontend.floats import DTYPES, largest
 from headrace.protocol import Embeds
 
 
@@ -23,7 +25,7 @@ def read_embeds(data: bytes, hidden_size: int, keep_last: int | None) -> tuple[E
         raise _refusal(f"must have the shape [tokens, {hidden_size}], not {shape}")
     count, width = min(keep_last or shape[0], shape[0]), len(tensor["data"]) // shape[0]
     embeds = Embeds(DTYPES[tensor["dtype"]], bytes(tensor["data"][-count * width :]))
-    if not all_finite(embeds.data, embeds.dtype):
+    if not math.isfinite(largest(embeds.data, embeds.dtype)):
         raise _refusal("holds NaN or infinity")
     return embeds, count
 

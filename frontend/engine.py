@@ -9,20 +9,22 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import deque
+from collections import defaultdict
+from collections.abc import Sequence
 
 import zmq
+from msgspec.structs import replace
 
 from headrace.errors import OverloadedError, ServerUnavailableError
 from headrace.flags import spell
 from headrace.frontend.holdings import Holdings
-from headrace.frontend.link import Link
-from headrace.frontend.recovery import CONVICTED_AT, Listener, Open, Recovery, convict
+from headrace.frontend.recovery import CONVICTED_AT, TRIED_AT, Listener, Open, convict
+from headrace.frontend.replica import Replica
+from headrace.frontend.routing import Router
 from headrace.frontend.tally import Ending, Tally, Timeline
 from headrace.protocol import (
     Abort,
     Adapter,
-    AskStats,
     EngineInfo,
     FromScheduler,
     Interrupted,
@@ -35,42 +37,33 @@ from headrace.protocol import (
 
 logger = logging.getLogger(__name__)
 
-STATS_TIMEOUT_SECONDS = 5
-
 
 class Engine:
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, most: int) -> None:
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], addresses: Sequence[str], most: int
+    ) -> None:
         """Calls are refused while `most` requests are open."""
-        self.came_up = asyncio.Event()
-        """Set each time that a scheduler answers."""
-        self.heard = 0
-        """How many messages have come."""
         self.tally = Tally()
-        self.adapters = Holdings(self._send)
-        self.connected = False
+        self.adapters = Holdings(self._tell_all)
+        self.replicas = [Replica(n, context, at, self._receive) for n, at in enumerate(addresses)]
+        self._router = Router(len(addresses))
         self._most = most
         self._info: EngineInfo | None = None
         self._closed: str | None = None  # Why no call is admitted any more.
         self._failed = False
         self._ids = itertools.count(1)
         self._open: dict[int, Open] = {}
-        self._recovery = Recovery(self._open)
         self._delivering: int | None = None  # The request whose listener is being called.
         self._last_step = time.monotonic()  # When tokens last arrived.
-        self._asked: deque[asyncio.Future[Stats]] = deque()
-        self._link = Link(context, address, self._receive, self._lose)
 
     @property
     def ready(self) -> bool:
-        return self.connected and self._closed is None
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._open)
+        up = any(replica.connected for replica in self.replicas)
+        return up and self._info is not None and self._closed is None
 
     @property
     def info(self) -> EngineInfo:
-        """It stays known while a process is being replaced."""
+        """Of all replicas together. It stays known while a process is being replaced."""
         if self._info is None or self._failed:
             raise self._outage()
         return self._info
@@ -98,29 +91,30 @@ class Engine:
             self.adapters.hold(adapter)
         entry = Open(request, listener, Timeline(len(request.prompt), time.monotonic()))
         self._open[request.id] = entry
-        if self._recovery.over:
-            self._send(entry.submission())
+        self._route(entry)
 
     def abort(self, ids: list[int]) -> None:
         """A listener that aborts a request while receiving its output has met a stop string."""
-        live = [self._open[id] for id in ids if id in self._open]
-        if live:  # First, or the scheduler might admit one whose adapter has been dropped.
-            self._send(Abort([entry.request.id for entry in live]))
-            for entry in live:
+        live = defaultdict(list)
+        for entry in filter(None, map(self._open.get, ids)):
+            live[self.replicas[entry.replica]].append(entry)
+        for replica, entries in live.items():
+            # First, or the scheduler might admit one whose adapter has been dropped.
+            replica.send(Abort([entry.request.id for entry in entries]))
+            for entry in entries:
                 stopped = entry.request.id == self._delivering
                 self._end(entry, "stop" if stopped else "abort", time.monotonic())
-            self._recover()
+            replica.recover()
 
-    async def stats(self) -> Stats:
-        if self._failed or not self.connected:
-            raise self._outage()
-        answer: asyncio.Future[Stats] = asyncio.get_running_loop().create_future()
-        self._asked.append(answer)
-        self._send(AskStats())
-        try:
-            return await asyncio.wait_for(answer, STATS_TIMEOUT_SECONDS)
-        except TimeoutError:
-            raise ServerUnavailableError("the scheduler does not answer") from None
+    async def stats(self) -> list[Stats | None]:
+        """By replica, with None for one that does not answer. Raises if none does."""
+        _ = self.info
+        asked = (replica.stats() for replica in self.replicas)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        errors = [answer for answer in answers if isinstance(answer, BaseException)]
+        if len(errors) == len(answers):
+            raise errors[0]
+        return [answer if isinstance(answer, Stats) else None for answer in answers]
 
     def stop_admitting(self, reason: str) -> None:
         self._closed = reason
@@ -132,43 +126,49 @@ class Engine:
             listener.fail(ServerUnavailableError(reason))
 
     def close(self) -> None:
-        self._link.close()
+        for replica in self.replicas:
+            replica.close()
 
     def _outage(self) -> ServerUnavailableError:
         loading = "the engine is restarting" if self._info else "the model is still loading"
         return ServerUnavailableError(self._closed or loading)
 
-    def _send(self, message: ToScheduler) -> None:
-        if self.connected:  # Otherwise the next scheduler is told all that still matters.
-            self._link.send(message)
+    def _tell_all(self, message: ToScheduler) -> None:
+        for replica in self.replicas:
+            replica.send(message)
 
-    def _receive(self, message: FromScheduler) -> None:
-        self.heard += 1
+    def _route(self, entry: Open) -> None:
+        number = 0
+        if len(self.replicas) > 1:
+            usable = [replica for replica in self.replicas if replica.available] or self.replicas
+            number = self._router.choose(entry.request, {r.number: len(r.open) for r in usable})
+        self.replicas[number].add(entry)
+
+    def _receive(self, replica: Replica, message: FromScheduler | None) -> None:
+        was_available = replica.available
         if isinstance(message, Outputs):
             self._deliver(message.outputs)
-        elif isinstance(message, Stats):
-            if not (answer := self._asked.popleft()).done():
-                answer.set_result(message)
         elif isinstance(message, Interrupted):
-            self.connected = False
+            replica.connected = False
             self._blame(message.suspects)
-        else:
-            self._info, self.connected, self._recovery = message, True, Recovery(self._open)
+        elif isinstance(message, EngineInfo):
+            self._router.reset(replica.number, message.kv_cache_tokens)
+            if len(infos := [each.info for each in self.replicas if each.info]) == len(
+                self.replicas
+            ):
+                self._info = _joined(infos)
             for adapter in self.adapters.held.values():
-                self._send(adapter)
-            self.came_up.set()
-        self._recover()
+                replica.send(adapter)
+        replica.recover()
+        if message is None or (replica.available and not was_available):
+            self._rescue()
 
-    def _lose(self) -> None:
-        self.connected = False
-        while self._asked:
-            if not (answer := self._asked.popleft()).done():
-                answer.set_exception(self._outage())
-
-    def _recover(self) -> None:
-        if self.connected and not self._recovery.over:
-            for request in self._recovery.due():
-                self._send(request)
+    def _rescue(self) -> None:
+        """Move the requests of replicas that are down, but for those that may have caused it."""
+        if any(replica.available for replica in self.replicas):
+            for replica in (each for each in self.replicas if not each.connected):
+                for entry in [each for each in replica.open.values() if each.strikes < TRIED_AT]:
+                    self._route(replica.open.pop(entry.request.id))
 
     def _blame(self, ids: list[int]) -> None:
         if guilty := convict([self._open[id] for id in ids if id in self._open]):
@@ -179,7 +179,7 @@ class Engine:
             )
 
     def _end(self, entry: Open, ending: Ending, now: float) -> None:
-        del self._open[entry.request.id]
+        del self._open[entry.request.id], self.replicas[entry.replica].open[entry.request.id]
         self.tally.end(entry.timeline, ending, now)
         if entry.request.adapter is not None:
             self.adapters.release(entry.request.adapter)
@@ -215,3 +215,13 @@ class Engine:
             self._last_step = now
             tally.tokens += tokens
             tally.gap_seconds.observe(now - previous, alike)
+
+
+def _joined(infos: list[EngineInfo]) -> EngineInfo:
+    return replace(
+        infos[0],
+        device=", ".join(dict.fromkeys(info.device for info in infos)),
+        max_model_len=min(info.max_model_len for info in infos),
+        kv_cache_tokens=sum(info.kv_cache_tokens for info in infos),
+        processes=[process for info in infos for process in info.processes],
+    )

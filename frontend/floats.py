@@ -6,10 +6,11 @@ from headrace.config import Dtype
 
 DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
-# The integer type of the same width, and the exponent's bits: all are set in NaN and infinity.
-_BITS = {"bfloat16": ("<u2", 0x7F80), "float16": ("<u2", 0x7C00), "float32": ("<u4", 0x7F80_0000)}
 
-
-def all_finite(data: bytes | memoryview, dtype: Dtype) -> bool:
-    integer, exponent = _BITS[dtype]
-    return not (np.frombuffer(data, integer) & exponent == exponent).any()
+def largest(data: bytes | memoryview, dtype: Dtype) -> float:
+    """The largest magnitude; NaN if there is any. Magnitudes are ordered as their bits are."""
+    bits = np.frombuffer(data, "<u4" if dtype == "float32" else "<u2")
+    most = (bits & np.iinfo(bits.dtype).max >> 1).max(keepdims=True)
+    if dtype == "bfloat16":
+        most = most.astype("<u4") << 16
+    return float(most.view("<f2" if dtype == "float16" else "<f4")[0])

@@ -1,36 +1,37 @@
-"""What the frontend tells the launcher: that the engine is up, or that the scheduler hangs."""
+"""What the frontend tells the launcher: that a replica is up, or that its scheduler hangs."""
 
 import asyncio
 from contextlib import suppress
 
 from headrace.errors import ServerUnavailableError
-from headrace.frontend.engine import Engine
+from headrace.frontend.replica import Replica
 from headrace.process import report
-from headrace.protocol import Failed, Serving
+from headrace.protocol import Assignment, Failed, Serving
 
 _QUIET_SECONDS = 5
 # Tries are counted, not seconds, so that a pause of this process is not held against another.
 _UNANSWERED = 3
 
 
-async def announce(engine: Engine, address: str) -> None:
-    while await engine.came_up.wait():
-        engine.came_up.clear()
-        with suppress(ServerUnavailableError):
-            await asyncio.to_thread(report, address, Serving(engine.info))
+async def announce(replica: Replica, assignment: Assignment, listening: asyncio.Event) -> None:
+    while await listening.wait() and await replica.came_up.wait():
+        replica.came_up.clear()
+        assert replica.info is not None
+        serving = Serving(replica.info, replica.number, assignment.rank)
+        await asyncio.to_thread(report, assignment.report_address, serving)
 
 
-async def watch_scheduler(engine: Engine, address: str) -> None:
-    """A scheduler answers at once even during the longest step, so silence is no proof; ask it."""
+async def watch_scheduler(replica: Replica, assignment: Assignment) -> None:
+    """A long step is silent too, but its scheduler still answers when asked."""
     misses = 0
     while True:
-        heard = engine.heard
+        heard = replica.heard
         await asyncio.sleep(_QUIET_SECONDS)
-        if engine.busy and engine.heard == heard:
+        if replica.open and replica.heard == heard:
             with suppress(ServerUnavailableError):
-                await engine.stats()
-        misses = misses + 1 if engine.ready and engine.busy and engine.heard == heard else 0
-        if misses == _UNANSWERED:
-            pid = next(each.pid for each in engine.info.processes if each.role == "scheduler")
-            message = f"the scheduler (pid {pid}) does not answer"
-            await asyncio.to_thread(report, address, Failed(pid, message))
+                await replica.stats()
+        misses = misses + 1 if replica.connected and replica.open and replica.heard == heard else 0
+        if misses == _UNANSWERED and replica.info:
+            restarts = replica.info.restarts["scheduler"]
+            hung = Failed("scheduler", replica.number, restarts, "the scheduler does not answer")
+            await asyncio.to_thread(report, assignment.report_address, hung)

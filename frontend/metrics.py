@@ -11,6 +11,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from headrace.frontend.replica import Replica
 from headrace.frontend.tally import Histogram, Tally
 from headrace.protocol import BLOCK_SIZE, EngineInfo, Stats
 
@@ -20,24 +21,35 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 @dataclass
 class Scrape(Collector):
     model_name: str
-    info: EngineInfo
-    stats: Stats
+    stats: list[Stats | None]
+    replicas: list[Replica]
     tally: Tally
+    frontend: int | None
+    """Its number, if there are several."""
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._gauges()
-        yield from self._counters()
+        families: dict[str, Metric] = {}
+        for replica, stats in zip(self.replicas, self.stats, strict=True):
+            if stats and replica.info:
+                labels = {"engine": str(replica.number), "model_name": self.model_name}
+                gauges = self._gauges(stats, replica.info, labels)
+                for family in (*gauges, *self._counters(stats, labels)):
+                    if (first := families.setdefault(family.name, family)) is not family:
+                        first.samples += family.samples
+        yield from families.values()
+        yield from self._tallies()
         yield from self._histograms()
 
     @property
     def _labels(self) -> dict[str, str]:
-        return {"engine": "0", "model_name": self.model_name}
+        """For what this frontend has counted, over all replicas."""
+        own = {} if self.frontend is None else {"frontend": str(self.frontend)}
+        return {"engine": "0", "model_name": self.model_name} | own
 
-    def _gauges(self) -> Iterator[Metric]:
-        stats = self.stats
+    def _gauges(self, stats: Stats, info: EngineInfo, labels: dict[str, str]) -> Iterator[Metric]:
         usage = stats.kv_blocks_used / stats.kv_blocks_total
         for name, meaning, value in (
             ("vllm:num_requests_running", "Requests in the batch.", stats.running),
@@ -46,22 +58,20 @@ class Scrape(Collector):
             ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
         ):
             gauge = GaugeMetricFamily(name, meaning)
-            gauge.add_sample(name, self._labels, value)
+            gauge.add_sample(name, labels, value)
             yield gauge
         config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's size, as labels.")
         sizes = {
             "block_size": str(BLOCK_SIZE),
-            "num_gpu_blocks": str(self.info.kv_cache_tokens // BLOCK_SIZE),
+            "num_gpu_blocks": str(info.kv_cache_tokens // BLOCK_SIZE),
             "enable_prefix_caching": "True",
         }
-        config.add_sample(config.name, self._labels | sizes, 1)
+        config.add_sample(config.name, labels | sizes, 1)
         yield config
 
-    def _counters(self) -> Iterator[Metric]:
-        stats = self.stats
+    def _counters(self, stats: Stats, labels: dict[str, str]) -> Iterator[Metric]:
         for name, meaning, value in (
             ("vllm:prompt_tokens", "Prompt tokens admitted, cached or not.", stats.prompt_tokens),
-            ("vllm:generation_tokens", "Tokens generated for requests.", self.tally.tokens),
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
             ("vllm:num_preemptions", "Requests sent back to the queue.", stats.preemptions),
@@ -74,8 +84,13 @@ class Scrape(Collector):
             ("headrace:nan_requests", "Requests that failed on NaN logits.", stats.nan_requests),
         ):
             counter = CounterMetricFamily(name, meaning)
-            counter.add_sample(f"{name}_total", self._labels, value)
+            counter.add_sample(f"{name}_total", labels, value)
             yield counter
+
+    def _tallies(self) -> Iterator[Metric]:
+        tokens = CounterMetricFamily("vllm:generation_tokens", "Tokens generated for requests.")
+        tokens.add_sample(f"{tokens.name}_total", self._labels, self.tally.tokens)
+        yield tokens
         ended = CounterMetricFamily("vllm:request_success", "Requests that have ended, by reason.")
         for reason, count in self.tally.endings.items():
             labels = self._labels | {"finished_reason": reason}

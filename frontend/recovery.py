@@ -34,6 +34,7 @@ class Open:
     listener: Listener
     timeline: Timeline
     output: list[int] = field(default_factory=list)
+    replica: int = 0
     sent: bool = False
     _strikes: int = 0
     _struck_at: int = 0

@@ -80,35 +80,36 @@ def _raise_file_limit() -> None:
 async def _serve(assignment: Assignment, tokenizer: Tokenizer, defaults: Defaults) -> None:
     context, stop = zmq.Context(), asyncio.Event()
     config, loop = assignment.config, asyncio.get_running_loop()
-    engine = Engine(context, assignment.request_address, config.max_queued_requests)
+    engine = Engine(context, assignment.request_addresses, config.max_queued_requests)
     intake = Intake(assignment.model, tokenizer, defaults, config, engine)
-    clients = ClientServer(context, assignment.client_address, intake, config.api_key)
+    clients = None
+    if assignment.rank == 0:  # A ZeroMQ address cannot be shared.
+        clients = ClientServer(context, assignment.client_address, intake, config.api_key)
     http, draining = HttpServer(build_app(assignment, intake), stop), asyncio.Event()
 
     def shut_down() -> None:
         engine.fail_all(_SHUTTING_DOWN)
         stop.set()
 
-    async def announce_once_listening() -> None:
-        await http.listening.wait()
-        await announce(engine, assignment.report_address)
-
     async def drain() -> None:
         await draining.wait()
         engine.stop_admitting(_SHUTTING_DOWN)
         deadline = loop.time() + config.shutdown_timeout
-        while (http.server_state.tasks or clients.busy) and loop.time() < deadline:
+        while (http.server_state.tasks or (clients and clients.busy)) and loop.time() < deadline:
             await asyncio.sleep(0.05)
         shut_down()
 
     loop.add_signal_handler(signal.SIGTERM, shut_down)
     loop.add_signal_handler(signal.SIGUSR1, draining.set)
     async with asyncio.TaskGroup() as tasks:
-        duties = announce_once_listening(), watch_scheduler(engine, assignment.report_address)
-        beside = [tasks.create_task(duty) for duty in (*duties, drain())]
+        beside = [tasks.create_task(drain())]
+        for replica in engine.replicas:
+            beside.append(tasks.create_task(announce(replica, assignment, http.listening)))
+            beside.append(tasks.create_task(watch_scheduler(replica, assignment)))
         await http.serve([socket.socket(fileno=fd) for fd in assignment.http_fds])
         for task in beside:
             task.cancel()
-    clients.close()
+    if clients:
+        clients.close()
     engine.close()
     context.term()

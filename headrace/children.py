@@ -1,11 +1,12 @@
-"""The launcher's hold on one child process: start it, brief it, notice its end, stop it."""
+"""The launcher's hold on its child processes: start, brief, notice an end, stop."""
 
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import msgspec
 
@@ -81,7 +82,59 @@ class Child:
             self._process.returncode = os.waitstatus_to_exitcode(status)
 
 
-def stop_all(children: Sequence[Child]) -> None:
+class Crew(Protocol):
+    """Processes that stand or fall together."""
+
+    def assign(self, assignment: Assignment) -> None: ...
+
+    def fault(self, frozen_seconds: float) -> str | None: ...
+
+    def signal(self, number: int) -> None: ...
+
+    def terminate(self) -> None: ...
+
+    def reap(self, deadline: float) -> None: ...
+
+
+class LocalCrew:
+    def __init__(self, role: Role, count: int = 1, fds: Sequence[int] = ()) -> None:
+        self._children = [Child(role, fds) for _ in range(count)]
+        self._dismissed = False
+
+    @property
+    def finished(self) -> bool:
+        return self._dismissed and all(child.finished for child in self._children)
+
+    def assign(self, assignment: Assignment) -> None:
+        crew = [child.pid for child in self._children]
+        for rank, child in enumerate(self._children):
+            child.assign(msgspec.structs.replace(assignment, rank=rank, crew=crew))
+
+    def dismiss(self) -> None:
+        """Ask each to finish its work and exit, which is then no fault."""
+        if not self._dismissed:
+            self._dismissed = True
+            self.signal(signal.SIGUSR1)
+
+    def fault(self, frozen_seconds: float) -> str | None:
+        faults = [(child.fault(frozen_seconds), child.finished) for child in self._children]
+        real = [fault for fault, finished in faults if fault and not (finished and self._dismissed)]
+        return "; ".join(real) or None
+
+    def signal(self, number: int) -> None:
+        for child in self._children:
+            child.signal(number)
+
+    def terminate(self) -> None:
+        for child in self._children:
+            child.terminate()
+
+    def reap(self, deadline: float) -> None:
+        for child in self._children:
+            child.reap(deadline)
+
+
+def stop_all(children: Collection[Crew]) -> None:
     """Return only when all are gone, so that their memory and addresses are free."""
     for child in children:
         child.terminate()

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLE = "HEADRACE_API_KEY"
 MAX_DRAFTS = 15
+_FROZEN_SECONDS = 15.0
 
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -58,3 +59,19 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_restarts: Annotated[int, Meta(ge=0)] = 10
     step_timeout: Annotated[float, Meta(ge=0.1, le=86400)] | None = None
     shutdown_timeout: Annotated[float, Meta(ge=0, le=86400)] = 25.0
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    data_parallel_size: Annotated[int, Meta(ge=1, le=256)] = 1
+    api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
+    distributed_backend: Literal["auto", "nccl", "gloo"] = "auto"
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+
+    @property
+    def frozen_seconds(self) -> float:
+        """How long a process may be stopped by a signal."""
+        return min(self.step_timeout or _FROZEN_SECONDS, _FROZEN_SECONDS)
+
+    @property
+    def neighbours(self) -> int:
+        """How many workers are known to share a machine."""
+        spread = self.distributed_executor_backend == "ray"
+        return self.tensor_parallel_size * (1 if spread else self.data_parallel_size)

@@ -1,5 +1,8 @@
-"""ZeroMQ over TCP is encrypted by CURVE, with both sides' keys derived from the API key."""
+"""ZeroMQ over TCP is encrypted by CURVE, with both sides' keys derived from one shared key."""
 
+import hmac
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import pbkdf2_hmac
 
@@ -28,3 +31,24 @@ def secure_client(socket: zmq.Socket[bytes], api_key: str) -> None:
     server, own = derive_keys(api_key)
     socket.curve_serverkey = server.public
     socket.curve_publickey, socket.curve_secretkey = own.public, own.secret
+
+
+def secure_server(socket: zmq.Socket[bytes], api_key: str) -> None:
+    """Call it before binding, and for one socket of a context.
+
+    CURVE alone would admit any key pair, so a thread answers ZeroMQ's authentication protocol.
+    """
+    own, clients = derive_keys(api_key)
+    socket.curve_server, socket.curve_secretkey = True, own.secret
+    desk = socket.context.socket(zmq.REP)
+    desk.linger = 0
+    desk.bind("inproc://zeromq.zap.01")
+    threading.Thread(target=_admit, args=(desk, z85.decode(clients.public)), daemon=True).start()
+
+
+def _admit(desk: zmq.Socket[bytes], expected: bytes) -> None:
+    with desk, suppress(zmq.ContextTerminated):
+        while True:
+            version, number, *_, key = desk.recv_multipart()
+            status = b"200" if hmac.compare_digest(key, expected) else b"400"
+            desk.send_multipart([version, number, status, b"", b"", b""])

@@ -19,6 +19,8 @@ _CHOICES = {
     "logprobs_mode": "raw_logprobs or processed_logprobs",
     "default_chat_template_kwargs": "a JSON object",
     "api_key": "printable ASCII with no spaces",
+    "distributed_backend": "auto, nccl or gloo",
+    "distributed_executor_backend": "mp or ray",
     "lora_modules": "NAME=PATH for each adapter, with no name twice",
     "tool_call_parser": f"one of {', '.join(get_args(ToolCallParser))}",
     "enable_auto_tool_choice": "true, or leave it out; a request's tool_choice decides",
@@ -78,7 +80,7 @@ def _adapter(entry: str) -> tuple[str, str]:
     if entry.startswith("{"):
         module = msgspec.json.decode(entry, type=_LoraModule)
         return module.name, module.path
-    name, _, path = entry.partition("=")
+    name, path = entry.split("=", 1)
     return name, path
 
 

@@ -1,4 +1,4 @@
-"""The launcher process: it starts the worker, frontend and scheduler, for a supervisor to watch.
+"""The launcher process: it starts workers, frontends and schedulers, for a supervisor to watch.
 
 Quick checks come before slow work, and however `serve` ends, its children and sockets end with it.
 """
@@ -14,17 +14,19 @@ import zmq
 
 from headrace import listeners
 from headrace.adapter_files import resolve_adapters
-from headrace.children import Child, stop_all
+from headrace.children import Crew, LocalCrew, stop_all
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
 from headrace.flags import spell
 from headrace.model_files import resolve_draft_model, resolve_model
-from headrace.protocol import Assignment, EngineInfo
-from headrace.supervisor import Supervisor
+from headrace.parallelism import check_parallelism
+from headrace.protocol import Assignment, EngineInfo, Role
+from headrace.supervisor import Post, Supervisor
 
 OnReady = Callable[[ServerConfig, EngineInfo], None]
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_REPLICA_ROLES: tuple[Role, ...] = "worker", "scheduler"
 
 
 class _Stopped(BaseException):
@@ -63,32 +65,54 @@ def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default:
         socket = listeners.claim_default_socket(stack) or socket
     config = msgspec.structs.replace(config, port=http[0].getsockname()[1], socket=socket)
 
+    replicas, cluster = range(config.data_parallel_size), None
+    if config.distributed_executor_backend == "ray":
+        from headrace.ray_crews import RayCluster
+
+        cluster = RayCluster(stack, config, timeout)
+        signal.signal(signal.SIGTERM, _stop)  # Ray has taken it.
+
+    def hire(post: Post) -> Crew:
+        role, replica = post
+        if role == "worker":
+            return (
+                cluster.crew(replica) if cluster else LocalCrew(role, config.tensor_parallel_size)
+            )
+        return (
+            LocalCrew(role, config.api_server_count, http_fds)
+            if role == "frontend"
+            else LocalCrew(role)
+        )
+
     # The children's interpreters start up while the model is found.
-    children: list[Child] = []
-    stack.callback(stop_all, children)
-    children.append(Child("worker"))
-    children.append(Child("frontend", http_fds))
-    children.append(Child("scheduler"))
+    crews: dict[Post, Crew] = {}
+    stack.callback(stop_all, crews.values())
+    posts: list[Post] = [(role, replica) for replica in replicas for role in _REPLICA_ROLES]
+    posts.insert(1, ("frontend", 0))
+    for post in posts:
+        crews[post] = hire(post)
     for listener in http:
         listener.close()
 
     model = resolve_model(config)
+    check_parallelism(config, model)
+    local = [f"ipc://{folder}/step{replica}" for replica in replicas]
     assignment = Assignment(
         config=resolve_adapters(config, model),
         model=model,
         client_address=socket,
         http_fds=http_fds,
-        request_address=f"ipc://{folder}/request.sock",
-        step_address=f"ipc://{folder}/step.sock",
+        request_addresses=[f"ipc://{folder}/request{replica}" for replica in replicas],
+        step_addresses=cluster.step_addresses if cluster else local,
         report_address=f"ipc://{folder}/report.sock",
         draft_model=resolve_draft_model(config, model),
+        private_folder=str(folder),
+        step_key=cluster.step_key if cluster else None,
+        startup_seconds=timeout,
     )
     reports = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.PULL))
     reports.bind(assignment.report_address)
-    for child in children:
-        child.assign(assignment)
-
-    supervisor = Supervisor(children, assignment, timeout)
+    supervisor = Supervisor(crews, hire, assignment)
 
     def drain(number: int, frame: object) -> None:
         if supervisor.draining or not supervisor.has_served:

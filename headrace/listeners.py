@@ -56,7 +56,7 @@ def make_private_folder(stack: ExitStack) -> Path:
             folder = Path(tempfile.mkdtemp(prefix="cluster-", dir=parent))
             stack.enter_context(_locked(folder))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        socket_address(folder / "request.sock")  # The longest name that goes here.
+        socket_address(folder / "client.sock")  # The longest name that goes here.
     except (OSError, ValueError) as error:
         raise StartupError(f"no place for sockets (see HEADRACE_TMPDIR): {error}") from None
     return folder

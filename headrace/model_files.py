@@ -59,7 +59,9 @@ def local_folder(name: str, holding: str) -> Path | None:
     if os.path.exists(folder):
         raise StartupError(f"{name} is a file; give the folder that holds {holding}")
     if not _HUB_NAME.fullmatch(name):
-        raise StartupError(f"there is no model folder {name}")
+        raise StartupError(
+            f"there is no {'model' if holding == 'config.json' else 'adapter'} folder {name}"
+        )
     return None
 
 

@@ -37,14 +37,16 @@ def run_child(role: Role, main: Callable[[Assignment], None]) -> None:
     configure_logging(role)
     try:
         main(assignment)
+        return
     except StartupError as error:
-        report(assignment.report_address, Failed(os.getpid(), str(error)))
-        sys.exit(1)
+        message = str(error)
     except Exception as error:
         traceback.print_exc()
         message = f"the {role} failed with {type(error).__name__}: {error}"
-        report(assignment.report_address, Failed(os.getpid(), message))
-        sys.exit(1)
+    report(
+        assignment.report_address, Failed(role, assignment.replica, assignment.restarts, message)
+    )
+    sys.exit(1)
 
 
 def configure_logging(role: Role) -> None:
@@ -68,6 +70,11 @@ def make_lossless(socket: zmq.Socket) -> None:  # type: ignore[type-arg]
     socket.sndhwm = socket.rcvhwm = socket.linger = 0
     if socket.type == zmq.ROUTER:
         socket.router_mandatory = 1
+
+
+def keep_alive(socket: zmq.Socket[bytes]) -> None:
+    """Over TCP, a machine that is lost sends no word of it."""
+    socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, 10_000
 
 
 def watch_disconnects(socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:

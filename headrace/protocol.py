@@ -43,27 +43,40 @@ class Assignment(Struct):
     """The frontend binds a ROUTER here."""
     http_fds: list[int]
     """Bound TCP sockets that the frontend inherits."""
-    request_address: str
-    """The scheduler binds a ROUTER here, for frontends."""
-    step_address: str
-    """The scheduler binds a ROUTER here, for workers."""
+    request_addresses: list[str]
+    """Each replica's scheduler binds a ROUTER at its own, for frontends."""
+    step_addresses: list[str]
+    """Likewise for its first worker."""
     report_address: str
     """The launcher binds a PULL here."""
     draft_model: ModelConfig | None = None
+    private_folder: str = ""
+    step_key: str | None = None
+    """If steps travel over TCP."""
+    startup_seconds: float = 600
+    replica: int = 0
+    rank: int = 0
+    """Among its replica's workers, or among the frontends."""
+    crew: list[int] = []
+    """Their pids."""
     restarts: int = 0
-    """How many processes of its role came before this one."""
+    """How many came before it in its place."""
 
 
 class Serving(Struct, tag=True):
-    """From the frontend: a request sent now succeeds."""
+    """From the frontend: a request sent now to this replica succeeds."""
 
     engine: "EngineInfo"
+    replica: int
+    frontend: int
 
 
 class Failed(Struct, tag=True):
     """From a child about itself, or about another that hangs."""
 
-    pid: int
+    role: Role
+    replica: int
+    restarts: int
     message: str
 
 
@@ -260,6 +273,7 @@ class EngineInfo(Struct, tag=True, array_like=True):
     max_model_len: int
     kv_cache_tokens: int
     processes: list[Process]
+    restarts: dict[Role, int] = {}
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -336,7 +350,8 @@ class CacheGroup(Struct, frozen=True):
 class WorkerReady(Struct, tag=True, array_like=True):
     """Sent to each new scheduler. Any result that comes before it was meant for the last one."""
 
-    pid: int
+    pids: list[int]
+    """By rank."""
     device: str
     dtype: Dtype
     max_model_len: int
@@ -413,6 +428,14 @@ class Forwarded(Struct, tag=True, array_like=True):
     message: Adapter | DropAdapter
 
 
+class Relayed(Struct, tag=True, array_like=True):
+    """From rank 0 to the others."""
+
+    step: Step
+    drafts: dict[int, int]
+    """By slot."""
+
+
 class GrammarCompiled(Struct, tag=True, array_like=True):
     """Comes from a second socket of the worker, in no order with step results."""
 
@@ -457,4 +480,5 @@ ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
 ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter
 FromScheduler = EngineInfo | Outputs | Stats | Interrupted
 ToWorker = Step | Flush | CompileGrammar | Forwarded
+ToFollower = Relayed | Forwarded
 FromWorker = WorkerReady | StepResult | GrammarCompiled

@@ -1,4 +1,4 @@
-"""Watching the children. Once the server has been up, a worker or scheduler that fails is replaced.
+"""Watching the children. Once the server has been up, failed workers and schedulers are replaced.
 
 The others notice through their sockets, so nothing here knows of requests.
 """
@@ -7,105 +7,134 @@ import logging
 import math
 import signal
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
-from headrace.children import Child, stop_all
+from headrace.children import Crew, LocalCrew, stop_all
 from headrace.errors import StartupError
 from headrace.flags import spell
-from headrace.protocol import Assignment, EngineInfo, Failed, Serving, ToLauncher
+from headrace.protocol import Assignment, EngineInfo, Failed, Role, Serving, ToLauncher
 
 logger = logging.getLogger(__name__)
 
 RESTART_WINDOW_SECONDS = 600
-FROZEN_SECONDS = 15.0
 _CHECK_MILLISECONDS = 200
 _EXIT_SECONDS = 3.0
 
+Post = tuple[Role, int]
+"""A role and a replica. The frontends count as replica 0's."""
+
 
 class Supervisor:
-    def __init__(self, children: list[Child], assignment: Assignment, timeout: float) -> None:
-        """`timeout` is for loading, the first time and every later one."""
-        self.has_served = False
-        self._children, self._assignment, self._timeout = children, assignment, timeout
+    def __init__(
+        self, crews: dict[Post, Crew], hire: Callable[[Post], Crew], assignment: Assignment
+    ) -> None:
+        self._crews, self._hire, self._assignment = crews, hire, assignment
+        self._config = config = assignment.config
         self._weights = _fingerprint(assignment)
-        self._ready_by = time.monotonic() + timeout
+        replicas = range(config.data_parallel_size)
+        self._unheard = set(product(replicas, range(config.api_server_count)))
+        self._ready_by = dict.fromkeys(replicas, time.monotonic() + assignment.startup_seconds)
         self._stop_by = math.inf
-        self._recent: deque[float] = deque()
-        self._restarts = {"worker": 0, "scheduler": 0}
+        self._recent: defaultdict[int, deque[float]] = defaultdict(deque)
+        self._restarts: Counter[Post] = Counter()
+        for post in crews:
+            self._assign(post)
+
+    @property
+    def has_served(self) -> bool:
+        return not self._unheard
 
     @property
     def draining(self) -> bool:
         return self._stop_by < math.inf
 
     def drain(self) -> None:
-        """Have the frontend finish its requests and exit. Safe in a signal handler."""
-        self._stop_by = time.monotonic() + self._assignment.config.shutdown_timeout + _EXIT_SECONDS
+        """Have the frontends finish their requests and exit. Safe in a signal handler."""
+        self._stop_by = time.monotonic() + self._config.shutdown_timeout + _EXIT_SECONDS
 
     def run(self, reports: zmq.Socket[bytes], on_ready: Callable[[EngineInfo], None]) -> None:
         """Returns after a drain. Raises StartupError if the server cannot go on."""
         decoder: msgspec.msgpack.Decoder[ToLauncher] = msgspec.msgpack.Decoder(ToLauncher)
-        frozen = min(self._assignment.config.step_timeout or math.inf, FROZEN_SECONDS)
-        frontend, told = next(each for each in self._children if each.role == "frontend"), False
-        while time.monotonic() < self._stop_by:
-            if self.draining and not told:
-                frontend.signal(signal.SIGUSR1)
-                told = True
-            faults = {child: fault for child in self._children if (fault := child.fault(frozen))}
+        frontends, frozen = self._crews["frontend", 0], self._config.frozen_seconds
+        assert isinstance(frontends, LocalCrew)
+        while time.monotonic() < self._stop_by and not frontends.finished:
+            if self.draining:
+                frontends.dismiss()
+            faults = {
+                post: why for post, crew in self._crews.items() if (why := crew.fault(frozen))
+            }
             # Reports are read after the faults, because a child's last words name the cause better.
             report = decoder.decode(reports.recv()) if reports.poll(_CHECK_MILLISECONDS) else None
-            by_pid = {child.pid: child for child in self._children}
-            if isinstance(report, Failed) and report.pid in by_pid:
-                faults[by_pid[report.pid]] = report.message
-            if told and frontend.finished:
-                return
-            for child, fault in faults.items():
-                self._replace(child, fault)
-            if isinstance(report, Serving):
-                self._note_serving(report.engine, on_ready)
-            elif time.monotonic() > self._ready_by:
-                raise StartupError(
-                    f"the server was not ready after {self._timeout:g} s; "
-                    "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
-                )
+            if isinstance(report, Failed):
+                if report.restarts == self._restarts[post := (report.role, report.replica)]:
+                    faults[post] = report.message
+            elif report is not None:
+                self._note_serving(report, on_ready)
+            for post, fault in (self._overdue() | faults).items():
+                self._replace(post, fault)
 
-    def _note_serving(self, engine: EngineInfo, on_ready: Callable[[EngineInfo], None]) -> None:
-        if {each.pid for each in engine.processes} <= {child.pid for child in self._children}:
-            self._ready_by = math.inf
-            if self.has_served:
-                logger.info("serving again")
-                return
-            self.has_served = True
-            on_ready(engine)
+    def _note_serving(self, report: Serving, on_ready: Callable[[EngineInfo], None]) -> None:
+        restarts = report.engine.restarts.items()
+        if any(count != self._restarts[role, report.replica] for role, count in restarts):
+            return
+        if self.has_served:
+            if self._ready_by.pop(report.replica, None):
+                logger.info("%sserving again", self._name(report.replica))
+            return
+        self._unheard.discard((report.replica, report.frontend))
+        if not self._unheard:
+            self._ready_by.clear()
+            on_ready(report.engine)
 
-    def _replace(self, child: Child, fault: str) -> None:
-        limit, now = self._assignment.config.max_restarts, time.monotonic()
-        if child.role == "frontend" or not (self.has_served and limit):
+    def _overdue(self) -> dict[Post, str]:
+        """A replica may keep trying, for a node to come back say, while another is serving."""
+        late = [replica for replica, when in self._ready_by.items() if time.monotonic() > when]
+        reason = (
+            f"the server was not ready after {self._assignment.startup_seconds:g} s; "
+            "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
+        )
+        if late and len(self._ready_by) == self._config.data_parallel_size:
+            raise StartupError(reason)
+        return {("worker", replica): reason for replica in late}
+
+    def _replace(self, post: Post, fault: str) -> None:
+        (role, replica), limit, now = post, self._config.max_restarts, time.monotonic()
+        if role == "frontend":
             raise StartupError(fault)
-        while self._recent and self._recent[0] < now - RESTART_WINDOW_SECONDS:
-            self._recent.popleft()
-        if len(self._recent) == limit:
+        fault, recent = self._name(replica) + fault, self._recent[replica]
+        if not (self.has_served and limit):
+            raise StartupError(fault)
+        while recent and recent[0] < now - RESTART_WINDOW_SECONDS:
+            recent.popleft()
+        if len(recent) == limit:
             raise StartupError(
                 f"{fault}, and {spell('max_restarts')} allows no more than {limit} restarts in "
                 f"{RESTART_WINDOW_SECONDS // 60} minutes"
             )
-        if child.role == "worker" and _fingerprint(self._assignment) != self._weights:
+        if role == "worker" and _fingerprint(self._assignment) != self._weights:
             raise StartupError(f"{fault}, and the weights on disk are no longer those it served")
         logger.warning("%s; starting another", fault)
-        child.signal(signal.SIGKILL)
-        stop_all([child])
-        self._children.remove(child)
-        self._children.append(successor := Child(child.role))
-        self._recent.append(now)
-        self._restarts[child.role] += 1
-        successor.assign(
-            msgspec.structs.replace(self._assignment, restarts=self._restarts[child.role])
-        )
-        self._ready_by = time.monotonic() + self._timeout
+        self._crews[post].signal(signal.SIGKILL)
+        stop_all([self._crews.pop(post)])
+        self._crews[post] = self._hire(post)
+        recent.append(now)
+        self._restarts[post] += 1
+        self._assign(post)
+        self._ready_by[replica] = time.monotonic() + self._assignment.startup_seconds
+
+    def _assign(self, post: Post) -> None:
+        own = replace(self._assignment, replica=post[1], restarts=self._restarts[post])
+        self._crews[post].assign(own)
+
+    def _name(self, replica: int) -> str:
+        return f"replica {replica}: " if self._config.data_parallel_size > 1 else ""
 
 
 def _fingerprint(assignment: Assignment) -> dict[Path, tuple[int, int]]:

@@ -1,7 +1,8 @@
 """Which adapter lies in each of the device's places, and who waits for one.
 
-A request that finds no place steps aside, and claims one that is in use. Later requests for that
-place's adapter then wait too, so the place empties and nobody starves. Place 0 is the base model.
+A request that finds no place steps aside, and claims one that is in use. That place still serves all
+who had arrived when its turn began, so batches stay full. Later ones wait, so it empties and
+nobody starves. Place 0 is the base model.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,13 @@ class _Place:
     adapter: str | None = None
     users: int = 0
     claimant: Request | None = None
+    newest: int = 0
+    """The last arrival before its turn began."""
+
+    def admits(self, request: Request) -> bool:
+        if self.claimant is None or request.rank < self.claimant.rank:
+            return True
+        return request.priority == self.claimant.priority and request.rank[1] <= self.newest
 
 
 class Places:
@@ -28,7 +36,7 @@ class Places:
         if request.adapter is None:
             return False
         if place := self._by_adapter.get(request.adapter):
-            if place.claimant is None or request.rank < place.claimant.rank:
+            if place.admits(request):
                 return False
         elif any(not place.users for place in self._places):
             return False
@@ -37,14 +45,16 @@ class Places:
         self._parked.append(request)
         return True
 
-    def take(self, request: Request) -> int:
-        """The place of a request that was not parked."""
+    def take(self, request: Request, newest: int) -> int:
+        """The place of a request that was not parked. `newest` is the last arrival so far."""
         if request.adapter is None:
             return 0
         if (place := self._by_adapter.get(request.adapter)) is None:
             place = next(place for place in self._places if not place.users)
             self._by_adapter.pop(place.adapter, None)
             self._by_adapter[request.adapter], place.adapter = place, request.adapter
+        if not place.users:
+            place.newest = newest
         place.users += 1
         return place.number
 

@@ -6,7 +6,6 @@ through `_leave`, and only once the steps that name its row have been committed.
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import count
 from operator import attrgetter
 from typing import Literal
 
@@ -61,7 +60,7 @@ class Scheduler:
         self._worker = worker
         self._depth, self._restarts = depth, restarts
         self._requests: dict[tuple[bytes, int], Request] = {}  # Those that are not done.
-        self._arrivals = count()
+        self._arrivals = 0
         self._waiting = WaitingQueue()
         self._promises = Promises()
         self._places = Places(worker.places)
@@ -81,7 +80,8 @@ class Scheduler:
     def add(self, frontend: bytes, submit: Submit) -> None:
         if (frontend, submit.id) in self._requests:
             raise ValueError(f"request id {submit.id} is already in use")
-        request = Request(frontend, submit, next(self._arrivals))
+        self._arrivals += 1
+        request = Request(frontend, submit, self._arrivals)
         self._requests[frontend, submit.id] = request
         context = self._worker.max_model_len
         if submit.output and submit.output[-1] in request.stop_token_ids:
@@ -295,7 +295,7 @@ class Scheduler:
                 score_prompt=score_prompt,
                 embeds=request.embeds,
                 adapter=request.adapter,
-                place=self._places.take(request),
+                place=self._places.take(request, self._arrivals),
             )
         )
         return self._plan_chunk(plan, request, admitted=True)

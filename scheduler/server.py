@@ -7,12 +7,14 @@ import gc
 import logging
 import math
 import os
+import sys
 import time
 
 import msgspec
 import zmq
 
-from headrace.process import make_lossless, report, watch_disconnects
+from headrace.curve import secure_server
+from headrace.process import keep_alive, make_lossless, report, watch_disconnects
 from headrace.protocol import (
     BLOCK_SIZE,
     Abort,
@@ -62,8 +64,11 @@ def serve(assignment: Assignment) -> None:
             make_lossless(frontends)
             make_lossless(workers)
             frontends.linger = 1000  # For the last words.
-            frontends.bind(assignment.request_address)
-            workers.bind(assignment.step_address)
+            if assignment.step_key:
+                secure_server(workers, assignment.step_key)
+                keep_alive(workers)
+            frontends.bind(assignment.request_addresses[assignment.replica])
+            workers.bind(assignment.step_addresses[assignment.replica])
             # Until the worker is ready, whatever the frontends send waits in their socket.
             server = Server(frontends, workers, assignment)
             gc.collect()
@@ -82,20 +87,25 @@ class Server:
         self._decode_result = msgspec.msgpack.Decoder(FromWorker).decode
         ready = None
         while not isinstance(ready, WorkerReady):
-            self._worker, frame = workers.recv_multipart()
-            ready = self._decode_result(frame)
+            self._worker, frame = workers.recv(), workers.recv(copy=False)
+            ready = self._decode_result(frame.buffer)
+        self._connection = frame.get(zmq.SRCFD)
         self._scheduler = Scheduler(ready, restarts=assignment.restarts)
         usual = CPU_STEP_SECONDS if ready.device == "cpu" else GPU_STEP_SECONDS
         self._step_seconds = assignment.config.step_timeout or usual
         self._deadline = math.inf
-        self._worker_pid, self._report_address = ready.pid, assignment.report_address
+        self._ready, self._assignment = ready, assignment
         self._flushed = False
         self._info = EngineInfo(
             device=ready.device,
             dtype=ready.dtype,
             max_model_len=ready.max_model_len,
             kv_cache_tokens=min(group.blocks for group in ready.groups) * BLOCK_SIZE,
-            processes=[Process("scheduler", os.getpid()), Process("worker", ready.pid)],
+            processes=[
+                Process("scheduler", os.getpid()),
+                *(Process("worker", pid) for pid in ready.pids),
+            ],
+            restarts={"worker": ready.restarts, "scheduler": assignment.restarts},
         )
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode_request = msgspec.msgpack.Decoder(ToScheduler).decode
@@ -114,7 +124,10 @@ class Server:
                 if not self._read_worker():
                     break
             elif alarm in readable:
-                break
+                # Over TCP, anyone can connect and hang up. An event ends in the descriptor.
+                event, _ = alarm.recv_multipart()
+                if int.from_bytes(event[2:], sys.byteorder) == self._connection:
+                    break
             elif time.monotonic() >= self._deadline:
                 self._report_overdue()
             if self._frontends in readable:
@@ -137,11 +150,12 @@ class Server:
         return not isinstance(message, WorkerReady)
 
     def _report_overdue(self) -> None:
-        pid, seconds = self._worker_pid, self._step_seconds
+        pid, seconds = self._ready.pids[0], self._step_seconds
         message = (
             f"the worker (pid {pid}) has not finished a step in {seconds:g} s (--step-timeout)"
         )
-        report(self._report_address, Failed(pid, message))
+        hung = Failed("worker", self._assignment.replica, self._ready.restarts, message)
+        report(self._assignment.report_address, hung)
         self._deadline = math.inf
 
     def _read_frontends(self) -> None:

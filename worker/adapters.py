@@ -13,7 +13,7 @@ from headrace.worker.models.decoder import Decoder
 
 class AdapterStore:
     def __init__(self, model: Decoder, places: int, max_rank: int) -> None:
-        self._modules = model.modules
+        self._modules, self._share = model.modules, model.share
         size = sum(
             _padded(max_rank * side)
             for shape in projections(model.config).values()
@@ -56,8 +56,11 @@ class AdapterStore:
     def _pack(self, adapter: Adapter) -> tuple[Tensor, Tensor]:
         pool, entries, factors, size = self.on_device.weights, {}, [], 0
         for module in adapter.modules:
-            down = _read(module.down)
-            up = (_read(module.up).float() * module.scale).view(-1, module.rank).T.flatten()
+            outputs, inputs = self._share.of(module.name)
+            down = _read(module.down).view(module.rank, -1)[:, inputs].flatten()
+            up = (
+                _read(module.up).view(-1, module.rank)[outputs].float() * module.scale
+            ).T.flatten()
             middle = size + _padded(len(down))
             entries[module.name] = module.rank, size // FACTOR_UNIT, middle // FACTOR_UNIT
             factors += [(size, down), (middle, up)]

@@ -76,6 +76,11 @@ class Arena:
         self.rows.repetition_penalty[0] = 1
         self.rows.logprobs[0] = self.rows.prompt_logprobs[0] = -1
 
+    def decode_cells(self) -> tuple[Tensor, Tensor]:
+        """Where each decode slot's token lies in the histories, until the forward pass."""
+        assert self.order.depths is not None
+        return self.order.rows, self.rows.kv_length[self.order.rows] + self.order.depths
+
 
 def _aligned(words: int) -> int:
     return -(-words // _ALIGNMENT) * _ALIGNMENT

@@ -29,12 +29,20 @@ class Capacity:
         return self.slots + max(2, self.slots // 32)
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(config: ServerConfig, replica: int = 0, rank: int = 0) -> torch.device:
+    name = config.device
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        if config.distributed_backend == "nccl":
+            raise StartupError("--distributed-backend nccl needs a GPU")
         return torch.device("cpu")
-    index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= found:
-        raise StartupError(f"--device {name}: torch {torch.__version__} finds {found} GPUs")
+    first, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    needed = 1 if config.distributed_backend == "gloo" else config.neighbours
+    if first + needed > found:
+        wanted = f"--device {name}" + f" with {needed} workers" * (needed > 1)
+        raise StartupError(f"{wanted}: torch {torch.__version__} finds {found} GPUs")
+    index = first + (replica * config.tensor_parallel_size + rank) % config.neighbours % (
+        found - first
+    )
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError(
             f"{torch.cuda.get_device_name(index)} is older than compute capability 8.0, "

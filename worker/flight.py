@@ -40,11 +40,7 @@ class Buffers:
         self.copied = torch.cuda.Event() if on_gpu else None
 
     def copy_drafts(self, arena: Arena) -> None:
-        """Fetch each decode slot's token, before the forward pass advances the rows."""
-        rows, order = arena.rows, arena.order
-        assert order.depths is not None
-        tokens = rows.tokens[order.rows, rows.kv_length[order.rows] + order.depths]
-        self.drafts.copy_(tokens, non_blocking=True)
+        self.drafts.copy_(arena.rows.tokens[arena.decode_cells()], non_blocking=True)
         self.fence()
 
     def fence(self) -> None:

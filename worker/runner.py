@@ -1,11 +1,11 @@
 """The step loop. The host only ever waits for the step before the one it has just launched."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from headrace.config import ServerConfig
-from headrace.protocol import Admission, Step, StepResult
+from headrace.protocol import Admission, Relayed, Step, StepResult
 from headrace.worker.adapters import AdapterStore
 from headrace.worker.admission import add_blocks, admit
 from headrace.worker.arena import Arena
@@ -29,19 +29,21 @@ class Runner:
         self,
         model: Decoder,
         capacity: Capacity,
-        compiler: GrammarCompiler,
+        compiler: GrammarCompiler | None,
         config: ServerConfig,
         draft_model: Decoder | None = None,
     ) -> None:
+        """Without a compiler it is not rank 0, and only follows."""
+        self.relay: Callable[[Relayed], None] | None = None
         self.model, groups = model, len(set(model.config.windows))
         self.arena = arena = Arena(capacity, model.config.vocab_size, groups, model.device)
         self.adapters = None
         if config.max_loras and config.max_lora_rank:
             self.adapters = AdapterStore(model, config.max_loras, config.max_lora_rank)
-        ngrams = config.speculative == "ngram"
+        ngrams = config.speculative == "ngram" and compiler is not None
         self.sampler = Sampler(model, arena, arena.rows, config.logprobs_mode, ngrams)
         self.prompts = Prompts(model, arena.rows)
-        self._grammars = Grammars(compiler)
+        self._grammars = Grammars(compiler) if compiler else None
         self._wanted: dict[int, int] = {}  # by row, for those that report logprobs
 
         slots = buckets(1, capacity.batch_slots, step=8)
@@ -68,7 +70,9 @@ class Runner:
     def run(self, step: Step) -> Iterator[StepResult]:
         """Launch a step, and yield each earlier result as soon as that costs the device nothing."""
         flight = self._launch_forward(step)
-        if flight.constraints:  # These masks depend on the tokens of the step before.
+        if (
+            self._grammars and flight.constraints
+        ):  # These masks depend on the tokens of the step before.
             yield from self.flush()
             flight.upload_masks(self._grammars, self.sampler)
         if flight.draws:
@@ -78,6 +82,14 @@ class Runner:
         self._flight = flight
         if not self.arena.words.is_cuda:  # A CPU has already finished.
             yield from self.flush()
+
+    def follow(self, step: Step, drafts: dict[int, int]) -> None:
+        """Run a step as rank 0 does."""
+        flight = self._launch_forward(step, drafts)
+        if flight.draws:
+            self.sampling.run(flight.draws)
+        flight.buffers.fence()
+        self.buffers[1].wait()  # The next step will write to them.
 
     def flush(self) -> Iterator[StepResult]:
         if flight := self._flight:
@@ -93,7 +105,7 @@ class Runner:
         if self.adapters:
             self.adapters.drop_all()
 
-    def _launch_forward(self, step: Step) -> Flight:
+    def _launch_forward(self, step: Step, drafts: dict[int, int] | None = None) -> Flight:
         self.buffers.rotate()
         buffers, hidden = self.buffers[0], self.forward.hidden
         staging = buffers.staging
@@ -103,14 +115,21 @@ class Runner:
         for new in step.new_blocks:
             add_blocks(new, self.arena.rows, staging)
 
-        drafts = self.speculation.draft(step, staging) if self.speculation else {}
+        drafts = self.speculation.draft(step, staging) if self.speculation else drafts or {}
+        if self.relay:
+            self.relay(Relayed(step, drafts))
         layout, firsts = lay_out(step, drafts)
         flight = Flight(buffers, step, firsts, drafts)
         by_row = self._wanted
         flight.wanted = {i: by_row[row] for i, row in enumerate(flight.rows) if row in by_row}
-        layout.masks = flight.constrain(self._grammars.constraints(flight.rows))
+        if self._grammars:
+            layout.masks = flight.constrain(self._grammars.constraints(flight.rows))
         staging.write_step(layout)
         self.model.ops.apply_writes(self.arena.words, staging.finish())
+        if drafts and self.model.ranks:
+            cells = self.arena.decode_cells()
+            self.model.ranks.broadcast(given := self.arena.rows.tokens[cells])
+            self.arena.rows.tokens[cells] = given
         if drafts and flight.constraints:
             buffers.copy_drafts(self.arena)
 

@@ -32,6 +32,8 @@ class Sampler:
         logits = self._model.logits(ops.select(hidden, draws.sources))
         reported = ops.keep_logits(logits, rows, draws.rows) if self._raw else logits
         tokens, cutoffs = self._draw(logits)
+        if self._model.ranks:  # Only rank 0 has the masks. How many drafts were right follows.
+            self._model.ranks.broadcast(tokens)
         ops.append_tokens(tokens, rows, draws.rows, draws.depths)
 
         processing = None if self._raw else (rows.temperature, cutoffs)

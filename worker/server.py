@@ -8,12 +8,11 @@ import torch
 import zmq
 
 from headrace.config import MAX_DRAFTS
-from headrace.process import make_lossless, watch_disconnects
+from headrace.curve import secure_client
+from headrace.process import keep_alive, make_lossless, watch_disconnects
 from headrace.protocol import (
-    Adapter,
     Assignment,
     CompileGrammar,
-    DropAdapter,
     Flush,
     Forwarded,
     GrammarCompiled,
@@ -21,32 +20,47 @@ from headrace.protocol import (
     ToWorker,
     WorkerReady,
 )
+from headrace.worker.capacity import choose_device
 from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.ranks import Ranks
+from headrace.worker.relay import Followers, apply, follow
 from headrace.worker.startup import start_runner
 
 
 @torch.inference_mode()
 def serve(assignment: Assignment) -> None:
-    context = zmq.Context()
+    config, context = assignment.config, zmq.Context()
+    device = choose_device(config, assignment.replica, assignment.rank)
+    ranks = None
+    if config.tensor_parallel_size > 1 or config.distributed_backend == "nccl":
+        ranks = Ranks(assignment, device)
+    leads = assignment.rank == 0
+    compiler = GrammarCompiler(assignment.model) if leads else None
+    draft = assignment.draft_model if leads else None
+    runner, capacity = start_runner(config, assignment.model, compiler, draft, device, ranks)
+    gc.collect()
+    gc.freeze()  # Walking torch's modules in a full collection would stall a step.
+    if compiler is None:
+        return follow(context, assignment, runner)
+    followers = Followers(context, assignment)
+    runner.relay = followers.tell if ranks else None
+
     # A socket belongs to one thread, so the grammar compiler's thread answers through its own.
     steps, notices = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
     alarm = watch_disconnects(steps)
     for socket in (steps, notices):
         make_lossless(socket)
-        socket.connect(assignment.step_address)
+        if assignment.step_key:
+            secure_client(socket, assignment.step_key)
+            keep_alive(socket)
+        socket.connect(assignment.step_addresses[assignment.replica])
 
     def notify(compiled: GrammarCompiled) -> None:
         notices.send(msgspec.msgpack.encode(compiled))
 
-    config = assignment.config
-    compiler = GrammarCompiler(assignment.model)
-    runner, capacity = start_runner(config, assignment.model, compiler, assignment.draft_model)
-    gc.collect()
-    gc.freeze()  # Walking torch's modules in a full collection would stall a step.
-
     encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(ToWorker).decode
     ready = WorkerReady(
-        pid=os.getpid(),
+        pids=ranks.pids if ranks else [os.getpid()],
         device=str(runner.model.device),
         dtype=capacity.dtype,
         max_model_len=capacity.max_model_len,
@@ -79,7 +93,6 @@ def serve(assignment: Assignment) -> None:
                     steps.send(encode(result))
             case CompileGrammar(grammar):
                 compiler.compile_soon(grammar, notify)
-            case Forwarded(Adapter() as adapter) if runner.adapters:
-                runner.adapters.load(adapter)
-            case Forwarded(DropAdapter(digest)) if runner.adapters:
-                runner.adapters.drop(digest)
+            case Forwarded(message) as forwarded:
+                followers.tell(forwarded)
+                apply(message, runner)

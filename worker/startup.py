@@ -10,12 +10,14 @@ from headrace.config import ServerConfig
 from headrace.errors import StartupError
 from headrace.kernels.interface import ops_for
 from headrace.model_config import ModelConfig
+from headrace.parallelism import Share
 from headrace.protocol import BLOCK_SIZE
 from headrace.worker.capacity import Capacity, choose_capacity, choose_device
 from headrace.worker.cpus import usable_cpus
 from headrace.worker.drafting.draft_model import fit_to_target
 from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.models.decoder import Decoder
+from headrace.worker.ranks import Ranks
 from headrace.worker.runner import Runner
 from headrace.worker.warmup import (
     calibrate,
@@ -23,6 +25,7 @@ from headrace.worker.warmup import (
     compile_kernels,
     record_tapes,
     reserve,
+    run_each_once,
     start_threads,
     working_bytes,
 )
@@ -38,12 +41,15 @@ logger = logging.getLogger(__name__)
 def start_runner(
     config: ServerConfig,
     model: ModelConfig,
-    compiler: GrammarCompiler,
+    compiler: GrammarCompiler | None,
     draft: ModelConfig | None = None,
+    device: torch.device | None = None,
+    ranks: Ranks | None = None,
 ) -> tuple[Runner, Capacity]:
-    device = choose_device(config.device)
+    """Only rank 0 has a compiler or a draft model."""
+    device = device or choose_device(config)
     try:
-        return _start(config, model, compiler, draft, device)
+        return _start(config, model, compiler, draft, device, ranks)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} ran out of memory; free some, or lower --max-num-batched-tokens, "
@@ -54,29 +60,29 @@ def start_runner(
 def _start(
     config: ServerConfig,
     model: ModelConfig,
-    compiler: GrammarCompiler,
+    compiler: GrammarCompiler | None,
     draft: ModelConfig | None,
     device: torch.device,
+    ranks: Ranks | None,
 ) -> tuple[Runner, Capacity]:
     started, on_gpu = time.monotonic(), device.type == "cuda"
     capacity = choose_capacity(config, model, device)
-    ops, dtype = (
-        ops_for(device, capacity.dtype, config.deterministic),
+    ops = ops_for(device, capacity.dtype, config.deterministic)
+    dtype, share = (
         getattr(torch, capacity.dtype),
+        Share(model, *((ranks.rank, ranks.count) if ranks else ())),
     )
     if not on_gpu:
-        start_threads(ops, config.threads or usable_cpus())
-    weights = Weights(model.folder, ops, device, dtype, config.quantization)
+        start_threads(ops, config.threads or max(usable_cpus() // config.neighbours, 1))
+    weights = Weights(share, ops, device, dtype, config.quantization)
     if on_gpu:
-        reserve(weights.stored_bytes)
-    decoder = Decoder(model, weights, capacity.max_model_len)
+        reserve(weights.stored_bytes // share.ranks)
+    decoder = Decoder(weights, capacity.max_model_len, ranks=ranks)
     weights.check()
     drafting = None
     if draft:
-        small = Weights(draft.folder, ops, device, dtype, config.quantization)
-        drafting = Decoder(
-            fit_to_target(draft, model), small, capacity.max_model_len, model.vocab_size
-        )
+        small = Weights(Share(fit_to_target(draft, model)), ops, device, dtype, config.quantization)
+        drafting = Decoder(small, capacity.max_model_len, model.vocab_size)
         small.check()
         with small.loading():
             pass
@@ -88,13 +94,14 @@ def _start(
 
     if on_gpu:
         reserved, working = working_bytes(runner)
-        spare = _spare_gpu_bytes(config.gpu_memory_utilization) - working
+        spare = _spare_gpu_bytes(config.gpu_memory_utilization / _sharers(config)) - working
     else:
         spare = CPU_CACHE_BYTES
     block_bytes = runner.forward.cache.block_bytes
     if runner.drafter:
         block_bytes += runner.drafter.forward.cache.block_bytes
     blocks = spare // block_bytes - 1
+    blocks = ranks.least(blocks) if ranks else blocks
     if config.kv_cache_tokens:
         if on_gpu and config.kv_cache_tokens // BLOCK_SIZE > blocks:
             raise StartupError(
@@ -118,11 +125,13 @@ def _start(
     runner.forward.allocate(blocks)
     if runner.drafter:
         runner.drafter.allocate(blocks)
-    if on_gpu:
+    if ranks and not ranks.capturable:
+        run_each_once(runner)
+    elif on_gpu:
         capture_graphs(runner, reserved)
     else:
         record_tapes(runner)
-    if not config.num_speculative_tokens:
+    if config.speculative and not config.num_speculative_tokens:
         calibrate(runner, capacity.drafting_tokens)
     logger.info(
         "%s in %s with a KV cache of %d tokens (%.2f GiB), ready after %.1f s",
@@ -133,6 +142,12 @@ def _start(
         time.monotonic() - started,
     )
     return runner, capacity
+
+
+def _sharers(config: ServerConfig) -> int:
+    """How many of our workers one GPU may have."""
+    gpus = torch.cuda.device_count() - int(config.device.partition(":")[2] or 0)
+    return -(-config.neighbours // gpus)
 
 
 def _spare_gpu_bytes(utilization: float) -> int:

@@ -3,6 +3,7 @@
 All of this runs on an empty step, which touches only row 0 and block 0.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,8 @@ from headrace.worker.graphs import Graphs, time_sizes
 from headrace.worker.layout import Layout
 from headrace.worker.prompts import SCORED_AT_ONCE
 from headrace.worker.runner import Runner
+
+logger = logging.getLogger(__name__)
 
 
 def compile_kernels(runner: Runner) -> None:
@@ -52,6 +55,7 @@ def capture_graphs(runner: Runner, reserved: int) -> None:
 
 
 def start_threads(ops: Ops, count: int) -> None:
+    logger.info("using %d threads", count)
     if ops is reference:
         torch.set_num_threads(count)
         return
@@ -69,11 +73,19 @@ def record_tapes(runner: Runner) -> None:
         _run_uncaptured(runner, scored=1)
 
 
+def run_each_once(runner: Runner) -> None:
+    """For steps that stay in Python, as gloo's collectives must."""
+    for graphs in runner.graphs:
+        graphs.function(graphs.sizes[0])
+    _run_uncaptured(runner, scored=1)
+
+
 def calibrate(runner: Runner, tokens: int) -> None:
     """Learn what drafts cost on this machine."""
+    seconds = time_sizes(tokens, runner.forward.run, runner.sampling.run)  # On every rank.
     if speculation := runner.speculation:
-        speculation.seconds = time_sizes(tokens, runner.forward.run, runner.sampling.run)
-        speculation.drafter.calibrate()
+        speculation.seconds = seconds
+        speculation.drafter.calibrate(seconds[1])
 
 
 def _run_extremes(runner: Runner) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +20,7 @@ from headrace.errors import StartupError
 from headrace.kernels.interface import Ops
 from headrace.kernels.state import Linear
 from headrace.model_config import read_json
+from headrace.parallelism import WHOLE, Share
 
 # Older checkpoints store this table, which transformers also derives from config.json instead.
 _DERIVED = re.compile(r".*\.rotary_emb\.inv_freq")
@@ -36,23 +38,25 @@ class _Stored:
 class _Target:
     shape: tuple[int, ...]
     fill: Callable[[Tensor], object]
+    part: tuple[slice, ...] = (WHOLE,)
+    """What of the stored tensor this rank reads."""
 
 
 class Weights:
     def __init__(
         self,
-        folder: str,
+        share: Share,
         ops: Ops,
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
     ) -> None:
-        self.ops, self.device, self.dtype = ops, device, dtype
-        self._folder, self._quantization = folder, quantization
-        self._stored = _read_headers(Path(folder))
+        self.share, self.ops, self.device, self.dtype = share, ops, device, dtype
+        self._folder, self._quantization = share.model.folder, quantization
+        self._stored = _read_headers(Path(self._folder))
         self._targets: dict[str, _Target] = {}
         self.modules: list[str] = []
-        """Those of every matrix so far, by number."""
+        """Those of every projection so far, by number."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -73,32 +77,37 @@ class Weights:
     def linear(
         self, heights: dict[str, int], inputs: int, biased: bool = False, gated: bool = False
     ) -> Linear:
-        """One matrix that `loading` will fill from the named modules, one below the other."""
-        shape, first = (sum(heights.values()), inputs), 0
+        """One matrix that `loading` fills from our share of each module, one below the other."""
+        parts = {module: self.share.of(module) for module in heights}
+        ours = [len(range(height)[parts[module][0]]) for module, height in heights.items()]
+        columns = range(inputs)[next(iter(parts.values()))[1]]
+        shape, first = (sum(ours), len(columns)), 0
         linear = self.ops.new_linear(shape, self.dtype, self.device, biased, self._quantization)
-        for module, height in heights.items():
+        for (module, stored), height in zip(heights.items(), ours, strict=True):
             fill = partial(self.ops.load_lines, linear, first, gated=gated)
-            self._targets[f"{module}.weight"] = _Target((height, inputs), fill)
+            self._targets[f"{module}.weight"] = _Target((stored, inputs), fill, parts[module])
             if biased:
                 assert linear.bias is not None
-                bias = linear.bias[first : first + height]
-                self._targets[f"{module}.bias"] = _Target((height,), bias.copy_)
+                bias = linear.bias[first : first + height].zero_()
+                # Where the ranks' results are added up, only one may add the bias.
+                copy = bias.copy_ if columns.start == 0 else lambda _: None
+                self._targets[f"{module}.bias"] = _Target((stored,), copy, parts[module][:1])
             first += height
         number = len(self.modules)
         self.modules += heights
-        return replace(linear, first_module=number, heights=tuple(heights.values()))
+        return replace(linear, first_module=number, heights=tuple(ours))
 
-    def table(self, module: str, stored: int, height: int, inputs: int) -> Linear:
-        """A matrix of `stored` lines, cut or padded to `height`."""
-        linear = self.ops.new_linear(
-            (height, inputs), self.dtype, self.device, False, self._quantization
-        )
-        if height > stored:
+    def table(self, module: str, stored: int, lines: range, inputs: int) -> Linear:
+        """Some of a matrix's `stored` lines. Any beyond those are zero."""
+        shape = len(lines), inputs
+        linear = self.ops.new_linear(shape, self.dtype, self.device, False, self._quantization)
+        if lines.stop > stored:
             linear.weight.zero_()
-        target = _Target(
-            (stored, inputs), lambda lines: self.ops.load_lines(linear, 0, lines[:height])
+        fill, part = (
+            partial(self.ops.load_lines, linear, 0),
+            slice(lines.start, min(lines.stop, stored)),
         )
-        self._targets[f"{module}.weight"] = target
+        self._targets[f"{module}.weight"] = _Target((stored, inputs), fill, (part,))
         return linear
 
     def check(self) -> None:
@@ -134,13 +143,15 @@ class Weights:
             for name, target in self._targets.items()
         }
         total = sum(sizes.values())
-        bar = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, mininterval=0.5)
+        options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": 0.5}
+        bar = tqdm(desc="Loading weights", total=total, disable=self.share.rank > 0, **options)
 
         @torch.inference_mode()
         def load(name: str) -> None:
             # Opened for each tensor, so that the file's pages never pile up in this process.
             with safe_open(self._stored[name].file, "pt") as file:
-                self._targets[name].fill(file.get_tensor(name))
+                target = self._targets[name]
+                target.fill(file.get_tensor(name)[target.part])  # A view of the mapped file.
             bar.update(sizes[name])
 
         with bar, ThreadPoolExecutor(4) as pool:

@@ -2,8 +2,9 @@
 
 import os
 import time
+from functools import reduce
+from operator import add
 
-from msgspec.structs import asdict
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -12,8 +13,11 @@ from headrace.frontend.api.endpoint import Endpoint
 from headrace.frontend.api.replies import json_reply
 from headrace.frontend.catalog import Catalog
 from headrace.frontend.engine import Engine
-from headrace.protocol import Assignment, Process
+from headrace.protocol import Assignment, Process, Stats
 from headrace.version import VERSION
+
+_SETTINGS = "device", "dtype", "max_model_len", "kv_cache_tokens"
+_BY_REPLICA = "running", "waiting", "prompt_tokens", "cached_tokens", "generated_tokens"
 
 
 def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -> list[Route]:
@@ -39,16 +43,29 @@ def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -
         return json_reply({"object": "list", "data": [model, *adapters]})
 
     async def status(_: bytes) -> Response:
-        info = engine.info
-        ours = [Process("launcher", os.getppid()), Process("frontend", os.getpid())]
+        info, stats = engine.info, await engine.stats()
+        ours = [Process("frontend", pid) for pid in assignment.crew or [os.getpid()]]
+        totals = {
+            name: reduce(add, (getattr(each, name) for each in stats if each))
+            for name in Stats.__struct_fields__
+        }
+        replicas = [
+            {
+                "ready": bool(each),
+                "processes": replica.info.processes if each and replica.info else [],
+            }
+            | {name: getattr(each, name, 0) for name in _BY_REPLICA}
+            for replica, each in zip(engine.replicas, stats, strict=True)
+        ]
         return json_reply(
             {
                 "model": model_name,
                 "socket": assignment.client_address,
                 "logprobs_mode": assignment.config.logprobs_mode,
-                **asdict(info),
-                "processes": ours + info.processes,
-                **asdict(await engine.stats()),
+                **{name: getattr(info, name) for name in _SETTINGS},
+                "processes": [Process("launcher", os.getppid()), *ours, *info.processes],
+                "replicas": replicas,
+                **totals,
             }
         )
 
@@ -56,7 +73,8 @@ def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -
         # Imported by the first scrape, to keep prometheus-client out of start-up.
         from headrace.frontend.metrics import CONTENT_TYPE, Scrape
 
-        scrape = Scrape(model_name, engine.info, await engine.stats(), engine.tally)
+        frontend = assignment.rank if len(assignment.crew) > 1 else None
+        scrape = Scrape(model_name, await engine.stats(), engine.replicas, engine.tally, frontend)
         return Response(scrape.render(), media_type=CONTENT_TYPE)
 
     async def version(_: bytes) -> Response:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -25,7 +26,8 @@ class ServeCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spelled: list[str] = []
-        for arg in args:
+        joined = (arg.split("=", 1) if arg.startswith("--lora-modules=") else [arg] for arg in args)
+        for arg in chain.from_iterable(joined):
             follows = spelled[-2:-1] == ["--lora-modules"] and not arg.startswith("-")
             another = follows and ("=" in arg or arg.startswith("{"))
             spelled += ["--lora-modules", arg] if another else [arg]
@@ -130,6 +132,19 @@ def serve(
     shutdown_timeout: Annotated[
         float, Option(help="Seconds that requests get to finish after SIGTERM.")
     ] = _DEFAULT.shutdown_timeout,
+    tensor_parallel_size: Annotated[
+        int, Option("--tensor-parallel-size", "-tp", help="How many GPUs share one model.")
+    ] = 1,
+    data_parallel_size: Annotated[
+        int, Option("--data-parallel-size", "-dp", help="How many replicas of it to run.")
+    ] = 1,
+    api_server_count: Annotated[int, Option(help="How many frontends share the HTTP port.")] = 1,
+    distributed_backend: Annotated[
+        str, Option(help="auto, nccl or gloo, which also lets workers share a GPU.")
+    ] = _DEFAULT.distributed_backend,
+    distributed_executor_backend: Annotated[
+        str, Option(help="mp for this machine, or ray to place replicas on a Ray cluster.")
+    ] = _DEFAULT.distributed_executor_backend,
 ) -> None:
     """Serve a model over HTTP and ZeroMQ, until Ctrl-C."""
     started = time.monotonic()
@@ -147,9 +162,10 @@ def _welcome(config: ServerConfig, engine: EngineInfo, seconds: float) -> str:
     body = json.dumps({"model": name, "prompt": "Once upon a time", "max_tokens": 32})
     address = "" if config.socket == default_socket() else repr(config.socket)
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
+    adapters = f"\nAdapters: {', '.join(config.lora_modules)}." * bool(config.lora_modules)
     return f"""
 Serving {name} on {engine.device} in {engine.dtype}, ready in {seconds:.1f} s.
-Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} tokens.
+Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} tokens.{adapters}
 
   HTTP    {url}
   Socket  {config.socket}

@@ -38,7 +38,13 @@ def _say_compiling() -> None:
 def _compiled(function: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     numba.config.CACHE_DIR = str(target.cache_folder())
     with event.install_listener("numba:run_pass", _Notice()):
-        return numba.cfunc(numba.void(*kinds), cache=True, error_model="numpy")(function)
+        build = numba.cfunc(numba.void(*kinds), cache=True, error_model="numpy")
+        try:
+            return build(function)
+        except Exception:  # A damaged file raises whatever its bytes happen to cause.
+            for path in target.cache_folder().rglob(f"*.{function.__name__}-*"):
+                path.unlink(missing_ok=True)
+            return build(function)
 
 
 def compile_kernel(function: Callable[..., None], kinds: tuple[Any, ...]) -> int:

@@ -167,6 +167,7 @@ def replace_file(name, content):
         ({}, edit_tensors(lambda name, x: (name, x / 0)), "holds NaN or infinity"),
         ({}, edit_tensors(lambda name, x: (name, x.to(torch.int8))), "is I8"),
         ({}, edit_config(r=7), "has shape [8, 64]"),
+        ({}, edit_config(lora_alpha=1e30), "once scaled"),
         ({}, edit_config(r=0), "not valid"),
         ({}, edit_config(rank_pattern={"(": 2}), "not valid"),
         ({}, edit_config(target_modules=["k_proj", "v_proj"]), "missing tensors"),

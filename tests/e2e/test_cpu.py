@@ -78,3 +78,6 @@ def test_kernels_are_cached_even_with_no_home_and_the_first_start_says_so(tmp_pa
     )
     assert "compiling CPU kernels" in first and str(tmp_path) in first
     assert "compiling" not in second
+    for path in tmp_path.rglob("*.nbc"):
+        path.write_bytes(b"")
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0

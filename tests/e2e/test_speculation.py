@@ -10,29 +10,12 @@ from safetensors.torch import save
 from headrace import Chat, PromptEmbeds, SamplingParams, StartupError, StructuredOutputs, launch
 from tests.support.adapters import make_adapters, perturbed
 from tests.support.checkpoints import copy_model, seeded_checkpoint, smol_folder
-from tests.support.clusters import served
+from tests.support.clusters import assert_same, served
 from tests.support.controls import prolonged, random_controls
 from tests.support.oracle import PASSAGE, real_prompts
 from tests.support.templates import MAY_THINK, THINK
 
 COUNTING = " one two three four five six seven" * 12
-
-
-def assert_same(completions, expected):
-    for done, plain in zip(completions, expected, strict=True):
-        assert (done.token_ids, done.text) == (plain.token_ids, plain.text)
-        assert (done.finish_reason, done.stop_reason) == (plain.finish_reason, plain.stop_reason)
-        for field in ("logprobs", "prompt_logprobs"):
-            ours, theirs = (
-                [
-                    value
-                    for x in getattr(each, field) or ()
-                    if x
-                    for value in (x.logprob, *x.top_logprobs)
-                ]
-                for each in (done, plain)
-            )
-            assert ours == pytest.approx(theirs, abs=1e-3)
 
 
 def in_waves(client, prompts, params):

@@ -53,8 +53,8 @@ class ScriptedFrontend(ExitStack):
                 read_model_config(folder),
                 self.address,
                 [listener.fileno()],
-                f"ipc://{sockets}/requests",
-                f"ipc://{sockets}/steps",
+                [f"ipc://{sockets}/requests"],
+                [f"ipc://{sockets}/steps"],
                 f"ipc://{sockets}/reports",
             )
             self.process = subprocess.Popen(

@@ -70,3 +70,10 @@ def test_the_command_refuses_a_bad_flag(flags, tmp_path):
     result = CliRunner().invoke(app, ["serve", str(tmp_path), *flags])
     assert result.exit_code != 0
     assert flags[0] in result.stderr
+
+
+@pytest.mark.parametrize("first", [["--lora-modules", "a=x"], ["--lora-modules=a=x"]])
+def test_lora_modules_takes_several_values(first):
+    second = '{"name": "a", "path": "y"}'
+    result = CliRunner().invoke(app, ["serve", "model", *first, second, "--port=0"])
+    assert "no name twice" in result.stderr

@@ -28,7 +28,7 @@ def worker_ready(
     groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, spare_rows=2, **more
 ):
     return WorkerReady(
-        pid=1234,
+        pids=[1234],
         device="cpu",
         dtype="float32",
         max_model_len=max_model_len,

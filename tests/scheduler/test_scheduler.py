@@ -367,16 +367,27 @@ def test_an_adapter_that_waits_holds_up_nobody_and_does_not_starve():
     engine.add(prompt(3), 20, adapter="popular")
     rare, base = engine.add(prompt(3), 2, adapter="rare"), engine.add(prompt(3), 2)
     for _ in range(40):
-        engine.add(prompt(3), 5, adapter="popular")
         engine.run(steps=1)
+        engine.add(prompt(3), 5, adapter="popular")
     engine.run()
     assert engine.admitted()[:3] == [0, base, rare] and len(engine.finished) == 43
 
 
 def test_an_aborted_request_gives_up_its_claim_on_a_place():
     engine = Engine(places=1)
-    _, rare, later = (engine.add(prompt(3), 99, adapter=name) for name in "aba")
+    _, rare = (engine.add(prompt(3), 99, adapter=name) for name in "ab")
+    engine.run(steps=1)
+    later = engine.add(prompt(3), 99, adapter="a")
     engine.run(steps=3)
+    assert engine.admitted() == [0]
     engine.scheduler.abort(FRONTEND, [rare])
     engine.run(steps=3)
     assert engine.admitted() == [0, later]
+
+
+def test_batches_stay_full_with_more_adapters_than_places():
+    engine = Engine([(None, 400)], seqs=64, tokens=256, places=2)
+    for number in range(256):
+        engine.add(prompt(3), 10, adapter=str(number % 8))
+    engine.run()
+    assert len(engine.finished) == 256 and len(engine.steps) < 60

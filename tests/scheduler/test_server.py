@@ -45,8 +45,8 @@ class Cluster:
             read_model_config(smol_folder()),
             client_address=f"ipc://{folder}/clients",
             http_fds=[],
-            request_address=f"ipc://{folder}/requests",
-            step_address=f"ipc://{folder}/steps",
+            request_addresses=[f"ipc://{folder}/requests"],
+            step_addresses=[f"ipc://{folder}/steps"],
             report_address=f"ipc://{folder}/reports",
         )
         command = [sys.executable, "-m", "headrace.scheduler"]
@@ -57,14 +57,18 @@ class Cluster:
         stack.callback(self.context.destroy)
         self.frontend = self.connect_frontend()
         self.steps, self.compiler = (
-            Peer(self.context.socket(zmq.DEALER), self.assignment.step_address, protocol.ToWorker)
+            Peer(
+                self.context.socket(zmq.DEALER),
+                self.assignment.step_addresses[0],
+                protocol.ToWorker,
+            )
             for _ in range(2)
         )
         self.worker, self.held = FakeWorker(READY), None
 
     def connect_frontend(self):
         socket = self.context.socket(zmq.DEALER)
-        return Peer(socket, self.assignment.request_address, protocol.FromScheduler)
+        return Peer(socket, self.assignment.request_addresses[0], protocol.FromScheduler)
 
     def work(self):
         message = self.steps.receive()
@@ -112,7 +116,7 @@ def cluster():
 def test_hello_describes_the_engine(cluster):
     processes = [
         protocol.Process("scheduler", cluster.process.pid),
-        protocol.Process("worker", READY.pid),
+        protocol.Process("worker", READY.pids[0]),
     ]
     assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 30 * 16, processes)
 
@@ -153,7 +157,7 @@ def test_an_abort_frees_everything(cluster):
 
 def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        other = Peer(socket, cluster.assignment.request_address, protocol.FromScheduler)
+        other = Peer(socket, cluster.assignment.request_addresses[0], protocol.FromScheduler)
         for number in range(20):
             other.send(Submit(number, [1, 2, 3], Sampling(max_tokens=250)))
         cluster.receive(other)

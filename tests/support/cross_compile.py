@@ -17,6 +17,7 @@ from headrace.config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.interface import ops_for
 from headrace.model_config import read_model_config
+from headrace.parallelism import Share
 from headrace.worker.capacity import choose_capacity
 from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.models.decoder import Decoder
@@ -61,8 +62,8 @@ def compile_model(folder, tokens, seqs=24, **flags):
     )
     capacity = choose_capacity(config, model, device)
     ops = ops_for(torch.device("cuda"), capacity.dtype, config.deterministic)
-    weights = Weights(model.folder, ops, device, getattr(torch, model.dtype))
-    decoder = Decoder(model, weights, capacity.max_model_len)
+    weights = Weights(Share(model), ops, device, getattr(torch, model.dtype))
+    decoder = Decoder(weights, capacity.max_model_len)
     draft = decoder if config.speculative == "itself" else None
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
 

@@ -23,6 +23,8 @@ from headrace.worker.sampler import Sampler
 from headrace.worker.staging import Staging
 
 _CATCH_UP_TOKENS = 1024
+# A reply may end before catching up has paid, so that may cost only this share of its steps so far.
+_CATCH_UP_SHARE = 0.25
 
 
 def widest_window(model: ModelConfig) -> int | None:
@@ -42,6 +44,8 @@ class _Progress:
     """The target's KV length, not counting drafts that are still in flight."""
     lag: int
     """How many of those tokens the draft model may lack. A first pass makes up for one."""
+    credit: float = 16.0
+    """How many tokens it may catch up on."""
 
 
 class ModelDrafter:
@@ -59,6 +63,7 @@ class ModelDrafter:
         self.sampling = Graphs(lambda n: self._sampler.draft(self.forward.hidden, n), sizes)
         self._progress: dict[int, _Progress] = {}
         self._seconds: list[float] = []
+        self._credit_a_step = 0.0
 
     def allocate(self, blocks: int) -> None:
         self.forward.allocate(blocks)
@@ -71,10 +76,13 @@ class ModelDrafter:
             self._progress[admission.row] = _Progress(admission.kv_length, admission.kv_length)
 
     def chances(self, row: int, count: int) -> Iterable[float]:
-        return repeat(1.0, count if row in self._progress else 0)
+        each = self._progress.get(row)
+        return repeat(1.0, count if each and each.lag - 1 <= each.credit else 0)
 
-    def calibrate(self) -> None:
+    def calibrate(self, step_seconds: float) -> None:
         self._seconds = time_sizes(self.sampling.sizes[-1], self.forward.run, self.sampling.run)
+        token_seconds = self._seconds[-1] / self.sampling.sizes[-1]
+        self._credit_a_step = _CATCH_UP_SHARE * step_seconds / token_seconds
 
     def seconds(self, rows: int, depth: int) -> float:
         return depth * self._seconds[rows]
@@ -89,6 +97,7 @@ class ModelDrafter:
         for row, width in zip(step.rows, step.widths, strict=True):
             if each := progress.get(row):
                 each.length += width
+                each.credit += self._credit_a_step / len(step.rows)
                 each.lag = 1 if row in ready else each.lag + width
         return {slot: count for slot, count in drafts.items() if step.rows[slot] in ready}
 
@@ -105,6 +114,7 @@ class ModelDrafter:
             if (width := min(each.lag - 1, budget)) > 0:
                 staging.write(self._rows.kv_length, row, each.length - each.lag)
                 widths[row], each.lag, budget = width, each.lag - width, budget - width
+                each.credit -= width
         if widths:
             self._stage(Layout(list(widths), list(widths.values())), staging)
             self.forward.run(self._budget - budget, prefills=True)

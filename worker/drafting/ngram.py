@@ -21,7 +21,7 @@ class NgramDrafter:
         matched = self._matched[row]
         return (length / (length + _EVEN_ODDS) for length in range(matched, matched + count))
 
-    def calibrate(self) -> None:
+    def calibrate(self, step_seconds: float) -> None:
         pass
 
     def seconds(self, rows: int, depth: int) -> float:

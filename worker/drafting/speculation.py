@@ -16,7 +16,7 @@ class Drafter(Protocol):
     def chances(self, row: int, count: int) -> Iterable[float]:
         """For each of up to `count` drafts, the most that its chance can be."""
 
-    def calibrate(self) -> None: ...
+    def calibrate(self, step_seconds: float) -> None: ...
 
     def seconds(self, rows: int, depth: int) -> float:
         """What drafting itself costs."""

@@ -1,0 +1,60 @@
+"""How many tokens a second one frontend and one scheduler can carry. For Linux.
+
+python scripts/time_ceiling.py MODEL      give it a model so small that the worker is no limit
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from headrace import launch
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of the process's main thread, which alone runs Python."""
+    fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--clients", type=int, default=4, help="each runs bench's flood")
+    args = parser.parse_args()
+
+    with launch(args.model, max_num_seqs=256 * args.clients) as cluster:
+
+        def status() -> Any:
+            with urllib.request.urlopen(f"{cluster.url}/status") as reply:
+                return json.load(reply)
+
+        pids = {each["role"]: each["pid"] for each in status()["processes"]}
+        bench = [sys.executable, "-m", "headrace", "bench", "flood", "--base-url", cluster.url]
+        clients = [subprocess.Popen(bench, stdout=subprocess.DEVNULL) for _ in range(args.clients)]
+        samples = []
+        while all(client.poll() is None for client in clients):
+            used = {role: cpu_seconds(pid) for role, pid in pids.items()}
+            samples.append((time.monotonic(), status()["generated_tokens"], used))
+            time.sleep(0.25)
+        if any(client.wait() for client in clients):
+            sys.exit("a client failed")
+    total = samples[-1][1]
+    (start, first, before), *_, (end, last, after) = (
+        sample for sample in samples if 0.2 * total < sample[1] < 0.8 * total
+    )
+    print(f"{(last - first) / (end - start):,.0f} tokens/s")
+    for role in ("frontend", "scheduler", "worker"):
+        busy = after[role] - before[role]
+        print(
+            f"{role}: {busy / (end - start):.0%} busy, {(last - first) / busy:,.0f} tokens a CPU second"
+        )
+
+
+if __name__ == "__main__":
+    main()

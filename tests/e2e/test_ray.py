@@ -1,0 +1,26 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import seeded_checkpoint
+
+pytest.importorskip("ray", reason="Ray is an extra")
+
+# Ray looks for the machine's outward address, and would listen on it.
+LOOPBACK_UP = (
+    "import fcntl, os, socket, struct, sys; "
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41)); "
+    "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+)
+
+
+def test_replicas_on_two_nodes_and_a_node_that_is_removed(tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "-V"]).returncode:
+        pytest.skip("Ray is kept to a network namespace, and none can be made here")
+    model = seeded_checkpoint(tmp_path, max_position_embeddings=1024)
+    command = [*isolated, "-m", "tests.support.ray_scenario", model]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0

@@ -1,0 +1,101 @@
+"""Several ranks give what one does. They meet over gloo, so on a GPU they can share it."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import save
+
+from headrace import PromptEmbeds, SamplingParams, StartupError, StructuredOutputs, launch
+from tests.support.adapters import KINDS, make_adapter, perturbed
+from tests.support.checkpoints import seeded_checkpoint, smol_folder
+from tests.support.clusters import assert_same, served
+from tests.support.oracle import DEVICE
+
+COMMON = {"max_tokens": 16, "logprobs": 2, "seed": 1}
+FLAGS = {"kv_cache_tokens": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 32}
+LONG = SamplingParams(max_tokens=60, seed=2, ignore_eos=True, logprobs=0, adapter="pet")
+
+
+def mixed_requests(hidden):
+    torch.manual_seed(0)
+    regex = StructuredOutputs(regex="(ab cd ){20}")
+    return [
+        ("one two " * 20, SamplingParams(temperature=0, prompt_logprobs=1, **COMMON)),
+        ("The river", SamplingParams(adapter="pet", frequency_penalty=0.3, **COMMON)),
+        ("ab cd ab cd", SamplingParams(adapter="pet", structured_outputs=regex, **COMMON)),
+        ([0, 49151], SamplingParams(allowed_token_ids=[3, 49150], **COMMON)),
+        (PromptEmbeds(save({"x": torch.randn(35, hidden) / 9})), SamplingParams(**COMMON)),
+    ]
+
+
+def compare(model, folder, hidden, more, kill=False):
+    adapters = {"pet": make_adapter(model, folder / "pet", strength=0.1, **KINDS["all"])}
+    requests, outcomes = list(map(list, zip(*mixed_requests(hidden), strict=True))), []
+    for flags in ({}, {"num_speculative_tokens": 2} | more):
+        with served(model, lora_modules=adapters, **FLAGS | flags) as (client, status):
+            outcomes.append(client.generate(*requests))
+            assert not flags or status()["accepted_tokens"] > 0
+            workers = [each["pid"] for each in status()["processes"] if each["role"] == "worker"]
+            assert len(workers) == flags.get("tensor_parallel_size", 1)
+            for worker in map(psutil.Process, workers):
+                assert all(
+                    each.laddr.ip.endswith("127.0.0.1") for each in worker.net_connections("tcp")
+                )
+            if kill:
+                first = next(stream := client.stream("Hello", LONG))
+                if flags:
+                    os.kill(workers[-1], signal.SIGKILL)
+                outcomes[-1] += [[token for piece in (first, *stream) for token in piece.token_ids]]
+                assert status()["worker_restarts"] == bool(flags)
+    assert not kill or outcomes[0].pop() == outcomes[1].pop()
+    assert_same(*outcomes)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_seeded_checkpoints(ranks, tmp_path):
+    """With biases, windows, a vocabulary and an MLP that do not divide, and too few KV heads."""
+    shape = {"vocab_size": 49155, "intermediate_size": 110, "attention_bias": True}
+    if ranks == 2:
+        model = seeded_checkpoint(tmp_path / "model", mlp_bias=True, **shape)
+    else:
+        windows = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+        model = seeded_checkpoint(tmp_path / "model", "qwen3", **shape, **windows)
+    draft = perturbed(model, tmp_path / "draft") if ranks == 2 else "ngram"
+    flags = {"tensor_parallel_size": ranks, "speculative": draft, "distributed_backend": "gloo"}
+    compare(model, tmp_path, 64, flags | {"deterministic": ranks == 4}, kill=ranks == 2)
+
+
+def test_three_ranks_on_the_trained_model(tmp_path):
+    flags = {"tensor_parallel_size": 3, "speculative": "ngram", "distributed_backend": "gloo"}
+    compare(smol_folder(), tmp_path, 576, flags)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="NCCL needs a GPU")
+def test_nccl_is_captured_in_graphs_with_a_group_of_one(tmp_path):
+    compare(smol_folder(), tmp_path, 576, {"distributed_backend": "nccl", "speculative": "ngram"})
+
+
+def test_bad_set_ups_are_named(monkeypatch):
+    with pytest.raises(
+        StartupError, match="9 heads and 3 KV heads can only be shared between 1, 3, 9"
+    ):
+        launch(smol_folder(), tensor_parallel_size=2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(StartupError, match=r"with 2 workers: torch \S+ finds 0 GPUs"):
+        launch(smol_folder(), device="cuda", data_parallel_size=2)
+
+
+def test_a_rank_that_never_arrives_is_named(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if 'headrace.worker' in sys.orig_argv:\n"
+        "    try: os.mkdir(os.path.dirname(__file__) + '/first')\n"
+        "    except FileExistsError: time.sleep(600)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("HEADRACE_STARTUP_TIMEOUT", "24")
+    with pytest.raises(StartupError, match=r"rank \d has not arrived after 6 s"):
+        launch(seeded_checkpoint(tmp_path / "model"), tensor_parallel_size=2, device="cpu")

@@ -1,0 +1,64 @@
+"""Two replicas on a Ray cluster of two nodes. Run it as a program, with only loopback in reach."""
+
+import os
+import signal
+import socket
+import sys
+
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+import psutil
+import pytest
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+from headrace import StartupError, launch
+from tests.support import scaling
+
+
+def node_of(pid, nodes):
+    ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
+    return next(node for node in nodes if node.all_processes["raylet"][0].process.pid in ancestors)
+
+
+def main(model):
+    Node.start_api_server = lambda *args, **options: None  # It would call metadata addresses.
+    options = {"num_cpus": 2, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+    ray = Cluster(initialize_head=True, head_node_args=options | {"include_dashboard": False})
+    try:
+        second = ray.add_node(**options)
+        os.environ["RAY_ADDRESS"] = ray.address
+        flags = scaling.FLAGS | {"distributed_executor_backend": "ray"}
+        with launch(model, **flags) as cluster:
+            status = scaling.status_of(cluster)
+            homes = [
+                node_of(scaling.pid_of(status, n, "worker"), [ray.head_node, second])
+                for n in (0, 1)
+            ]
+            assert homes[0] is not homes[1]
+            scheduler = psutil.Process(scaling.pid_of(status, 0, "scheduler"))
+            [door] = (each.laddr for each in scheduler.net_connections() if each.status == "LISTEN")
+            socket.create_connection(door).close()  # A stranger must disturb nothing.
+
+            scaling.assert_conversations_stay_and_load_is_even(cluster)
+            kept, lost = homes.index(ray.head_node), homes.index(second)
+            scaling.assert_no_token_is_lost(
+                cluster,
+                kept,
+                lambda now: os.kill(scaling.pid_of(now, kept, "worker"), signal.SIGKILL),
+            )
+            scaling.assert_no_token_is_lost(cluster, lost, lambda _: ray.remove_node(second))
+            status = scaling.status_of(cluster, scaling.all_ready)
+            assert node_of(scaling.pid_of(status, lost, "worker"), [ray.head_node])
+            processes = [psutil.Process(each["pid"]) for each in status["processes"]]
+        assert not any(each.status() != "zombie" for each in psutil.wait_procs(processes, 10)[1])
+
+        os.environ["HEADRACE_STARTUP_TIMEOUT"] = "1"
+        with pytest.raises(StartupError, match="Ray has no room for 3 replicas"):
+            launch(model, **flags | {"data_parallel_size": 3})
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

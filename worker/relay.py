@@ -1,0 +1,47 @@
+"""Only rank 0 talks to the scheduler. It passes on each step that it runs, with its drafts."""
+
+import msgspec
+import zmq
+
+from headrace.process import make_lossless
+from headrace.protocol import Adapter, Assignment, DropAdapter, Forwarded, Relayed, ToFollower
+from headrace.worker.runner import Runner
+
+
+class Followers:
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], assignment: Assignment) -> None:
+        self._sockets = []
+        for rank in range(1, assignment.config.tensor_parallel_size):
+            self._sockets.append(socket := context.socket(zmq.PUSH))
+            make_lossless(socket)
+            socket.connect(_address(assignment, rank))
+
+    def tell(self, message: ToFollower) -> None:
+        if self._sockets:
+            frame = msgspec.msgpack.encode(message)
+            for socket in self._sockets:
+                socket.send(frame)
+
+
+def follow(context: zmq.Context[zmq.Socket[bytes]], assignment: Assignment, runner: Runner) -> None:
+    socket, decode = context.socket(zmq.PULL), msgspec.msgpack.Decoder(ToFollower).decode
+    make_lossless(socket)
+    socket.bind(_address(assignment, assignment.rank))
+    while True:
+        match decode(socket.recv()):
+            case Relayed(step, drafts):
+                runner.follow(step, drafts)
+            case Forwarded(message):
+                apply(message, runner)
+
+
+def apply(message: Adapter | DropAdapter, runner: Runner) -> None:
+    assert runner.adapters is not None
+    if isinstance(message, Adapter):
+        runner.adapters.load(message)
+    else:
+        runner.adapters.drop(message.digest)
+
+
+def _address(assignment: Assignment, rank: int) -> str:
+    return f"ipc://{assignment.private_folder}/rank{assignment.replica}.{rank}"
