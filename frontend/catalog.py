@@ -73,7 +73,7 @@ class Catalog:
                 self._check_free(name)
             try:
                 adapter = await asyncio.to_thread(read)
-            except (StartupError, ValueError) as error:
+            except (StartupError, ValueError, RecursionError) as error:
                 message = f"the adapter {name!r} cannot be loaded: {error}"
                 raise InvalidRequestError(message, "lora_path") from None
             self._enter(name, source, adapter)

@@ -24,6 +24,8 @@ from headrace.frontend.tools.json_formats import Hermes, Llama, Mistral, Mistral
 from headrace.frontend.tools.toolset import Tool, declaration, read_toolset
 from headrace.params import Chat
 
+MAX_MESSAGES = 2**16
+
 # These would steer transformers itself, or stand in for what has been checked.
 _RESERVED = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
@@ -101,6 +103,8 @@ class ChatTemplate:
             )
         if not chat.messages:
             raise InvalidRequestError("messages must not be empty", "messages")
+        if len(chat.messages) > MAX_MESSAGES:
+            raise InvalidRequestError(f"there may be at most {MAX_MESSAGES} messages", "messages")
         if chat.continue_final_message and chat.add_generation_prompt:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false",

@@ -8,6 +8,7 @@ import msgspec
 from headrace.errors import InvalidRequestError
 
 MAX_REQUEST_BYTES = 256 << 20
+MAX_CONTAINERS = 2**21  # Each takes the event loop some 0.3 microseconds and 60 bytes to decode.
 MAX_DEPTH = 100  # Far below where encoders and templates, which recurse, would fail.
 # msgspec lets invalid UTF-8, deep nesting and absurd timestamps raise errors of their own.
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, OverflowError)

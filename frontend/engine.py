@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from headrace.errors import OverloadedError, ServerUnavailableError
 from headrace.flags import spell
 from headrace.frontend.holdings import Holdings
-from headrace.frontend.recovery import CONVICTED_AT, TRIED_AT, Listener, Open, convict
+from headrace.frontend.recovery import CONVICTED_AT, TRIED_AT, Barred, Listener, Open, convict
 from headrace.frontend.replica import Replica
 from headrace.frontend.routing import Router
 from headrace.frontend.tally import Ending, Tally, Timeline
@@ -47,6 +47,7 @@ class Engine:
         self.adapters = Holdings(self._tell_all)
         self.replicas = [Replica(n, context, at, self._receive) for n, at in enumerate(addresses)]
         self._router = Router(len(addresses))
+        self._barred = Barred()
         self._most = most
         self._info: EngineInfo | None = None
         self._closed: str | None = None  # Why no call is admitted any more.
@@ -91,7 +92,11 @@ class Engine:
             self.adapters.hold(adapter)
         entry = Open(request, listener, Timeline(len(request.prompt), time.monotonic()))
         self._open[request.id] = entry
-        self._route(entry)
+        if request in self._barred:
+            self.replicas[entry.replica].open[request.id] = entry
+            asyncio.get_running_loop().call_soon(self._condemn, entry)
+        else:
+            self._route(entry)
 
     def abort(self, ids: list[int]) -> None:
         """A listener that aborts a request while receiving its output has met a stop string."""
@@ -173,10 +178,12 @@ class Engine:
     def _blame(self, ids: list[int]) -> None:
         if guilty := convict([self._open[id] for id in ids if id in self._open]):
             logger.error("failing a request that the worker has died on %d times", CONVICTED_AT)
-            reason = f"the worker crashed {CONVICTED_AT} times on this request"
-            self._deliver(
-                [Output(guilty.request.id, len(guilty.output), [], "error", error=reason)]
-            )
+            self._barred.add(guilty.request)
+            self._condemn(guilty)
+
+    def _condemn(self, entry: Open) -> None:
+        reason = f"the worker crashed {CONVICTED_AT} times on this request"
+        self._deliver([Output(entry.request.id, len(entry.output), [], "error", error=reason)])
 
     def _end(self, entry: Open, ending: Ending, now: float) -> None:
         del self._open[entry.request.id], self.replicas[entry.replica].open[entry.request.id]

@@ -11,7 +11,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from headrace.errors import GenerationError, HeadraceError
+from headrace.errors import GenerationError, HeadraceError, ImpossibleRequestError
 from headrace.frontend.backlog import Backlog
 from headrace.frontend.choice import Choice
 from headrace.frontend.engine import Engine
@@ -90,7 +90,8 @@ class Generation:
 
     def receive(self, output: Output) -> None:
         if output.finish_reason == "error":
-            self.fail(GenerationError(output.error or "the request failed"))
+            kind = ImpossibleRequestError if output.own_fault else GenerationError
+            self.fail(kind(output.error or "the request failed"))
             return
         if self._stream:
             self._behind += 1 + (len(output.logprobs[0].top_token_ids) if output.logprobs else 0)

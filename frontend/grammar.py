@@ -9,9 +9,10 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.grammar_trial import find_problem
 from headrace.frontend.schema import prepare_schema
 from headrace.frontend.schema_strings import plain_classes
 from headrace.params import StructuredOutputs
@@ -92,18 +93,6 @@ def join_grammars(bodies: list[dict[str, Any]]) -> str:
 def embed_schema(root: Any, part: Any = None) -> str:
     """A schema, or a `part` of it, as an expression in Lark. Refusals are `ValueError`s."""
     return "%json " + json.dumps(_enforceable(root, part))
-
-
-def find_problem(grammar: str) -> str:
-    """Why the grammar cannot be used, or nothing."""
-    # Unlike `validate_grammar`, a matcher notices a grammar that matches nothing.
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    error = matcher.get_error().removesuffix("<non-verbose/>").strip()
-    if error.startswith("NoExtension"):
-        return "no text matches it"
-    return (error or "; ".join(matcher.get_grammar_warnings()))[:1000]
 
 
 def _read_schema(text: str, start: int) -> tuple[dict[str, Any], int]:

@@ -5,11 +5,13 @@ progress. Those with two go back one at a time, and everything else waits. So a 
 the worker down again gets ahead of the rest in strikes, is next tried alone, and is convicted.
 """
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import HeadraceError
@@ -17,6 +19,7 @@ from headrace.frontend.tally import Timeline
 from headrace.protocol import Output, Submit
 
 TRIED_AT, CONVICTED_AT = 2, 3
+BARRED_SECONDS = 600
 PROGRESS_TOKENS = 4  # More than the steps in flight could have drawn.
 
 
@@ -56,6 +59,28 @@ def convict(suspects: list[Open]) -> Open | None:
     for each in suspects:
         each.strike()
     return suspects[0] if len(suspects) == 1 and suspects[0].strikes >= CONVICTED_AT else None
+
+
+class Barred:
+    """Convicted requests. A client that retried one would use up the server's restarts."""
+
+    def __init__(self) -> None:
+        self._until: dict[int, float] = {}
+
+    def add(self, request: Submit) -> None:
+        self._until[_likeness(request)] = time.monotonic() + BARRED_SECONDS
+
+    def __contains__(self, request: Submit) -> bool:
+        if not self._until:
+            return False
+        self._until = {key: end for key, end in self._until.items() if end > time.monotonic()}
+        return _likeness(request) in self._until
+
+
+def _likeness(request: Submit) -> int:
+    return hash(
+        msgspec.msgpack.encode(replace(request, id=0, sampling=replace(request.sampling, seed=0)))
+    )
 
 
 class Recovery:

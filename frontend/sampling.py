@@ -19,6 +19,7 @@ from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS, Sampling
 
 MAX_STOP_STRINGS = 1024  # Each is searched for on the event loop, as tokens arrive.
 MAX_LISTED_IDS = 2**20
+MAX_STRING = 2**16  # Characters in a stop string or a salt.
 _GREEDY_BELOW = 1e-5
 _BIAS_RANGE = (-100, 100)
 
@@ -76,6 +77,8 @@ def resolve_stops(params: SamplingParams) -> StopStrings | None:
         raise InvalidRequestError("stop must not hold an empty string", "stop")
     if len(strings) > MAX_STOP_STRINGS:
         raise InvalidRequestError(f"stop may hold at most {MAX_STOP_STRINGS} strings", "stop")
+    if max(map(len, strings)) > MAX_STRING:
+        raise InvalidRequestError(f"stop strings may have at most {MAX_STRING} characters", "stop")
     return StopStrings(strings, params.include_stop_str_in_output)
 
 
@@ -105,6 +108,10 @@ def _check_values(params: SamplingParams, token_count: int) -> None:
         )
     if params.allowed_token_ids == []:
         raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+    if len(params.cache_salt or "") > MAX_STRING:
+        raise InvalidRequestError(
+            f"cache_salt may have at most {MAX_STRING} characters", "cache_salt"
+        )
     if params.cache_salt == "":
         raise InvalidRequestError("cache_salt must not be empty", "cache_salt")
 

@@ -17,6 +17,7 @@ import zmq
 from starlette.types import ASGIApp
 
 from headrace.frontend.api.app import build_app
+from headrace.frontend.api.headers import BoundedHeaders
 from headrace.frontend.clients import ClientServer
 from headrace.frontend.defaults import Defaults, read_defaults
 from headrace.frontend.engine import Engine
@@ -36,7 +37,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, stop: asyncio.Event) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=BoundedHeaders,
             ws="none",
             lifespan="off",
             interface="asgi3",

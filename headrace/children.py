@@ -14,6 +14,7 @@ from headrace.bootstrap import python_command
 from headrace.protocol import Assignment, Role
 
 _GRACE_SECONDS = 2.0
+_DYING_SECONDS = 60.0
 
 
 class Child:
@@ -69,7 +70,8 @@ class Child:
             self._process.wait(max(0, deadline - time.monotonic()))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)  # With any compilers that it started.
-        self._process.communicate()
+        with suppress(subprocess.TimeoutExpired):  # A process inside a hung driver cannot die.
+            self._process.communicate(timeout=_DYING_SECONDS)
 
     def _update(self) -> None:
         if self._process.returncode is not None:

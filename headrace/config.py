@@ -70,6 +70,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """How long a process may be stopped by a signal."""
         return min(self.step_timeout or _FROZEN_SECONDS, _FROZEN_SECONDS)
 
+    def step_seconds(self, device: str) -> float:
+        return self.step_timeout or (600.0 if device == "cpu" else 30.0)
+
     @property
     def neighbours(self) -> int:
         """How many workers are known to share a machine."""

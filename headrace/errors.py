@@ -28,3 +28,7 @@ class InvalidRequestError(HeadraceError, ValueError):
 
 class GenerationError(HeadraceError):
     """A request failed after it was accepted."""
+
+
+class ImpossibleRequestError(GenerationError):
+    """Its own controls or grammar left no way to go on. Over HTTP this is a 400."""

@@ -79,7 +79,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
         if required:
             raise StartupError(f"{path.parent} has no {path.name}") from None
         return {}
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, msgspec.DecodeError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 

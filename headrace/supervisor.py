@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 RESTART_WINDOW_SECONDS = 600
 _CHECK_MILLISECONDS = 200
 _EXIT_SECONDS = 3.0
+_HIRING_SECONDS = 15.0  # Ample for a scheduler to start.
 
 Post = tuple[Role, int]
 """A role and a replica. The frontends count as replica 0's."""
@@ -41,6 +42,8 @@ class Supervisor:
         replicas = range(config.data_parallel_size)
         self._unheard = set(product(replicas, range(config.api_server_count)))
         self._ready_by = dict.fromkeys(replicas, time.monotonic() + assignment.startup_seconds)
+        self._greeting_by: dict[int, float] = {}  # For workers that outlived their scheduler.
+        self._device = ""
         self._stop_by = math.inf
         self._recent: defaultdict[int, deque[float]] = defaultdict(deque)
         self._restarts: Counter[Post] = Counter()
@@ -84,6 +87,8 @@ class Supervisor:
         restarts = report.engine.restarts.items()
         if any(count != self._restarts[role, report.replica] for role, count in restarts):
             return
+        self._device = report.engine.device
+        self._greeting_by.pop(report.replica, None)
         if self.has_served:
             if self._ready_by.pop(report.replica, None):
                 logger.info("%sserving again", self._name(report.replica))
@@ -102,7 +107,9 @@ class Supervisor:
         )
         if late and len(self._ready_by) == self._config.data_parallel_size:
             raise StartupError(reason)
-        return {("worker", replica): reason for replica in late}
+        hung = [replica for replica, when in self._greeting_by.items() if time.monotonic() > when]
+        faults: dict[Post, str] = {("worker", replica): reason for replica in late}
+        return faults | {("worker", each): "the worker does not answer" for each in hung}
 
     def _replace(self, post: Post, fault: str) -> None:
         (role, replica), limit, now = post, self._config.max_restarts, time.monotonic()
@@ -125,6 +132,12 @@ class Supervisor:
         stop_all([self._crews.pop(post)])
         self._crews[post] = self._hire(post)
         recent.append(now)
+        if role == "worker":
+            self._greeting_by.pop(replica, None)
+        elif replica not in self._ready_by:
+            self._greeting_by[replica] = (
+                now + self._config.step_seconds(self._device) + _HIRING_SECONDS
+            )
         self._restarts[post] += 1
         self._assign(post)
         self._ready_by[replica] = time.monotonic() + self._assignment.startup_seconds

@@ -1,7 +1,7 @@
 """Which adapter lies in each of the device's places, and who waits for one.
 
-A request that finds no place steps aside, and claims one that is in use. That place still serves all
-who had arrived when its turn began, so batches stay full. Later ones wait, so it empties and
+A request that finds no place steps aside, and claims one that is in use. That place still serves
+all who had arrived when its turn began, so batches stay full. Later ones wait, so it empties and
 nobody starves. Place 0 is the base model.
 """
 

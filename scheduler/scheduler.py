@@ -101,7 +101,9 @@ class Scheduler:
             self._waiting.extend(parked)
             return
         for request in parked:
-            self._end(request, "error", f"the grammar does not compile: {answer.error}")
+            self._end(
+                request, "error", f"the grammar does not compile: {answer.error}"
+            ).own_fault = True
 
     def abort(self, frontend: bytes, ids: list[int]) -> None:
         for request_id in ids:
@@ -396,7 +398,7 @@ class Scheduler:
             self.cache.forget(request)
         if not request.done:
             self._nan_requests += failure.kind == "nan"
-            self._end(request, "error", failure.message)
+            self._end(request, "error", failure.message).own_fault = failure.kind != "nan"
 
     # The one exit
 

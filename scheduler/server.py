@@ -49,9 +49,6 @@ logger = logging.getLogger(__name__)
 _POLLIN, _EVENTS, _SNDMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)
 
 
-GPU_STEP_SECONDS, CPU_STEP_SECONDS = 30.0, 600.0
-
-
 def serve(assignment: Assignment) -> None:
     log_interval = read_interval()
     while True:  # Each worker gets fresh sockets and a fresh state; frontends submit again.
@@ -91,10 +88,10 @@ class Server:
             ready = self._decode_result(frame.buffer)
         self._connection = frame.get(zmq.SRCFD)
         self._scheduler = Scheduler(ready, restarts=assignment.restarts)
-        usual = CPU_STEP_SECONDS if ready.device == "cpu" else GPU_STEP_SECONDS
-        self._step_seconds = assignment.config.step_timeout or usual
+        self._step_seconds = assignment.config.step_seconds(ready.device)
         self._deadline = math.inf
         self._ready, self._assignment = ready, assignment
+        self._greeted: set[bytes] = set()
         self._flushed = False
         self._info = EngineInfo(
             device=ready.device,
@@ -164,6 +161,11 @@ class Server:
         while socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             frontend = socket.recv()
             match self._decode_request(socket.recv()):
+                case Hello():
+                    self._greeted.add(frontend)
+                    self._tell_frontend(frontend, self._info)
+                case _ if frontend not in self._greeted:
+                    pass  # It was meant for the scheduler before this one.
                 case Submit() as submit:
                     scheduler.add(frontend, submit)
                 case Abort(ids):
@@ -172,8 +174,6 @@ class Server:
                     self._tell_frontend(frontend, scheduler.stats())
                 case Adapter() | DropAdapter() as message:
                     self._tell_worker(Forwarded(message))
-                case Hello():
-                    self._tell_frontend(frontend, self._info)
         for grammar in scheduler.grammars.take_unasked():
             self._tell_worker(CompileGrammar(grammar))
 

@@ -51,9 +51,7 @@ def main() -> None:
     print(f"{(last - first) / (end - start):,.0f} tokens/s")
     for role in ("frontend", "scheduler", "worker"):
         busy = after[role] - before[role]
-        print(
-            f"{role}: {busy / (end - start):.0%} busy, {(last - first) / busy:,.0f} tokens a CPU second"
-        )
+        print(f"{role}: {busy / (end - start):.0%}, {(last - first) / busy:,.0f} a CPU second")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.decoding import UNDECODABLE
+from headrace.frontend.decoding import MAX_CONTAINERS, UNDECODABLE
 
 # Clients send these for their own records, and they cannot change an answer.
 BOOKKEEPING = frozenset(
@@ -43,6 +43,9 @@ def decoders_for(struct: type[msgspec.Struct]) -> Decoders:
 
 def read_fields(body: bytes, decoders: Decoders, neutral: Mapping[str, object]) -> dict[str, Any]:
     """`neutral` holds features that we lack, each with the value that asks for nothing."""
+    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        message = f"a body may hold at most {MAX_CONTAINERS} opening brackets"
+        raise InvalidRequestError(message, code="request_too_large")
     try:
         members = _BODY.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except UNDECODABLE as error:

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.errors import (
     GenerationError,
+    ImpossibleRequestError,
     InvalidRequestError,
     OverloadedError,
     ServerUnavailableError,
@@ -55,7 +56,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, ServerUnavailableError):
         status, code = 503, "unavailable"
     elif isinstance(error, GenerationError):
-        status, code = 500, "generation_failed"
+        status, code = (
+            400 if isinstance(error, ImpossibleRequestError) else 500,
+            "generation_failed",
+        )
     else:
         logger.error("a request failed unexpectedly", exc_info=error)
         status, message = 500, f"internal error: {error!r}"

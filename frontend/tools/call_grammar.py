@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.grammar import find_problem, join_grammars
+from headrace.frontend.grammar import join_grammars
+from headrace.frontend.grammar_trial import find_problem
 from headrace.frontend.tools.call_format import CallFormat, literal
 from headrace.frontend.tools.toolset import Tool, Toolset
 

@@ -110,8 +110,9 @@ def test_a_hang_meets_the_deadline_and_a_poisonous_request_fails_alone(
     with launch(model, **FLAGS | flags) as cluster, Client(cluster.socket) as client:
         expected = [done.token_ids for done in client.generate(["a", "b", "c"], LONG)]
         streams = [client.stream(prompt, LONG) for prompt in "abc"]
-        with pytest.raises(GenerationError, match="the worker crashed 3 times on this request"):
-            client.generate("Hello", SamplingParams(max_tokens=99, ignore_eos=True, seed=666))
+        for _ in range(5):  # A retry costs no restart.
+            with pytest.raises(GenerationError, match="the worker crashed 3 times on this request"):
+                client.generate("Hello", SamplingParams(max_tokens=99, ignore_eos=True, seed=666))
         assert [tokens_of(*stream) for stream in streams] == expected
         before = httpx.get(f"{cluster.url}/status").json()["worker_restarts"]
         assert client.generate("Hello", SamplingParams(seed=777))[0].finish_reason

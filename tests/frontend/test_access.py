@@ -97,6 +97,23 @@ def test_a_body_that_is_too_large_is_refused_unread(frontend):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_endless_headers_are_cut_off(frontend):
+    with socket.create_connection(("127.0.0.1", frontend.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"x" * 65536)
+
+
+def test_a_grammar_that_explodes_is_refused_and_the_next_is_served(frontend):
+    schema = {"allOf": [{"type": "string", "pattern": f"a|{i}"} for i in range(32)]}
+    for given, words in (({"json": schema}, "takes more than"), ({"regex": "[a-"}, "regex")):
+        reply = frontend.http.post(
+            "/v1/completions", json={"prompt": [5], "structured_outputs": given}
+        )
+        assert reply.status_code == 400 and words in reply.text
+
+
 def test_a_reader_that_falls_too_far_behind_loses_its_stream(frontend):
     body = b'{"prompt": [5], "stream": true, "logprobs": 127, "max_tokens": 200}'
     entry = Logprobs(6, -1.0, 1, list(range(300, 427)), [-1.0] * 127)

@@ -123,6 +123,8 @@ def test_hello_describes_the_engine(cluster):
 
 def test_two_frontends_get_their_own_tokens(cluster):
     frontends, expected = [cluster.frontend, cluster.connect_frontend()], [{}, {}]
+    frontends[1].send(protocol.Hello())
+    assert frontends[1].receive() == cluster.info
     for seed in range(12):
         sampling = Sampling(max_tokens=1 + 3 * seed, seed=seed, grammar="g" if seed % 3 else None)
         submit = Submit(seed // 2, list(range(5 + 7 * seed)), sampling)
