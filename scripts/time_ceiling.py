@@ -35,23 +35,17 @@ def main() -> None:
                 return json.load(reply)
 
         pids = {each["role"]: each["pid"] for each in status()["processes"]}
+        before = {role: cpu_seconds(pid) for role, pid in pids.items()}
         bench = [sys.executable, "-m", "headrace", "bench", "flood", "--base-url", cluster.url]
+        started = time.monotonic()
         clients = [subprocess.Popen(bench, stdout=subprocess.DEVNULL) for _ in range(args.clients)]
-        samples = []
-        while all(client.poll() is None for client in clients):
-            used = {role: cpu_seconds(pid) for role, pid in pids.items()}
-            samples.append((time.monotonic(), status()["generated_tokens"], used))
-            time.sleep(0.25)
-        if any(client.wait() for client in clients):
+        if any([client.wait() for client in clients]):  # noqa: C419
             sys.exit("a client failed")
-    total = samples[-1][1]
-    (start, first, before), *_, (end, last, after) = (
-        sample for sample in samples if 0.2 * total < sample[1] < 0.8 * total
-    )
-    print(f"{(last - first) / (end - start):,.0f} tokens/s")
-    for role in ("frontend", "scheduler", "worker"):
-        busy = after[role] - before[role]
-        print(f"{role}: {busy / (end - start):.0%}, {(last - first) / busy:,.0f} a CPU second")
+        seconds, tokens = time.monotonic() - started, status()["generated_tokens"]
+        print(f"{tokens / seconds:,.0f} tokens/s, with the clients' start-up")
+        for role in ("frontend", "scheduler", "worker"):
+            busy = cpu_seconds(pids[role]) - before[role]
+            print(f"{role}: {busy / seconds:.0%} busy, {tokens / busy:,.0f} tokens a CPU second")
 
 
 if __name__ == "__main__":

@@ -198,7 +198,8 @@ def tiling(tokens: int, inputs: int) -> tuple[int, int, int]:
     """The tokens in a tile, the inputs that one program shrinks, and the outputs it expands."""
     if tokens > 512:
         return 64, min(triton.next_power_of_2(inputs), 4096), 128
-    return 16, max(triton.next_power_of_2(inputs) // 8, 512), 256
+    parts = 8 if tokens > 128 else 16
+    return 16, max(triton.next_power_of_2(inputs) // parts, 256), 128
 
 
 def plan_adapters(

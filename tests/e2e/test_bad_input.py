@@ -283,7 +283,11 @@ def post(api, path, body):
         for line in reply.text.split("\n"):
             if line.startswith("data: {"):
                 event = json.loads(line.removeprefix("data: "))
-                assert "error" not in event and event.get("type") != "response.failed", said
+                # Once a stream has begun, an event of this type is how it says 400.
+                kind = event.get("error", {}).get("type", "invalid_request_error")
+                assert kind == "invalid_request_error" and event.get("type") != "response.failed", (
+                    said
+                )
     return reply
 
 

@@ -118,7 +118,8 @@ def test_hello_describes_the_engine(cluster):
         protocol.Process("scheduler", cluster.process.pid),
         protocol.Process("worker", READY.pids[0]),
     ]
-    assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 30 * 16, processes)
+    restarts = {"worker": 0, "scheduler": 0}
+    assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 30 * 16, processes, restarts)
 
 
 def test_two_frontends_get_their_own_tokens(cluster):
@@ -160,6 +161,8 @@ def test_an_abort_frees_everything(cluster):
 def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         other = Peer(socket, cluster.assignment.request_addresses[0], protocol.FromScheduler)
+        other.send(protocol.Hello())
+        assert other.receive() == cluster.info
         for number in range(20):
             other.send(Submit(number, [1, 2, 3], Sampling(max_tokens=250)))
         cluster.receive(other)
