@@ -8,6 +8,7 @@ is timed and counted, once.
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -36,6 +37,9 @@ from headrace.protocol import (
 )
 
 logger = logging.getLogger(__name__)
+
+# After this, even requests that may have brought a replica down stop waiting for it.
+_STRANDED_SECONDS = 120
 
 
 class Engine:
@@ -165,15 +169,29 @@ class Engine:
             for adapter in self.adapters.held.values():
                 replica.send(adapter)
         replica.recover()
-        if message is None or (replica.available and not was_available):
-            self._rescue()
+        if message is None:
+            asyncio.get_running_loop().call_later(
+                _STRANDED_SECONDS, self._give_up, replica, replica.heard
+            )
+        if not isinstance(message, Outputs) or replica.available != was_available:
+            for each in self.replicas:
+                self._move(each, fewer_strikes_than=TRIED_AT)
 
-    def _rescue(self) -> None:
-        """Move the requests of replicas that are down, but for those that may have caused it."""
-        if any(replica.available for replica in self.replicas):
-            for replica in (each for each in self.replicas if not each.connected):
-                for entry in [each for each in replica.open.values() if each.strikes < TRIED_AT]:
-                    self._route(replica.open.pop(entry.request.id))
+    def _give_up(self, replica: Replica, heard: int) -> None:
+        if replica.heard == heard:
+            self._move(replica, fewer_strikes_than=math.inf)
+
+    def _move(self, source: Replica, fewer_strikes_than: float) -> None:
+        """Send elsewhere the requests that a replica is not serving, if it is down or on trials."""
+        if not source.available and any(replica.available for replica in self.replicas):
+            for entry in list(source.open.values()):
+                held = not (source.connected and entry.sent)
+                if (
+                    held
+                    and entry.strikes < fewer_strikes_than
+                    and entry.request not in self._barred
+                ):
+                    self._route(source.open.pop(entry.request.id))
 
     def _blame(self, ids: list[int]) -> None:
         if guilty := convict([self._open[id] for id in ids if id in self._open]):

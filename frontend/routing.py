@@ -8,6 +8,8 @@ from headrace.protocol import BLOCK_SIZE, Submit
 
 # A replica may have this many more requests than the idlest, and this share more.
 SLACK, SLACK_SHARE = 4, 0.25
+# Less is no reason to choose a replica: most chat templates begin with a system prompt.
+LEAST_BLOCKS = 4
 
 
 class Router:
@@ -27,7 +29,7 @@ class Router:
 
         def cost(replica: int) -> tuple[int, int, int]:
             hit = sum(1 for _ in takewhile(self._seen[replica].__contains__, hashes))
-            return -hit, loads[replica], self._routed[replica]
+            return -hit if hit >= LEAST_BLOCKS else 0, loads[replica], self._routed[replica]
 
         chosen = min((replica for replica, load in loads.items() if load <= most), key=cost)
         self._routed[chosen] += 1

@@ -11,7 +11,7 @@ from typing import Protocol
 import msgspec
 
 from headrace.bootstrap import python_command
-from headrace.protocol import Assignment, Role
+from headrace.protocol import Assignment, Failed, Role
 
 _GRACE_SECONDS = 2.0
 _DYING_SECONDS = 60.0
@@ -134,6 +134,11 @@ class LocalCrew:
     def reap(self, deadline: float) -> None:
         for child in self._children:
             child.reap(deadline)
+
+
+def explain(report: Failed, fault: str | None) -> str:
+    """A child's last words name a cause better, unless they are about a rank that was killed."""
+    return fault if fault and "was killed" in fault else report.message
 
 
 def stop_all(children: Collection[Crew]) -> None:

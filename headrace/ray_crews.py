@@ -18,10 +18,11 @@ import zmq
 from msgspec.structs import replace
 
 from headrace import listeners
-from headrace.children import LocalCrew
+from headrace.children import LocalCrew, explain
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
-from headrace.model_files import resolve_draft_model, resolve_model
+from headrace.model_files import local_folder, resolve_draft_model, resolve_model
+from headrace.parallelism import check_parallelism
 from headrace.protocol import Assignment, Failed
 from headrace.version import VERSION
 
@@ -38,6 +39,9 @@ _PLACEMENT_SECONDS = 60
 
 class RayCluster:
     def __init__(self, stack: ExitStack, config: ServerConfig, timeout: float) -> None:
+        if ":" in config.device:
+            raise StartupError(f"--device {config.device} cannot go with Ray, which picks the GPUs")
+        check_parallelism(config, resolve_model(config))  # Before any wait for room.
         try:  # With an address, Ray never starts a cluster of its own.
             ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
         except (ConnectionError, RuntimeError, ValueError) as error:
@@ -78,7 +82,9 @@ class RayCrew:
         self._actor, self._replica, self._outcome = actor, replica, None
 
     def assign(self, assignment: Assignment) -> None:
-        config = replace(assignment.config, api_key=None)
+        config = replace(assignment.config, api_key=None, model=_absolute(assignment.config.model))
+        if assignment.draft_model and config.speculative:
+            config = replace(config, speculative=_absolute(config.speculative))
         given = msgspec.json.encode(replace(assignment, config=config))
         self._outcome = self._actor.run.remote(VERSION, given)
 
@@ -100,6 +106,11 @@ class RayCrew:
     def reap(self, deadline: float) -> None:
         if self._outcome is not None:
             ray.wait([self._outcome], timeout=max(deadline - time.monotonic(), 0))
+
+
+def _absolute(name: str) -> str:
+    """An actor has another working folder."""
+    return str(local_folder(name, "config.json") or name)
 
 
 class _Foreman:
@@ -133,6 +144,6 @@ def _oversee(stack: ExitStack, assignment: Assignment) -> str:
     while True:
         fault = crew.fault(config.frozen_seconds)
         if reports.poll(200):
-            return msgspec.msgpack.decode(reports.recv(), type=Failed).message
+            return explain(msgspec.msgpack.decode(reports.recv(), type=Failed), fault)
         if fault:
             return fault

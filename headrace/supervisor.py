@@ -16,7 +16,7 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from headrace.children import Crew, LocalCrew, stop_all
+from headrace.children import Crew, LocalCrew, explain, stop_all
 from headrace.errors import StartupError
 from headrace.flags import spell
 from headrace.protocol import Assignment, EngineInfo, Failed, Role, Serving, ToLauncher
@@ -43,6 +43,7 @@ class Supervisor:
         self._unheard = set(product(replicas, range(config.api_server_count)))
         self._ready_by = dict.fromkeys(replicas, time.monotonic() + assignment.startup_seconds)
         self._greeting_by: dict[int, float] = {}  # For workers that outlived their scheduler.
+        self._resting: dict[Post, float] = {}  # Until a successor may start.
         self._device = ""
         self._stop_by = math.inf
         self._recent: defaultdict[int, deque[float]] = defaultdict(deque)
@@ -77,11 +78,14 @@ class Supervisor:
             report = decoder.decode(reports.recv()) if reports.poll(_CHECK_MILLISECONDS) else None
             if isinstance(report, Failed):
                 if report.restarts == self._restarts[post := (report.role, report.replica)]:
-                    faults[post] = report.message
+                    faults[post] = explain(report, faults.get(post))
             elif report is not None:
                 self._note_serving(report, on_ready)
             for post, fault in (self._overdue() | faults).items():
-                self._replace(post, fault)
+                if post in self._crews:
+                    self._replace(post, fault)
+            for post in [post for post, when in self._resting.items() if time.monotonic() >= when]:
+                self._succeed(post)
 
     def _note_serving(self, report: Serving, on_ready: Callable[[EngineInfo], None]) -> None:
         restarts = report.engine.restarts.items()
@@ -120,27 +124,31 @@ class Supervisor:
             raise StartupError(fault)
         while recent and recent[0] < now - RESTART_WINDOW_SECONDS:
             recent.popleft()
-        if len(recent) == limit:
+        spent = len(recent) >= limit
+        if spent and len(self._ready_by.keys() | {replica}) == self._config.data_parallel_size:
             raise StartupError(
                 f"{fault}, and {spell('max_restarts')} allows no more than {limit} restarts in "
                 f"{RESTART_WINDOW_SECONDS // 60} minutes"
             )
         if role == "worker" and _fingerprint(self._assignment) != self._weights:
             raise StartupError(f"{fault}, and the weights on disk are no longer those it served")
-        logger.warning("%s; starting another", fault)
+        rest = recent[0] + RESTART_WINDOW_SECONDS - now if spent else 0
+        logger.warning("%s; starting another%s", fault, f" in {rest:.0f} s" * spent)
         self._crews[post].signal(signal.SIGKILL)
         stop_all([self._crews.pop(post)])
-        self._crews[post] = self._hire(post)
-        recent.append(now)
-        if role == "worker":
-            self._greeting_by.pop(replica, None)
-        elif replica not in self._ready_by:
-            self._greeting_by[replica] = (
-                now + self._config.step_seconds(self._device) + _HIRING_SECONDS
-            )
         self._restarts[post] += 1
+        self._resting[post] = now + rest
+        self._greeting_by.pop(replica, None)
+        if role == "scheduler" and replica not in self._ready_by:
+            patience = self._config.step_seconds(self._device) + _HIRING_SECONDS
+            self._greeting_by[replica] = now + rest + patience
+        self._ready_by[replica] = now + rest + self._assignment.startup_seconds
+
+    def _succeed(self, post: Post) -> None:
+        del self._resting[post]
+        self._recent[post[1]].append(time.monotonic())
+        self._crews[post] = self._hire(post)
         self._assign(post)
-        self._ready_by[replica] = time.monotonic() + self._assignment.startup_seconds
 
     def _assign(self, post: Post) -> None:
         own = replace(self._assignment, replica=post[1], restarts=self._restarts[post])

@@ -17,6 +17,8 @@ from headrace.protocol import Assignment
 from headrace.version import VERSION
 
 _ARRIVAL_SECONDS = 120
+# Its name changed after torch 2.11.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
 class Ranks:
@@ -52,7 +54,7 @@ class Ranks:
     def gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]"""
         every = x.new_empty(self.count * x.numel(), device=self._device)
-        distributed.all_gather_into_tensor(every, x.to(self._device).flatten())
+        _all_gather(every, x.to(self._device).flatten())
         return every.view(self.count, *x.shape).to(x.device)
 
     def broadcast(self, x: Tensor) -> None:

@@ -57,13 +57,16 @@ def operation_routes(assignment: Assignment, catalog: Catalog, engine: Engine) -
             | {name: getattr(each, name, 0) for name in _BY_REPLICA}
             for replica, each in zip(engine.replicas, stats, strict=True)
         ]
+        theirs = [
+            each for r in engine.replicas if r.connected and r.info for each in r.info.processes
+        ]
         return json_reply(
             {
                 "model": model_name,
                 "socket": assignment.client_address,
                 "logprobs_mode": assignment.config.logprobs_mode,
                 **{name: getattr(info, name) for name in _SETTINGS},
-                "processes": [Process("launcher", os.getppid()), *ours, *info.processes],
+                "processes": [Process("launcher", os.getppid()), *ours, *theirs],
                 "replicas": replicas,
                 **totals,
             }

@@ -11,6 +11,10 @@ from headrace.errors import ServerUnavailableError
 from headrace.protocol import Process, Slot
 
 
+class _Replica(msgspec.Struct):
+    ready: bool
+
+
 class _Status(msgspec.Struct):
     model: str
     device: str
@@ -29,6 +33,7 @@ class _Status(msgspec.Struct):
     generated_tokens: int
     preemptions: int
     failed_requests: int
+    replicas: list[_Replica] = []
 
 
 def status(
@@ -64,12 +69,14 @@ def _rows(now: _Status, url: str) -> dict[str, str]:
     prefilling = sum(not slot.decoding for slot in now.slots)
     used = now.kv_blocks_used / max(now.kv_blocks_total, 1)
     cached = now.cached_tokens / max(now.prompt_tokens, 1)
+    up = sum(replica.ready for replica in now.replicas)
     return {
         "Model": f"{now.model} on {now.device} in {now.dtype}",
         "Context": f"{now.max_model_len:,} tokens",
         "HTTP": url,
         "Socket": now.socket,
         "Processes": ", ".join(f"{each.role} {each.pid}" for each in now.processes),
+        **({"Replicas": f"{up} of {len(now.replicas)} up"} if len(now.replicas) > 1 else {}),
         "Requests": f"{now.running:,} running ({prefilling:,} in prefill), {now.waiting:,} waiting",
         "KV cache": f"{used:.1%} of {now.kv_cache_tokens:,} tokens in use",
         "So far": f"{now.prompt_tokens:,} prompt tokens ({cached:.0%} cached), "

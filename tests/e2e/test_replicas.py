@@ -6,14 +6,20 @@ import signal
 import httpx
 import pytest
 
-from headrace import launch
+from headrace import Client, launch
+from headrace.frontend.routing import Router
+from headrace.protocol import Sampling, Submit
 from tests.support import scaling
 from tests.support.checkpoints import seeded_checkpoint
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    model = seeded_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
+def model(tmp_path_factory):
+    return seeded_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
+
+
+@pytest.fixture(scope="module")
+def pair(model):
     with launch(model, api_server_count=2, **scaling.FLAGS) as cluster:
         yield cluster
 
@@ -46,3 +52,24 @@ def test_either_frontend_serves_http_and_reports_every_replica(pair):
         assert (
             f'frontend="{number}"' in metrics and metrics.count("\nvllm:num_requests_running") == 2
         )
+
+
+def test_a_replica_past_its_restarts_rests_while_the_other_serves(model):
+    with (
+        launch(model, max_restarts=1, **scaling.FLAGS) as cluster,
+        Client(cluster.socket) as client,
+    ):
+        for _ in range(2):
+            status = scaling.status_of(cluster, scaling.all_ready)
+            os.kill(scaling.pid_of(status, 1, "worker"), signal.SIGKILL)
+            scaling.status_of(cluster, lambda now: not now["replicas"][1]["ready"])
+        assert len(client.generate(["Hi"] * 4, scaling.LONG)) == 4
+        assert [each["ready"] for each in scaling.status_of(cluster)["replicas"]] == [True, False]
+
+
+def test_a_short_common_prefix_does_not_draw_everything_to_one_replica():
+    router = Router(2)
+    for replica in (0, 1):
+        router.reset(replica, 4096)
+    requests = [Submit(n, [*range(40), n], Sampling(max_tokens=1)) for n in range(4)]
+    assert [router.choose(request, {0: 0, 1: 0}) for request in requests] == [0, 1, 0, 1]
