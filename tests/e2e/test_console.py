@@ -8,6 +8,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from headrace import launch
+from tests.support.checkpoints import seeded_checkpoint
+
 # These keep Chromium from calling out on its own.
 FLAGS = [
     "--disable-background-networking",
@@ -154,3 +157,18 @@ def test_a_tile_moves_with_its_request_as_the_batch_condenses(page, cluster):
     assert last["y"] + last["height"] <= grid["y"] + grid["height"]
     page.route("**/status", lambda route: route.abort())
     expect(page.locator("#state")).to_have_text("No connection")
+
+
+def test_the_console_asks_for_the_key(browser, tmp_path):
+    with (
+        launch(seeded_checkpoint(tmp_path), api_key="sesame", kv_cache_tokens=64) as cluster,
+        browser.new_context() as context,
+    ):
+        (page := context.new_page()).goto(cluster.url)
+        expect(page.locator("#state")).to_have_text("Needs its key")
+        page.get_by_label("API key").fill("sesame")
+        page.keyboard.press("Enter")
+        expect(page.locator("#state")).to_have_text("Idle")
+        expect(page.get_by_label("API key")).to_be_hidden()
+        say(page, "Hi")
+        assert last_reply(page).locator(".text").text_content()
