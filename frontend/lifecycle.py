@@ -8,9 +8,9 @@ from headrace.frontend.replica import Replica
 from headrace.process import report
 from headrace.protocol import Assignment, Failed, Serving
 
-_QUIET_SECONDS = 5
+_QUIET_SECONDS = 15
 # Tries are counted, not seconds, so that a pause of this process is not held against another.
-_UNANSWERED = 3
+_UNANSWERED = 2
 
 
 async def announce(replica: Replica, assignment: Assignment, listening: asyncio.Event) -> None:
@@ -25,12 +25,13 @@ async def watch_scheduler(replica: Replica, assignment: Assignment) -> None:
     """A long step is silent too, but its scheduler still answers when asked."""
     misses = 0
     while True:
-        heard = replica.heard
+        heard, waiting = replica.heard, set(replica.open)
         await asyncio.sleep(_QUIET_SECONDS)
-        if replica.open and replica.heard == heard:
+        kept_waiting = replica.heard == heard and not waiting.isdisjoint(replica.open)
+        if kept_waiting:
             with suppress(ServerUnavailableError):
                 await replica.stats()
-        misses = misses + 1 if replica.connected and replica.open and replica.heard == heard else 0
+        misses = misses + 1 if kept_waiting and replica.connected and replica.heard == heard else 0
         if misses == _UNANSWERED and replica.info:
             restarts = replica.info.restarts["scheduler"]
             hung = Failed("scheduler", replica.number, restarts, "the scheduler does not answer")
