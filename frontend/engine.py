@@ -96,8 +96,7 @@ class Engine:
             self.adapters.hold(adapter)
         entry = Open(request, listener, Timeline(len(request.prompt), time.monotonic()))
         self._open[request.id] = entry
-        if request in self._barred:
-            self.replicas[entry.replica].open[request.id] = entry
+        if request in self._barred:  # It goes to no replica.
             asyncio.get_running_loop().call_soon(self._condemn, entry)
         else:
             self._route(entry)
@@ -186,11 +185,7 @@ class Engine:
         if not source.available and any(replica.available for replica in self.replicas):
             for entry in list(source.open.values()):
                 held = not (source.connected and entry.sent)
-                if (
-                    held
-                    and entry.strikes < fewer_strikes_than
-                    and entry.request not in self._barred
-                ):
+                if held and entry.strikes < fewer_strikes_than:
                     self._route(source.open.pop(entry.request.id))
 
     def _blame(self, ids: list[int]) -> None:
@@ -204,7 +199,8 @@ class Engine:
         self._deliver([Output(entry.request.id, len(entry.output), [], "error", error=reason)])
 
     def _end(self, entry: Open, ending: Ending, now: float) -> None:
-        del self._open[entry.request.id], self.replicas[entry.replica].open[entry.request.id]
+        del self._open[entry.request.id]
+        self.replicas[entry.replica].open.pop(entry.request.id, None)
         self.tally.end(entry.timeline, ending, now)
         if entry.request.adapter is not None:
             self.adapters.release(entry.request.adapter)

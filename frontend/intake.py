@@ -142,6 +142,11 @@ class Intake:
             raise InvalidRequestError(f"{name} applies only to a chat", name)
         if isinstance(prompt, PromptEmbeds):
             _check_embeds_params(params)
+            if self._model.per_layer_size:
+                raise InvalidRequestError(
+                    "this model's layers look up token ids, which prompt_embeds lacks",
+                    "prompt_embeds",
+                )
             hidden = self._model.hidden_size
             embeds, length = await asyncio.to_thread(read_embeds, prompt.data, hidden, keep)
             tokens = [-1] * length

@@ -71,22 +71,22 @@ class _Options(Struct):
 
 def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
     """The modules that an adapter can change, each with its outputs and inputs."""
-    hidden, inner = model.hidden_size, model.intermediate_size
-    q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    shapes = {
-        "self_attn.q": (q, hidden),
-        "self_attn.k": (kv, hidden),
-        "self_attn.v": (kv, hidden),
-        "self_attn.o": (hidden, q),
-        "mlp.gate": (inner, hidden),
-        "mlp.up": (inner, hidden),
-        "mlp.down": (hidden, inner),
-    }
-    return {
-        f"model.layers.{layer}.{name}_proj": shape
-        for layer in range(len(model.windows))
-        for name, shape in shapes.items()
-    }
+    hidden = model.hidden_size
+    shapes: dict[str, tuple[int, int]] = {}
+    for index, layer in enumerate(model.layers):
+        own = {}
+        if attention := layer.attention:
+            q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+            own["self_attn.q"] = q, hidden
+            if layer.kv_from is None:
+                names = "k" if layer.keys_as_values else "kv"
+                own |= {f"self_attn.{name}": (kv, hidden) for name in names}
+            own["self_attn.o"] = hidden, q
+        if inner := layer.intermediate_size:
+            own |= {"mlp.gate": (inner, hidden), "mlp.up": (inner, hidden)}
+            own["mlp.down"] = hidden, inner
+        shapes |= {f"model.layers.{index}.{name}_proj": shape for name, shape in own.items()}
+    return shapes
 
 
 def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:

@@ -12,7 +12,7 @@ _FROZEN_SECONDS = 15.0
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "fp8"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 ToolCallParser = Literal["auto", "hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"]
@@ -28,6 +28,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Dtype | Literal["auto"] = "auto"
     quantization: Quantization | None = None
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     served_model_name: str | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None

@@ -15,11 +15,11 @@ import zmq
 from headrace import listeners
 from headrace.adapter_files import resolve_adapters
 from headrace.children import Crew, LocalCrew, stop_all
+from headrace.combinations import check_combinations
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
 from headrace.flags import spell
 from headrace.model_files import resolve_draft_model, resolve_model
-from headrace.parallelism import check_parallelism
 from headrace.protocol import Assignment, EngineInfo, Role
 from headrace.supervisor import Post, Supervisor
 
@@ -95,7 +95,7 @@ def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default:
         listener.close()
 
     model = resolve_model(config)
-    check_parallelism(config, model)
+    check_combinations(config, model)
     local = [f"ipc://{folder}/step{replica}" for replica in replicas]
     assignment = Assignment(
         config=resolve_adapters(config, model),

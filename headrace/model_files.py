@@ -38,6 +38,8 @@ def resolve_draft_model(config: ServerConfig, target: ModelConfig) -> ModelConfi
         return None
     try:
         draft = resolve_model(ServerConfig(model=config.speculative))
+        if draft.delta or not draft.native:
+            raise StartupError(f"a {draft.model_type} model cannot draft")
         ours, theirs = (
             read_json(Path(model.folder, "tokenizer.json"))["model"]["vocab"]
             for model in (target, draft)
@@ -69,7 +71,7 @@ def _download(config: ServerConfig) -> ModelConfig:
     from headrace.hub import Repository  # Slow to import, and a folder does without it.
 
     repository = Repository(config.model)
-    check_architecture(read_json(repository.folder / "config.json"))
+    check_architecture(repository.folder)
     if _WEIGHTS not in repository.files and _INDEX not in repository.files:
         repository.require_online(_WEIGHTS)
         _require_safetensors(config.model, repository.files)

@@ -371,6 +371,8 @@ class WorkerReady(Struct, tag=True, array_like=True):
     """For one request in one step."""
     drafting_tokens: int = 0
     """Drafts never take a step beyond this many tokens."""
+    snapshots: int = 0
+    """Of recurrent state, numbered from 1. Zero if the model has no such state."""
 
 
 class Admission(Struct, array_like=True):
@@ -389,6 +391,8 @@ class Admission(Struct, array_like=True):
     adapter: str | None = None
     place: int = 0
     """Where the adapter goes, unless it lies there already. No other row uses what it replaces."""
+    snapshot: int = 0
+    """The recurrent state at `kv_length`, if there is one to restore."""
 
 
 class NewBlocks(Struct, array_like=True, gc=False):
@@ -414,6 +418,8 @@ class Step(Struct, tag=True, array_like=True, frozen=True):
     new_blocks: list[NewBlocks]
     drafts: list[int] = []
     """For each decode, or for none: how many drafts it has blocks for. The worker may use fewer."""
+    saves: dict[int, int] = {}
+    """By slot: the snapshot that takes its recurrent state after this step."""
 
 
 class Flush(Struct, tag=True, array_like=True):
@@ -427,7 +433,8 @@ class CompileGrammar(Struct, tag=True, array_like=True):
 
 
 class Forwarded(Struct, tag=True, array_like=True):
-    message: Adapter | DropAdapter
+    message: Adapter | DropAdapter | None
+    """None drops every adapter."""
 
 
 class Relayed(Struct, tag=True, array_like=True):

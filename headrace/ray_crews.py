@@ -19,10 +19,10 @@ from msgspec.structs import replace
 
 from headrace import listeners
 from headrace.children import LocalCrew, explain
+from headrace.combinations import check_combinations
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
 from headrace.model_files import local_folder, resolve_draft_model, resolve_model
-from headrace.parallelism import check_parallelism
 from headrace.protocol import Assignment, Failed
 from headrace.version import VERSION
 
@@ -41,7 +41,7 @@ class RayCluster:
     def __init__(self, stack: ExitStack, config: ServerConfig, timeout: float) -> None:
         if ":" in config.device:
             raise StartupError(f"--device {config.device} cannot go with Ray, which picks the GPUs")
-        check_parallelism(config, resolve_model(config))  # Before any wait for room.
+        check_combinations(config, resolve_model(config))  # Before any wait for room.
         try:  # With an address, Ray never starts a cluster of its own.
             ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
         except (ConnectionError, RuntimeError, ValueError) as error:

@@ -10,13 +10,30 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from headrace.config import Dtype, Quantization
-from headrace.kernels.state import Adapters, Batch, LayerCache, Linear, Norm, Order, Rows
+from headrace.config import Dtype
+from headrace.kernels.state import (
+    Activation,
+    Adapters,
+    Batch,
+    Delta,
+    Experts,
+    LayerCache,
+    LayerState,
+    Linear,
+    Norm,
+    Order,
+    Rows,
+    Storage,
+)
 
 Attend = Callable[[Tensor, LayerCache], Tensor]
 """From queries [tokens, heads, head_dim] to outputs [tokens, heads * head_dim]."""
 Adapt = Callable[..., Tensor]
 """From a product's input, its ungated result, its matrix and whether to gate, to the result."""
+Mix = Callable[[Tensor, Tensor, Experts], Tensor]
+"""From tokens and their scores [tokens, experts] to the weighted sum of their best experts."""
+Recur = Callable[[Tensor, Tensor, Delta, LayerState], Tensor]
+"""From each token's q, k, v and z, and its b and a, to [tokens, value_heads * value_dim]."""
 
 
 class Ops(Protocol):
@@ -27,16 +44,26 @@ class Ops(Protocol):
 
     def new_linear(
         self,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
         biased: bool = False,
-        quantization: Quantization | None = None,
+        storage: Storage | None = None,
     ) -> Linear:
-        """Room for a matrix of [outputs, inputs], in the form that this back end's ops take."""
+        """Room for a matrix of [outputs, inputs], or a stack of them, as our ops take it."""
 
-    def load_lines(self, linear: Linear, first: int, lines: Tensor, gated: bool = False) -> None:
-        """Fill some of its lines. A `gated` matrix serves only `norm_gated_linear`."""
+    def load_lines(
+        self,
+        linear: Linear,
+        first: int,
+        lines: Tensor,
+        gated: bool = False,
+        scales: Tensor | None = None,
+    ) -> None:
+        """Fill some of its lines. A `gated` matrix serves only `norm_gated_linear`.
+
+        `scales` [lines, blocks] come with lines that are already as the matrix stores them.
+        """
 
     # Inputs
 
@@ -52,43 +79,68 @@ class Ops(Protocol):
         A slot whose depth is not zero advances nothing, and its token lies that much further on.
         """
 
-    def embed(self, token_ids: Tensor, table: Linear, out: Tensor) -> None:
+    def embed(self, token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
         """Look tokens up. Where an id is -1, `out` keeps what it holds."""
 
     # Layers. The ops that take `residual` add `x` to it first, and return the sum as well.
-    # They may overwrite both.
+    # They may overwrite both. Without a residual, `x` is the sum.
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
         """`out` may be `x`, or `residual` if the sum is not needed."""
+
+    def normed_sum(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The same, into a tensor of its own choice, for a product."""
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """It leaves `x` as it is."""
+
+    def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
+        """Their sum, times `factor` [1]."""
+
+    def gate(
+        self, gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype
+    ) -> Tensor:
+        """For a product in a model of `dtype`. `gates` has a column for each value, or one."""
 
     def plan_adapters(self, batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt:
         """Plan once what this back end's products need to apply each token's adapter."""
 
     def linear(self, x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
-        """May return partial sums [parts, tokens, outputs], for an op that takes `residual`."""
+        """May return partial sums [parts, tokens, outputs], as `x` for a norm or for `add`."""
 
     def norm_linear(
-        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        linear: Linear,
+        adapt: Adapt | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     def norm_gated_linear(
-        self, x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        linear: Linear,
+        adapt: Adapt | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `norm_linear`, then SiLU of the first half of the outputs times the second half."""
 
     def rope_and_store(
         self,
         qkv: Tensor,
-        norms: tuple[Norm, Norm] | None,
+        norms: tuple[Norm, ...] | None,
         cos_sin: Tensor,
         batch: Batch,
         block_table: Tensor,
-        cache: LayerCache,
+        cache: LayerCache | None,
     ) -> Tensor:
         """Norm and rotate the queries and keys, store the keys and values, return the queries.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten.
-        `cos_sin` is [positions, head_dim].
+        Without a cache it has only queries. `cos_sin` is [positions, head_dim]. `norms` are for
+        queries and keys; if there is a third, values are normed too, with no gain.
         """
 
     def plan_attention(
@@ -96,11 +148,20 @@ class Ops(Protocol):
     ) -> Attend:
         """Plan causal attention once for a group's layers, whose caches are shaped as `cache`."""
 
+    def plan_experts(self, batch: Batch, count: int) -> Mix:
+        """Plan once for the layers that each have `count` experts. Ties go to the first."""
+
+    def plan_delta(self, batch: Batch, dtype: torch.dtype) -> Recur:
+        """Plan once for the Gated DeltaNet layers, which advance their rows' state."""
+
     def select(self, hidden: Tensor, sources: Tensor) -> Tensor:
         """The lines of `hidden` that `sources` names."""
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        """The product with the LM head, in float32."""
+        """The product with the LM head or a router, which is never in FP8, in float32."""
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        """Replace each by `cap * tanh(logit / cap)`."""
 
     # Sampling. `logits` is [draws, vocab] and is changed in place; `draw_rows` is [draws].
     # A draw at a depth sees that many of its row's drafts as output.

@@ -4,7 +4,9 @@ Row 0 and block 0 belong to no request. Padding points at them, so no op tests f
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 # What `draw` returns in place of a token.
@@ -15,6 +17,13 @@ REJECTED = -3
 
 FACTOR_UNIT = 16
 LONGEST_MATCH = 32
+
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+SCALE_COLUMNS = 128
+Storage = Literal["int8", "fp8", "fp8_blocks"]
+"""8-bit weights with a scale for each line, or for each SCALE_COLUMNS of a line."""
+Activation = Literal["silu", "gelu", "sigmoid"]
+"""The GELU is the one with tanh."""
 
 
 @dataclass(frozen=True)
@@ -87,24 +96,65 @@ class Batch:
 class LayerCache:
     """One layer's KV blocks. Cells that a request has not written may hold anything, even NaN."""
 
-    keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
+    keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_dim], in the model's type or in FP8
     values: Tensor
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """What a Gated DeltaNet keeps for each row. At position 0 it is not read.
+
+    The two have the same stride from row to row.
+    """
+
+    recent: Tensor  # [rows, taps - 1, channels]: the convolution's last inputs
+    memory: Tensor  # [rows, value_heads, key_dim, value_dim]
 
 
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor  # [width]
     eps: float
+    model_dtype: torch.dtype | None = None  # if the weight's is wider
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model_dtype or self.weight.dtype
 
 
 @dataclass(frozen=True)
 class Linear:
     weight: Tensor  # [outputs, inputs], unless the back end packs it
     bias: Tensor | None = None
-    scales: Tensor | None = None  # [outputs]: what each line of the weight is multiplied by
+    scales: Tensor | None = None  # what each line of the weight, or block of one, is multiplied by
     # The modules that are stacked in it: the first one's number, and each one's outputs.
     first_module: int = 0
     heights: tuple[int, ...] = ()
+
+    def member(self, index: int) -> "Linear":
+        """One of a stack of matrices."""
+        bias, scales = (None if each is None else each[index] for each in (self.bias, self.scales))
+        return Linear(self.weight[index], bias, scales)
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Linear  # a stack of matrices without biases, each with its gates first
+    down: Linear
+    chosen: int
+    normalized: bool  # whether the weights of the chosen ones add up to one
+    activation: Activation = "silu"
+    gains: Tensor | None = None  # [experts]: a factor for each one's weight
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A Gated DeltaNet between its two products."""
+
+    taps: Tensor  # [taps, channels]
+    rates: Tensor  # [value_heads]: a token's decay is exp(rate * softplus(a + step_bias))
+    step_bias: Tensor
+    norm: Norm
 
 
 @dataclass(frozen=True)

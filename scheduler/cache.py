@@ -9,6 +9,7 @@ from headrace.protocol import BLOCK_SIZE, CacheGroup, NewBlocks
 from headrace.scheduler.blocks import BlockPool
 from headrace.scheduler.prefix import hash_blocks
 from headrace.scheduler.request import BlockTable, Request
+from headrace.scheduler.snapshots import Snapshots
 
 
 def blocks_for(tokens: int) -> int:
@@ -46,7 +47,8 @@ class Group:
 
 
 class Cache:
-    def __init__(self, specs: list[CacheGroup], max_model_len: int) -> None:
+    def __init__(self, specs: list[CacheGroup], max_model_len: int, snapshots: int = 0) -> None:
+        self.snapshots = Snapshots(snapshots) if snapshots else None
         self.groups = [Group(spec) for spec in specs]
         for group in self.groups:
             if group.pool.size < group.span(max_model_len):
@@ -60,12 +62,14 @@ class Cache:
         """How many more table entries can be filled in every group."""
         return min(group.pool.available for group in self.groups)
 
-    def longest_hit(self, hashes: list[bytes]) -> int:
-        """How many leading blocks every group can skip."""
+    def longest_hit(self, hashes: list[bytes], *, kv_only: bool = False) -> int:
+        """How many leading blocks every group, and any recurrent state, can skip."""
         hit = len(hashes)
         while True:
             # A window that is cached at one length may not be at a shorter one, so ask again.
             agreed = min(group.longest_hit(hashes, hit) for group in self.groups)
+            if self.snapshots and not kv_only:
+                agreed = self.snapshots.longest_hit(hashes, agreed)
             if agreed == hit:
                 return hit
             hit = agreed
@@ -121,9 +125,10 @@ class Cache:
 
     def forget(self, request: Request) -> None:
         """Keep later requests away from all the KV that this one has read."""
-        for group in self.groups:
+        pools = [group.pool for group in self.groups]
+        for pool in [*pools, self.snapshots.pool] if self.snapshots else pools:
             for digest in request.hashes:
-                group.pool.forget(digest)
+                pool.forget(digest)
 
     def release(self, request: Request) -> None:
         for group, table in zip(self.groups, request.tables, strict=True):

@@ -50,6 +50,8 @@ class Request:
         """The drafts counted in `planned`. While there are any, it is only an upper bound."""
         self.reach = 0
         """The tokens that its blocks have room for."""
+        self.stops: list[int] = []
+        """The lengths, ascending, at which its recurrent state is still to be saved."""
 
     @property
     def decoding(self) -> bool:

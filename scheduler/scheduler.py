@@ -46,6 +46,8 @@ class _Plan:
     budget: int
     chunks: dict[int, int] = field(default_factory=dict)
     """Prefill widths, by row."""
+    saves: dict[int, int] = field(default_factory=dict)
+    """Snapshots, by row."""
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
 
@@ -53,7 +55,7 @@ class _Plan:
 class Scheduler:
     def __init__(self, worker: WorkerReady, depth: int = DEFAULT_DEPTH, restarts: int = 0) -> None:
         self.slots = SlotTable()
-        self.cache = Cache(worker.groups, worker.max_model_len)
+        self.cache = Cache(worker.groups, worker.max_model_len, worker.snapshots)
         self.grammars = GrammarGate()
         self.in_flight: deque[tuple[Step, list[Request]]] = deque()
         """Each step with its requests by slot, oldest first."""
@@ -211,7 +213,10 @@ class Scheduler:
                     leaving.append(request)
         drafts = self._plan_drafts(plan, decodes, self._worker.drafting_tokens - sum(widths))
         order = self.slots.rows[:]
-        step = Step(order, widths, count, finishing, plan.admissions, plan.new_blocks, drafts)
+        saves = {order.index(row): snapshot for row, snapshot in plan.saves.items()}
+        step = Step(
+            order, widths, count, finishing, plan.admissions, plan.new_blocks, drafts, saves
+        )
         self.in_flight.append((step, requests))
 
         for slot in finishing:
@@ -287,6 +292,9 @@ class Scheduler:
             self._admitted.append(request)
         if score_prompt := request.score_prompt:
             request.prompt_logprobs = []
+        snapshot = 0
+        if snapshots := self.cache.snapshots:
+            snapshot = snapshots.admit(request, self.cache.longest_hit(hashes, kv_only=True))
         plan.admissions.append(
             Admission(
                 row=request.row,
@@ -298,19 +306,24 @@ class Scheduler:
                 embeds=request.embeds,
                 adapter=request.adapter,
                 place=self._places.take(request, self._arrivals),
+                snapshot=snapshot,
             )
         )
         return self._plan_chunk(plan, request, admitted=True)
 
     def _plan_chunk(self, plan: _Plan, request: Request, *, admitted: bool = False) -> bool:
-        """Give a prefill as many tokens as fit. Returns whether that completes it."""
+        """Give a prefill as many tokens as fit. Returns whether it has blocks for them all."""
         remaining = len(request.tokens) - request.planned
-        if width := min(remaining, plan.budget, self.cache.room(request)):
-            plan.new_blocks += self.cache.grow(request, width, admitted=admitted)
+        if fitting := min(remaining, plan.budget, self.cache.room(request)):
+            plan.new_blocks += self.cache.grow(request, fitting, admitted=admitted)
+            snapshots = self.cache.snapshots
+            width, snapshot = snapshots.cut(request, fitting) if snapshots else (fitting, 0)
+            if snapshot:
+                plan.saves[request.row] = snapshot
             plan.chunks[request.row] = width
             plan.budget -= width
             request.planned += width
-        return width == remaining
+        return fitting == remaining
 
     # Committing
 
@@ -331,6 +344,9 @@ class Scheduler:
         for slot in range(step.decodes, len(requests)):
             if step.widths[slot] and not requests[slot].done:
                 self._commit_chunk(requests[slot], step.widths[slot], result, slot)
+        if snapshots := self.cache.snapshots:
+            for slot, snapshot in step.saves.items():
+                snapshots.commit(requests[slot], snapshot)
         for draw, slot in enumerate(step.finishing, step.decodes):
             if not requests[slot].done:
                 self._emit(requests[slot], result.tokens[draw], result.logprobs.get(slot))

@@ -90,22 +90,33 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--kernels", action="store_true", help="also list each kernel's time")
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--quantization", choices=["fp8"])
     args = parser.parse_intermixed_args()
 
     bandwidth, model = read_bandwidth(), read_model_config(args.folder)
-    config = ServerConfig(device="cuda", deterministic=args.deterministic)
+    config = ServerConfig(
+        device="cuda", deterministic=args.deterministic, quantization=args.quantization
+    )
     runner, _ = start_runner(config, model, GrammarCompiler(model))
-    for cache in runner.forward.cache.layers:  # Zeros would run faster than real data does.
-        cache.keys.normal_()
-        cache.values.normal_()
-    products = [p for x in runner.model.layers for p in (x.qkv, x.output, x.gate_up, x.down)]
-    weight_bytes = sum(product.weight.nbytes for product in [runner.model.head, *products])
+    for pool in runner.forward.cache.pools:  # Zeros would run faster than real data does.
+        pool.normal_()
+    matrices = sum(part.height * len(part.inputs) for part in runner.model.modules)
+    itemsize = 1 if args.quantization else runner.model.dtype.itemsize
+    head_bytes = model.vocab_size * model.hidden_size * runner.model.dtype.itemsize
+    sparse, experts = sum(layer.sparse for layer in model.layers), model.experts
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e9:.2f} TB/s")
     for shape in args.shapes:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])
         replay = prepare_step(runner, decodes, context, prefill)
-        kv_bytes = (decodes * context + prefill) * runner.forward.cache.block_bytes / BLOCK_SIZE
-        floor, spent = (weight_bytes + kv_bytes) / bandwidth, milliseconds(replay)
+        weights: float = matrices
+        if experts:  # As many as are reached if tokens choose at random.
+            reached = experts.count * (
+                1 - (1 - experts.chosen / experts.count) ** (decodes + prefill)
+            )
+            weights += sparse * reached * 3 * experts.size * model.hidden_size
+        read = weights * itemsize + head_bytes + 2 * decodes * runner.forward.states.entry_bytes
+        read += (decodes * context + prefill) * sum(runner.forward.cache.block_bytes) / BLOCK_SIZE
+        floor, spent = read / bandwidth, milliseconds(replay)
         print(f"{shape:>12}: {spent:7.3f} ms, reading alone {floor:7.3f} ms ({floor / spent:.0%})")
         if args.kernels:
             print_kernels(replay)

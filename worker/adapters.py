@@ -5,20 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from headrace.adapter_config import projections
 from headrace.kernels.state import FACTOR_UNIT, Adapters
 from headrace.protocol import Adapter, Admission, Factor
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.models.model import Model
 
 
 class AdapterStore:
-    def __init__(self, model: Decoder, places: int, max_rank: int) -> None:
-        self._modules, self._share = model.modules, model.share
-        size = sum(
-            _padded(max_rank * side)
-            for shape in projections(model.config).values()
-            for side in shape
-        )
+    def __init__(self, model: Model, places: int, max_rank: int) -> None:
+        self._modules = model.modules
+        self._parts = {part.module: part for part in model.modules}
+        sides = [side for part in model.modules for side in (part.height, len(part.inputs))]
+        size = sum(_padded(max_rank * side) for side in sides)
         self.on_device = Adapters(
             torch.empty(places, size, dtype=model.dtype, device=model.device),
             torch.zeros(1 + places, len(self._modules), 3, dtype=torch.int32, device=model.device),
@@ -56,7 +53,7 @@ class AdapterStore:
     def _pack(self, adapter: Adapter) -> tuple[Tensor, Tensor]:
         pool, entries, factors, size = self.on_device.weights, {}, [], 0
         for module in adapter.modules:
-            outputs, inputs = self._share.of(module.name)
+            outputs, inputs = self._parts[module.name].lines, self._parts[module.name].columns
             down = _read(module.down).view(module.rank, -1)[:, inputs].flatten()
             up = (
                 _read(module.up).view(-1, module.rank)[outputs].float() * module.scale
@@ -68,7 +65,7 @@ class AdapterStore:
         weights = torch.zeros(size, dtype=pool.dtype, pin_memory=pool.is_cuda)
         for start, factor in factors:
             weights[start : start + len(factor)] = factor
-        lines = [entries.get(name, (0, 0, 0)) for name in self._modules]
+        lines = [entries.get(part.module, (0, 0, 0)) for part in self._modules]
         return weights, torch.tensor(lines, dtype=torch.int32, pin_memory=pool.is_cuda)
 
 

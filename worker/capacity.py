@@ -53,15 +53,29 @@ def choose_device(config: ServerConfig, replica: int = 0, rank: int = 0) -> torc
     return torch.device("cuda", index)
 
 
+def reads_fp8(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the Triton kernels can."""
+    recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return recent and dtype.itemsize == 2
+
+
 def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.device) -> Capacity:
     on_gpu = device.type == "cuda"
     dtype: Dtype = "float16" if on_gpu and model.dtype == "float16" else "bfloat16"
     if config.dtype != "auto":
         dtype = config.dtype
-    if config.quantization and on_gpu:
-        raise StartupError(f"--quantization {config.quantization} needs --device cpu")
-    if config.quantization and dtype == "float16":
+    elif not (model.native or on_gpu):  # Most CPUs run torch's own bfloat16 slowly.
+        dtype = "float32"
+    if config.quantization == "int8" and on_gpu:
+        raise StartupError("--quantization int8 needs --device cpu")
+    if config.quantization and dtype == "float16" and not on_gpu:
         raise StartupError(f"--quantization {config.quantization} cannot go with --dtype float16")
+    narrow = config.quantization == "fp8" or config.kv_cache_dtype != "auto"
+    if narrow and on_gpu and not reads_fp8(device, getattr(torch, dtype)):
+        flag = "--quantization" if config.quantization else "--kv-cache-dtype"
+        raise StartupError(
+            f"on a GPU, {flag} fp8 needs compute capability 8.9 or later, and a 16-bit --dtype"
+        )
     if config.deterministic and dtype == "float16" and not on_gpu:
         raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
     step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)

@@ -39,8 +39,8 @@ class Buffers:
         self.drafts = twin(arena.order.rows)
         self.copied = torch.cuda.Event() if on_gpu else None
 
-    def copy_drafts(self, arena: Arena) -> None:
-        self.drafts.copy_(arena.rows.tokens[arena.decode_cells()], non_blocking=True)
+    def copy_drafts(self, drafts: Tensor) -> None:
+        self.drafts.copy_(drafts, non_blocking=True)
         self.fence()
 
     def fence(self) -> None:
@@ -56,12 +56,17 @@ class Flight:
     """An index here counts the slots that draw: the decodes, then the finishing prefills."""
 
     def __init__(
-        self, buffers: Buffers, step: Step, firsts: Sequence[int], drafts: dict[int, int]
+        self,
+        buffers: Buffers,
+        step: Step,
+        draw_rows: Sequence[int],
+        firsts: Sequence[int],
+        drafts: dict[int, int],
     ) -> None:
         self.buffers, self.firsts, self._drafts = buffers, firsts, drafts
-        self.draws = len(firsts) + sum(drafts.values())
+        self.draws = len(draw_rows)
         self._slots = [*range(step.decodes), *step.finishing]
-        self.rows = step.rows[: step.decodes] + [step.rows[slot] for slot in step.finishing]
+        self.rows = [draw_rows[draw] for draw in firsts] if drafts else draw_rows
         self.wanted: dict[int, int] = {}
         """For those that report logprobs: how many top tokens."""
         self.constraints: dict[int, Constraint] = {}

@@ -5,7 +5,7 @@ llguidance reports a failure only through `is_error()`, and then allows nothing 
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -104,7 +104,7 @@ class Grammars:
                 constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
         constraint.consume(output)
 
-    def constraints(self, draw_rows: list[int]) -> dict[int, Constraint]:
+    def constraints(self, draw_rows: Sequence[int]) -> dict[int, Constraint]:
         """By index in `draw_rows`."""
         by_row = self._by_row
         return {draw: by_row[row] for draw, row in enumerate(draw_rows) if row in by_row}

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.kernels.state import Rows
 from headrace.protocol import MAX_LOGPROBS, Admission, Step
 from headrace.results import Logprobs
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.models.model import Model
 from headrace.worker.reports import read_reports
 
 # Logits exist for only this many prompt tokens at a time, however long the chunk.
@@ -50,7 +50,7 @@ class Scores:
 
 
 class Prompts:
-    def __init__(self, model: Decoder, rows: Rows) -> None:
+    def __init__(self, model: Model, rows: Rows) -> None:
         self._model, self._rows = model, rows
         self._by_row: dict[int, _Prompt] = {}
 

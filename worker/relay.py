@@ -35,9 +35,11 @@ def follow(context: zmq.Context[zmq.Socket[bytes]], assignment: Assignment, runn
                 apply(message, runner)
 
 
-def apply(message: Adapter | DropAdapter, runner: Runner) -> None:
+def apply(message: Adapter | DropAdapter | None, runner: Runner) -> None:
     assert runner.adapters is not None
-    if isinstance(message, Adapter):
+    if message is None:
+        runner.adapters.drop_all()
+    elif isinstance(message, Adapter):
         runner.adapters.load(message)
     else:
         runner.adapters.drop(message.digest)

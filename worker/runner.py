@@ -18,7 +18,7 @@ from headrace.worker.forward import Forward
 from headrace.worker.grammar import GrammarCompiler, Grammars
 from headrace.worker.graphs import Graphs, buckets
 from headrace.worker.layout import lay_out
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.models.model import Model
 from headrace.worker.prompts import Prompts
 from headrace.worker.sampler import Sampler
 from headrace.worker.staging import Staging
@@ -27,15 +27,15 @@ from headrace.worker.staging import Staging
 class Runner:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         capacity: Capacity,
         compiler: GrammarCompiler | None,
         config: ServerConfig,
-        draft_model: Decoder | None = None,
+        draft_model: Model | None = None,
     ) -> None:
         """Without a compiler it is not rank 0, and only follows."""
         self.relay: Callable[[Relayed], None] | None = None
-        self.model, groups = model, len(set(model.config.windows))
+        self.model, groups = model, len(model.config.groups)
         self.arena = arena = Arena(capacity, model.config.vocab_size, groups, model.device)
         self.adapters = None
         if config.max_loras and config.max_lora_rank:
@@ -51,16 +51,14 @@ class Runner:
         tokens = buckets(16, min(capacity.step_tokens, 384), step=16)
         tokens += [size for size in buckets(512, capacity.step_tokens, step=128) if size > 384]
         adapters = self.adapters.on_device if self.adapters else None
-        self.forward = Forward(
-            model, arena.rows, arena.order, slots, tokens, adapters, config.deterministic
-        )
+        self.forward = Forward(model, config, arena.rows, arena.order, slots, tokens, adapters)
         self.sampling = Graphs(partial(self.sampler.sample, self.forward.hidden), slots)
         self.graphs = [*self.forward.graphs.values(), self.sampling]
 
         self.drafter = None
         self.speculation = Speculation(NgramDrafter(), capacity) if ngrams else None
         if draft_model:
-            self.drafter = ModelDrafter(draft_model, self.forward, arena, capacity)
+            self.drafter = ModelDrafter(draft_model, config, self.forward, arena, capacity)
             self.speculation = Speculation(self.drafter, capacity)
             self.graphs += [*self.drafter.forward.graphs.values(), self.drafter.sampling]
 
@@ -70,10 +68,8 @@ class Runner:
     def run(self, step: Step) -> Iterator[StepResult]:
         """Launch a step, and yield each earlier result as soon as that costs the device nothing."""
         flight = self._launch_forward(step)
-        if (
-            self._grammars and flight.constraints
-        ):  # These masks depend on the tokens of the step before.
-            yield from self.flush()
+        if self._grammars and flight.constraints:
+            yield from self.flush()  # These masks depend on the tokens of the step before.
             flight.upload_masks(self._grammars, self.sampler)
         if flight.draws:
             self.sampling.run(flight.draws)
@@ -98,13 +94,6 @@ class Runner:
             if self.speculation:
                 self.speculation.observe(flight, result)
 
-    def reset(self) -> None:
-        """Forget what the last scheduler left: its step, and its adapters."""
-        for _ in self.flush():
-            pass
-        if self.adapters:
-            self.adapters.drop_all()
-
     def _launch_forward(self, step: Step, drafts: dict[int, int] | None = None) -> Flight:
         self.buffers.rotate()
         buffers, hidden = self.buffers[0], self.forward.hidden
@@ -119,30 +108,40 @@ class Runner:
         if self.relay:
             self.relay(Relayed(step, drafts))
         layout, firsts = lay_out(step, drafts)
-        flight = Flight(buffers, step, firsts, drafts)
+        flight = Flight(buffers, step, layout.draw_rows, firsts, drafts)
         by_row = self._wanted
         flight.wanted = {i: by_row[row] for i, row in enumerate(flight.rows) if row in by_row}
         if self._grammars:
             layout.masks = flight.constrain(self._grammars.constraints(flight.rows))
         staging.write_step(layout)
         self.model.ops.apply_writes(self.arena.words, staging.finish())
-        if drafts and self.model.ranks:
-            cells = self.arena.decode_cells()
-            self.model.ranks.broadcast(given := self.arena.rows.tokens[cells])
-            self.arena.rows.tokens[cells] = given
-        if drafts and flight.constraints:
-            buffers.copy_drafts(self.arena)
+        if drafts and (self.model.ranks or flight.constraints):
+            self._share_drafts(flight)
 
         chunks = self.prompts.advance(step, layout.decodes)
         self.prompts.place_embeds(chunks, hidden)
         tokens = sum(layout.widths)
         adapted = self.adapters is not None and self.adapters.used_by(step.rows)
         self.forward.run(tokens, tokens > layout.decodes, adapted)
+        for slot, snapshot in step.saves.items():
+            self.forward.states.save(step.rows[slot], snapshot)
         flight.scores = self.prompts.score(chunks, hidden)
         return flight
 
+    def _share_drafts(self, flight: Flight) -> None:
+        """With the other ranks, and with the host for its grammars."""
+        histories, cells = self.arena.rows.tokens, self.arena.decode_cells()
+        given = histories[cells]
+        if self.model.ranks:
+            self.model.ranks.broadcast(given)
+            histories[cells] = given
+        if flight.constraints:
+            flight.buffers.copy_drafts(given)
+
     def _admit(self, admission: Admission, staging: Staging) -> None:
         admit(admission, self.arena.rows, staging)
+        if admission.snapshot:
+            self.forward.states.restore(admission.row, admission.snapshot)
         for feature in (self.prompts, self._grammars, self.adapters, self.speculation):
             if feature:
                 feature.admit(admission)

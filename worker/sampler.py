@@ -6,13 +6,13 @@ from headrace.config import LogprobsMode
 from headrace.kernels.state import Rows
 from headrace.protocol import MAX_LOGPROBS
 from headrace.worker.arena import Arena
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.models.model import Model
 
 
 class Sampler:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         arena: Arena,
         rows: Rows,
         mode: LogprobsMode = "raw_logprobs",

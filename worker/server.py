@@ -7,7 +7,7 @@ import msgspec
 import torch
 import zmq
 
-from headrace.config import MAX_DRAFTS
+from headrace.config import MAX_DRAFTS, ServerConfig
 from headrace.curve import secure_client
 from headrace.process import keep_alive, make_lossless, watch_disconnects
 from headrace.protocol import (
@@ -20,10 +20,11 @@ from headrace.protocol import (
     ToWorker,
     WorkerReady,
 )
-from headrace.worker.capacity import choose_device
+from headrace.worker.capacity import Capacity, choose_device
 from headrace.worker.grammar import GrammarCompiler
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, apply, follow
+from headrace.worker.runner import Runner
 from headrace.worker.startup import start_runner
 
 
@@ -59,20 +60,7 @@ def serve(assignment: Assignment) -> None:
         notices.send(msgspec.msgpack.encode(compiled))
 
     encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(ToWorker).decode
-    ready = WorkerReady(
-        pids=ranks.pids if ranks else [os.getpid()],
-        device=str(runner.model.device),
-        dtype=capacity.dtype,
-        max_model_len=capacity.max_model_len,
-        max_num_seqs=capacity.slots,
-        max_num_batched_tokens=capacity.step_tokens,
-        rows=capacity.rows,
-        groups=runner.forward.cache.groups,
-        restarts=assignment.restarts,
-        places=config.max_loras or 0,
-        max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
-        drafting_tokens=capacity.drafting_tokens,
-    )
+    ready = describe(runner, capacity, config, assignment.restarts)
     greeted, sockets = False, [(steps, int(zmq.POLLIN)), (alarm, int(zmq.POLLIN))]
     while True:
         if not greeted or zmq.zmq_poll(sockets)[-1][0] is alarm:
@@ -80,7 +68,10 @@ def serve(assignment: Assignment) -> None:
             for socket in (alarm, steps):
                 while socket.poll(0):
                     socket.recv_multipart()
-            runner.reset()
+            list(runner.flush())
+            if runner.adapters:  # The frontends will send those that they still hold.
+                followers.tell(Forwarded(None))
+                apply(None, runner)
             steps.send(encode(ready))
             greeted = True
             continue
@@ -96,3 +87,23 @@ def serve(assignment: Assignment) -> None:
             case Forwarded(message) as forwarded:
                 followers.tell(forwarded)
                 apply(message, runner)
+
+
+def describe(
+    runner: Runner, capacity: Capacity, config: ServerConfig, restarts: int = 0
+) -> WorkerReady:
+    return WorkerReady(
+        pids=runner.model.ranks.pids if runner.model.ranks else [os.getpid()],
+        device=str(runner.model.device),
+        dtype=capacity.dtype,
+        max_model_len=capacity.max_model_len,
+        max_num_seqs=capacity.slots,
+        max_num_batched_tokens=capacity.step_tokens,
+        rows=capacity.rows,
+        groups=runner.forward.cache.groups,
+        restarts=restarts,
+        places=config.max_loras or 0,
+        max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
+        drafting_tokens=capacity.drafting_tokens,
+        snapshots=runner.forward.states.snapshots,
+    )

@@ -54,14 +54,14 @@ def capture_graphs(runner: Runner, reserved: int) -> None:
     torch.cuda.synchronize()
 
 
-def start_threads(ops: Ops, count: int) -> None:
+def start_threads(ops: Ops, count: int, torch_too: bool) -> None:
     logger.info("using %d threads", count)
     if ops is reference:
         torch.set_num_threads(count)
         return
     from headrace.kernels import cpu
 
-    torch.set_num_threads(1)  # Its threads would spin on the cores that ours are using.
+    torch.set_num_threads(count if torch_too else 1)  # Idle, its threads would spin on our cores.
     cpu.use_threads(count)
 
 
@@ -74,7 +74,7 @@ def record_tapes(runner: Runner) -> None:
 
 
 def run_each_once(runner: Runner) -> None:
-    """For steps that stay in Python, as gloo's collectives must."""
+    """For steps that stay in Python, as gloo's collectives and transformers' models must."""
     for graphs in runner.graphs:
         graphs.function(graphs.sizes[0])
     _run_uncaptured(runner, scored=1)
@@ -102,7 +102,7 @@ def _run_uncaptured(runner: Runner, scored: int = SCORED_AT_ONCE) -> None:
     staging.write_step(Layout())
     runner.model.ops.apply_writes(runner.arena.words, staging.finish())
     if runner.speculation:
-        runner.buffers[0].copy_drafts(runner.arena)
+        runner.buffers[0].copy_drafts(runner.arena.rows.tokens[runner.arena.decode_cells()])
     for halvings in range(scored.bit_length()):
         count = min(scored >> halvings, runner.arena.rows.tokens.shape[1])
         runner.prompts.report(runner.forward.hidden[:count], row=0, first=0, wanted=0)

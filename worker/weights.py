@@ -1,45 +1,43 @@
-"""A checkpoint's tensors. A model names the ones it needs; every other one is an error."""
+"""Room for one rank's weights, in the form that its ops take. The checkpoint fills it later."""
 
-import math
-import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from headrace.config import Quantization
-from headrace.errors import StartupError
 from headrace.kernels.interface import Ops
-from headrace.kernels.state import Linear
-from headrace.model_config import read_json
+from headrace.kernels.reference.matrices import widen
+from headrace.kernels.state import SCALE_COLUMNS, Linear, Norm, Storage
 from headrace.parallelism import WHOLE, Share
-
-# Older checkpoints store this table, which transformers also derives from config.json instead.
-_DERIVED = re.compile(r".*\.rotary_emb\.inv_freq")
-_FLOATS = ("BF16", "F16", "F32", "F64")
+from headrace.worker.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
-class _Stored:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
+class Part(NamedTuple):
+    """Some lines and columns of a stored matrix."""
 
+    module: str
+    shape: tuple[int, int]
+    lines: slice | Tensor = WHOLE
+    columns: slice = WHOLE
+    member: tuple[int, int] | None = None
+    """Its index and the count, if `module` is itself the name of a stack."""
 
-@dataclass(frozen=True)
-class _Target:
-    shape: tuple[int, ...]
-    fill: Callable[[Tensor], object]
-    part: tuple[slice, ...] = (WHOLE,)
-    """What of the stored tensor this rank reads."""
+    @property
+    def name(self) -> str:
+        return self.module if self.member else f"{self.module}.weight"
+
+    @property
+    def height(self) -> int:
+        return len(
+            range(self.shape[0])[self.lines] if isinstance(self.lines, slice) else self.lines
+        )
+
+    @property
+    def inputs(self) -> range:
+        return range(self.shape[1])[self.columns]
 
 
 class Weights:
@@ -50,135 +48,126 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization | None = None,
+        keeps_fp8: bool = False,
     ) -> None:
+        """Unless it `keeps_fp8`, a checkpoint's 8-bit matrices are widened as they load."""
         self.share, self.ops, self.device, self.dtype = share, ops, device, dtype
-        self._folder, self._quantization = share.model.folder, quantization
-        self._stored = _read_headers(Path(self._folder))
-        self._targets: dict[str, _Target] = {}
-        self.modules: list[str] = []
+        self.config, self.checkpoint = share.model, Checkpoint(share.model)
+        self._quantization, self._keeps_fp8 = quantization, keeps_fp8
+        self.modules: list[Part] = []
         """Those of every projection so far, by number."""
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
-
     @property
-    def stored_bytes(self) -> int:
-        """Of all the checkpoint's tensors, once loaded."""
-        return (
-            sum(math.prod(stored.shape) for stored in self._stored.values()) * self.dtype.itemsize
-        )
+    def least_bytes(self) -> int:
+        """All ranks' weights take about this much, and no less."""
 
-    def vector(self, name: str, width: int) -> Tensor:
-        """A tensor that `loading` will fill."""
-        vector = torch.empty(width, device=self.device, dtype=self.dtype)
-        self._targets[name] = _Target((width,), vector.copy_)
-        return vector
+        def narrow(name: str) -> bool:
+            kept = self._keeps_fp8 and self.checkpoint.in_fp8(name)
+            return kept or bool(self._quantization and ".layers." in name)
 
-    def linear(
-        self, heights: dict[str, int], inputs: int, biased: bool = False, gated: bool = False
-    ) -> Linear:
-        """One matrix that `loading` fills from our share of each module, one below the other."""
-        parts = {module: self.share.of(module) for module in heights}
-        ours = [len(range(height)[parts[module][0]]) for module, height in heights.items()]
-        columns = range(inputs)[next(iter(parts.values()))[1]]
-        shape, first = (sum(ours), len(columns)), 0
-        linear = self.ops.new_linear(shape, self.dtype, self.device, biased, self._quantization)
-        for (module, stored), height in zip(heights.items(), ours, strict=True):
-            fill = partial(self.ops.load_lines, linear, first, gated=gated)
-            self._targets[f"{module}.weight"] = _Target((stored, inputs), fill, parts[module])
-            if biased:
-                assert linear.bias is not None
-                bias = linear.bias[first : first + height].zero_()
-                # Where the ranks' results are added up, only one may add the bias.
-                copy = bias.copy_ if columns.start == 0 else lambda _: None
-                self._targets[f"{module}.bias"] = _Target((stored,), copy, parts[module][:1])
-            first += height
-        number = len(self.modules)
-        self.modules += heights
-        return replace(linear, first_module=number, heights=tuple(ours))
+        sizes = self.checkpoint.sizes().items()
+        return sum(size * (1 if narrow(name) else self.dtype.itemsize) for name, size in sizes)
 
-    def table(self, module: str, stored: int, lines: range, inputs: int) -> Linear:
-        """Some of a matrix's `stored` lines. Any beyond those are zero."""
-        shape = len(lines), inputs
-        linear = self.ops.new_linear(shape, self.dtype, self.device, False, self._quantization)
-        if lines.stop > stored:
-            linear.weight.zero_()
-        fill, part = (
-            partial(self.ops.load_lines, linear, 0),
-            slice(lines.start, min(lines.stop, stored)),
-        )
-        self._targets[f"{module}.weight"] = _Target((stored, inputs), fill, (part,))
+    def floats(
+        self, name: str, shape: tuple[int, ...], convert: Callable[[Tensor], Tensor] = Tensor.clone
+    ) -> Tensor:
+        """A small tensor, converted and kept in float32."""
+        ours = torch.empty(convert(torch.zeros(shape)).shape, device=self.device)
+        self.checkpoint.want(name, shape, lambda given, _: ours.copy_(convert(given.float())), 0)
+        return ours
+
+    def norm(
+        self, module: str, width: int, factor: float = 1, order: slice | Tensor = WHOLE
+    ) -> Norm:
+        name, eps, offset = f"{module}.weight", self.config.norm_eps, self.config.centered_norms
+        # In 16 bits, the offset or the factor would be rounded. Queries and keys need one type.
+        if offset or self.config.attention_scale:
+            gain = self.floats(name, (width,), lambda given: (given[order] + offset) * factor)
+            return Norm(gain, eps, self.dtype)
+        gain = torch.empty(width, device=self.device, dtype=self.dtype)
+        self.checkpoint.want(name, (width,), lambda given, _: gain.copy_(given[order]), 0)
+        return Norm(gain, eps)
+
+    def linear(self, *parts: Part, biased: bool = False, gated: bool = False) -> Linear:
+        """One matrix of the parts, each below the one before."""
+        linear = self._new(parts, self._storage(parts), biased=biased)
+        self._fill(linear, parts, gated, biased)
+        first = len(self.modules)
+        self.modules += parts
+        return replace(linear, first_module=first, heights=tuple(part.height for part in parts))
+
+    def stack(self, members: list[tuple[Part, ...]]) -> Linear:
+        storage = self._storage(tuple(part for parts in members for part in parts))
+        stack = self._new(members[0], storage, stack=(len(members),))
+        for index, parts in enumerate(members):
+            self._fill(stack.member(index), parts)
+        return stack
+
+    def plain(self, *parts: Part) -> Linear:
+        """A matrix that is never quantized, for `ops.logits`."""
+        self._fill(linear := self._new(parts, None), parts)
         return linear
 
-    def check(self) -> None:
-        missing = [name for name in self._targets if name not in self._stored]
-        unexpected = [
-            name for name in self._stored if not (name in self._targets or _DERIVED.fullmatch(name))
-        ]
-        problems = [
-            f"{kind} tensors: {', '.join(names[:5])}"
-            + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-            for kind, names in (("missing", missing), ("unexpected", unexpected))
-            if names
-        ]
-        if problems:
-            raise StartupError(
-                f"{self._folder} does not fit its config.json: {'; '.join(problems)}"
-            )
-        for name, target in self._targets.items():
-            stored = self._stored[name]
-            if stored.shape != target.shape:
-                raise StartupError(
-                    f"tensor {name} has shape {list(stored.shape)}, "
-                    f"but config.json implies {list(target.shape)}"
-                )
-            if stored.dtype not in _FLOATS:
-                raise StartupError(f"tensor {name} is {stored.dtype}, which is not supported")
+    def table(self, part: Part, height: int) -> Linear:
+        """For `ops.embed` and `ops.logits`. Any lines beyond those of the part are zero."""
+        storage: Storage | None = "int8" if self._quantization == "int8" else None
+        shape = height, len(part.inputs)
+        linear = self.ops.new_linear(shape, self.dtype, self.device, False, storage)
+        if height > part.height:
+            linear.weight.zero_()
+        self._fill(linear, (part,))
+        return linear
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Fill the tensors while the body runs."""
-        sizes = {
-            name: math.prod(target.shape) * self.dtype.itemsize
-            for name, target in self._targets.items()
-        }
-        total = sum(sizes.values())
-        options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": 0.5}
-        bar = tqdm(desc="Loading weights", total=total, disable=self.share.rank > 0, **options)
+    def _storage(self, parts: tuple[Part, ...]) -> Storage | None:
+        stored = all(self.checkpoint.in_fp8(part.name) for part in parts)
+        if self._quantization or not (stored and self._keeps_fp8):
+            return self._quantization
+        if self.config.fp8_block is None:
+            return "fp8"
+        block, start = self.config.fp8_block[1], parts[0].inputs.start
+        return "fp8_blocks" if block == SCALE_COLUMNS and start % block == 0 else None
 
-        @torch.inference_mode()
-        def load(name: str) -> None:
-            # Opened for each tensor, so that the file's pages never pile up in this process.
-            with safe_open(self._stored[name].file, "pt") as file:
-                target = self._targets[name]
-                target.fill(file.get_tensor(name)[target.part])  # A view of the mapped file.
-            bar.update(sizes[name])
+    def _new(
+        self,
+        parts: tuple[Part, ...],
+        storage: Storage | None,
+        stack: tuple[int, ...] = (),
+        biased: bool = False,
+    ) -> Linear:
+        shape = *stack, sum(part.height for part in parts), len(parts[0].inputs)
+        return self.ops.new_linear(shape, self.dtype, self.device, biased, storage)
 
-        with bar, ThreadPoolExecutor(4) as pool:
-            loaded = pool.map(load, self._targets)
-            yield
-            list(loaded)
+    def _fill(
+        self, linear: Linear, parts: tuple[Part, ...], gated: bool = False, biased: bool = False
+    ) -> None:
+        first = 0
+        for part in parts:
+            self._want_lines(linear, first, part, gated)
+            if biased:
+                assert linear.bias is not None
+                self._want_bias(linear.bias[first : first + part.height].zero_(), part)
+            first += part.height
 
+    def _want_lines(self, linear: Linear, first: int, part: Part, gated: bool) -> None:
+        index, stack = (part.member[:1], part.member[1:]) if part.member else ((), ())
+        inputs, block = part.inputs, self.config.fp8_block
 
-def _read_headers(folder: Path) -> dict[str, _Stored]:
-    files = [folder / "model.safetensors"]
-    if not files[0].exists():
-        index = read_json(folder / "model.safetensors.index.json", required=False)
-        files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))]
-    if not files:
-        raise StartupError(
-            f"{folder} has no model.safetensors or model.safetensors.index.json; "
-            "only safetensors weights are supported"
-        )
-    stored: dict[str, _Stored] = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    if name in stored:
-                        raise StartupError(f"tensor {name} is in {stored[name].file} and {path}")
-                    header = file.get_slice(name)
-                    stored[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"{path} is missing, cut short or damaged: {error}") from None
-    return stored
+        def fill(stored: Tensor, scales: Tensor | None) -> None:
+            lines = stored[index][part.lines]
+            if scales is not None:
+                scales = scales[index][part.lines]
+                if linear.weight.dtype != lines.dtype or (block and self._quantization):
+                    lines, scales = widen(lines, scales, block[1] if block else 1), None
+                elif block:
+                    scales = scales[:, inputs.start // block[1] : -(-inputs.stop // block[1])]
+            self.ops.load_lines(linear, first, lines[:, part.columns], gated, scales)
+
+        size = part.height * len(inputs) * linear.weight.itemsize
+        self.checkpoint.want(part.name, (*stack, *part.shape), fill, size)
+
+    def _want_bias(self, bias: Tensor, part: Part) -> None:
+        def fill(stored: Tensor, _: Tensor | None) -> None:
+            if part.inputs.start == 0:  # Where the ranks' results are added up, only one adds it.
+                bias.copy_(stored[part.lines])
+
+        self.checkpoint.want(f"{part.module}.bias", part.shape[:1], fill, 0)

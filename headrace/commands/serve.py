@@ -46,8 +46,11 @@ def serve(
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = _DEFAULT.device,
     dtype: Annotated[str, Option(help="auto, bfloat16, float16 or float32.")] = _DEFAULT.dtype,
     quantization: Annotated[
-        str | None, Option(help="int8, to quantize the weights as they load. For a CPU.")
+        str | None, Option(help="fp8, or on a CPU int8, to quantize the weights as they load.")
     ] = None,
+    kv_cache_dtype: Annotated[
+        str, Option(help="auto, or fp8 for twice as many tokens.")
+    ] = _DEFAULT.kv_cache_dtype,
     threads: Annotated[
         int | None, Option(help="For a CPU's kernels; by default, one for each CPU allowed.")
     ] = None,

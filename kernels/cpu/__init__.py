@@ -10,7 +10,9 @@ from headrace.kernels.cpu.controls import (
     mask_logits,
     penalize,
 )
+from headrace.kernels.cpu.delta import plan_delta
 from headrace.kernels.cpu.drafts import match_ngrams, store_drafts
+from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
 from headrace.kernels.cpu.launching import record, use_threads
 from headrace.kernels.cpu.layers import (
@@ -19,23 +21,29 @@ from headrace.kernels.cpu.layers import (
     logits,
     norm_gated_linear,
     norm_linear,
+    normed_sum,
+    rms_norm,
 )
 from headrace.kernels.cpu.lora import plan_adapters
 from headrace.kernels.cpu.packing import embed, load_lines, new_linear
+from headrace.kernels.cpu.pointwise import add, cap_logits, gate
 from headrace.kernels.cpu.rope import rope_and_store
 from headrace.kernels.cpu.sampling import draw, find_cutoffs
 from headrace.kernels.cpu.scoring import keep_logits, logprobs
 
 __all__ = [
+    "add",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
     "ban_padding",
     "bias_and_ban",
+    "cap_logits",
     "compiling",
     "draw",
     "embed",
     "find_cutoffs",
+    "gate",
     "keep_logits",
     "linear",
     "load_lines",
@@ -46,11 +54,15 @@ __all__ = [
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
+    "normed_sum",
     "penalize",
     "plan_adapters",
     "plan_attention",
+    "plan_delta",
+    "plan_experts",
     "prepare_inputs",
     "record",
+    "rms_norm",
     "rope_and_store",
     "select",
     "store_drafts",

@@ -25,6 +25,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: types.uint16,
     torch.int8: types.int8,
+    torch.float8_e4m3fn: types.uint8,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }

@@ -18,12 +18,12 @@ _NORM_TOKENS = 8
 # A thread multiplies this many tokens by panel after panel, so they should fit its cache.
 _PRODUCT_TOKENS = 16 * TILE_TOKENS
 # Without prefetching, one token's product is half as fast.
-_AHEAD_BYTES = 4096
+AHEAD_BYTES = 4096
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     """What products take in a model of this type."""
-    return dtype if BF16_DOT else torch.float32
+    return dtype if BF16_DOT and dtype == torch.bfloat16 else torch.float32
 
 
 def _add_rms_norm(task, tokens, x, residual, gain, eps, summed, out, width):
@@ -31,7 +31,9 @@ def _add_rms_norm(task, tokens, x, residual, gain, eps, summed, out, width):
         start, squares = token * width, splat(0)
         for column in range(0, width, LANES):
             here, count = start + column, width - column
-            values = load(x, here, count) + load(residual, here, count)
+            values = load(x, here, count)
+            if residual is not None:
+                values = values + load(residual, here, count)
             store(summed, here, count, values)
             squares = fma(values, values, squares)
         scale = splat(1 / math.sqrt(total(squares) / width + eps[0]))
@@ -40,13 +42,23 @@ def _add_rms_norm(task, tokens, x, residual, gain, eps, summed, out, width):
             store(out, here, count, load(summed, here, count) * scale * load(gain, column, count))
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
+def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
     (tokens, width), summed = out.shape, empty(*out.shape)
     launch(
         _add_rms_norm, tokens, 1, _NORM_TOKENS, x, residual, norm.weight, real(norm.eps), summed,
         out, width,
     )  # fmt: skip
     return summed
+
+
+def normed_sum(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    normed = empty(*x.shape, dtype=operand_dtype(norm.dtype))
+    return normed, add_rms_norm(x, residual, norm, normed)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    add_rms_norm(x, None, norm, out := empty(*x.shape))
+    return out
 
 
 def _convert(token, tokens, x, out, stride, width, padded):
@@ -69,12 +81,11 @@ def gate(gates, values):
     return gates * values / (splat(1) + exp(splat(0) - gates))
 
 
-def _product(
-    task, tokens, x, weight, scales, bias, out, inputs, outputs, width, panels, ahead, gated
+@jit
+def multiply_panel(
+    panel, first, end, x, weight, scales, bias, out, inputs, outputs, width, ahead, gated
 ):
     """A gated matrix has twice `outputs` lines. If `width` has room for all, none is gated."""
-    first = task // panels * _PRODUCT_TOKENS
-    end, panel = min(first + _PRODUCT_TOKENS, tokens), task % panels
     size, tiles = inputs * PANEL, -(-(end - first) // TILE_TOKENS)
     weights, sums = at(weight, panel * size), stack(TILE_TOKENS * PANEL)
     low = panel * (LANES if gated else PANEL)
@@ -101,6 +112,16 @@ def _product(
                 store(line, high, high_count, right)
 
 
+def _product(
+    task, tokens, x, weight, scales, bias, out, inputs, outputs, width, panels, ahead, gated
+):
+    first = task // panels * _PRODUCT_TOKENS
+    multiply_panel(
+        task % panels, first, min(first + _PRODUCT_TOKENS, tokens), x, weight, scales, bias, out,
+        inputs, outputs, width, ahead, gated,
+    )  # fmt: skip
+
+
 def linear(
     x: Tensor,
     linear: Linear,
@@ -114,7 +135,7 @@ def linear(
     out = empty(tokens, lines) if adapt else empty(tokens, outputs, dtype=dtype)
     launch(
         _product, tokens, panels, _PRODUCT_TOKENS, operand, weight, linear.scales, linear.bias, out,
-        inputs, outputs, out.shape[1], panels, _AHEAD_BYTES // weight.itemsize, gated,
+        inputs, outputs, out.shape[1], panels, AHEAD_BYTES // weight.itemsize, gated,
     )  # fmt: skip
     return adapt(x, out, linear, gated) if adapt else out
 
@@ -125,18 +146,17 @@ def logits(hidden: Tensor, head: Linear) -> Tensor:
 
 def norm_linear(
     x: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     norm: Norm,
     product: Linear,
     adapt: Adapt | None = None,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    normed = empty(*residual.shape, dtype=operand_dtype(norm.weight.dtype))
-    residual = add_rms_norm(x, residual, norm, normed)
+    normed, residual = normed_sum(x, residual, norm)
     return linear(normed, product, adapt, gated, normed.dtype if gated else torch.float32), residual
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
+    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
     return norm_linear(x, residual, norm, linear, adapt, gated=True)

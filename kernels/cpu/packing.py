@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.config import Quantization
 from headrace.kernels.cpu.compiler import jit
-from headrace.kernels.cpu.launching import launch
+from headrace.kernels.cpu.launching import launch, real
 from headrace.kernels.cpu.vectors import LANES, at, get, put
-from headrace.kernels.state import Linear
+from headrace.kernels.reference.matrices import quantize
+from headrace.kernels.state import FP8, Linear, Storage
 
 PANEL = 2 * LANES
 INPUT_MULTIPLE = 4
@@ -42,17 +42,18 @@ class _Slab:
 
 
 def new_linear(
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
     biased: bool = False,
-    quantization: Quantization | None = None,
+    storage: Storage | None = None,
 ) -> Linear:
-    dtype = torch.int8 if quantization else dtype
-    lines, inputs = shape[0], math.ceil(shape[1] / INPUT_MULTIPLE) * INPUT_MULTIPLE
-    packed = math.ceil(lines / PANEL), inputs * dtype.itemsize // 4, PANEL, 4 // dtype.itemsize
+    dtype = {None: dtype, "int8": torch.int8, "fp8": FP8}[storage]
+    *stack, lines, inputs = shape
+    words = math.ceil(inputs / INPUT_MULTIPLE) * INPUT_MULTIPLE * dtype.itemsize // 4
+    packed = *stack, math.ceil(lines / PANEL), words, PANEL, 4 // dtype.itemsize
     weight = _Slab.zeros(math.prod(packed) * dtype.itemsize).view(dtype).view(packed)
-    return Linear(weight, torch.zeros(lines), torch.ones(lines))
+    return Linear(weight, torch.zeros(*stack, lines), torch.ones(*stack, lines))
 
 
 @jit
@@ -70,18 +71,21 @@ def _pack(task, count, source, packed, first, lines, words, gated):
             target[word * PANEL] = source[line * words + word]
 
 
-def load_lines(linear: Linear, first: int, lines: Tensor, gated: bool = False) -> None:
+def load_lines(
+    linear: Linear, first: int, lines: Tensor, gated: bool = False, scales: Tensor | None = None
+) -> None:
     assert linear.scales is not None
-    weight, (_, words, _, per_word) = linear.weight, linear.weight.shape
+    weight, words = linear.weight, linear.weight.shape[1]
+    if scales is not None:
+        linear.scales[first : first + len(lines)] = scales[:, 0]
     for part in lines.split(max(_CONVERTED_AT_ONCE // lines.shape[1], 1)):
-        if weight.dtype == torch.int8:
-            part = part.to(torch.float32, copy=True)
-            scales = linear.scales[first : first + len(part)]
-            scales.copy_(part.abs().amax(1).div_(127).clamp_(min=1e-30))
-            part.div_(scales[:, None]).round_()
-        if padding := words * per_word - part.shape[1]:
-            part = functional.pad(part, (0, padding))
-        source = part.to(weight.dtype).contiguous().view(torch.int32)
+        if part.itemsize > weight.itemsize == 1:
+            part, found = quantize(part, weight.dtype)
+            linear.scales[first : first + len(part)] = found[:, 0]
+        source = part.to(weight.dtype).contiguous().view(torch.uint8)
+        if padding := 4 * words - source.shape[1]:
+            source = functional.pad(source, (0, padding))
+        source = source.view(torch.int32)
         launch(
             _pack, len(part), 1, PANEL, source, weight.view(torch.int32), first,
             len(linear.scales), words, gated,
@@ -89,16 +93,19 @@ def load_lines(linear: Linear, first: int, lines: Tensor, gated: bool = False) -
         first += len(part)
 
 
-def _embed(token, tokens, token_ids, table, scales, out, width, words, per_word):
+def _embed(token, tokens, token_ids, table, scales, scale, out, width, words, per_word):
     line = token_ids[token]
     if line >= 0:
         first = _first_word(line, 0, words, False)
         for column in range(width):
             word, place = divmod(column, per_word)
             value = get(table, (first + word * PANEL) * per_word + place)
-            put(out, token * width + column, value * scales[line])
+            put(out, token * width + column, value * scales[line] * scale[0])
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
+def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
     (tokens, width), (_, words, _, per_word) = out.shape, table.weight.shape
-    launch(_embed, tokens, 1, 1, token_ids, table.weight, table.scales, out, width, words, per_word)
+    launch(
+        _embed, tokens, 1, 1, token_ids, table.weight, table.scales, real(scale), out, width, words,
+        per_word,
+    )  # fmt: skip

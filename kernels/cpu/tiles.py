@@ -24,6 +24,7 @@ from headrace.kernels.cpu.vectors import (
     call,
     each,
     emit_prefetch,
+    from_fp8,
     multiply_add,
     read,
     spread,
@@ -44,18 +45,20 @@ _PAIRS = ir.VectorType(_Bfloat(), 2 * LANES)
 
 def _as_floats(b: Any, words: Any, element: Any) -> list[Any]:
     """A vector for each input that the words hold."""
-    if element == F32:
+    if element == types.float32:
         return [b.bitcast(words, FLOATS)]
-    if element == I16:
+    if element == types.uint16:
         halves = b.shl(words, each(WORDS, 16)), b.and_(words, each(WORDS, -0x10000))
         return [b.bitcast(half, FLOATS) for half in halves]
     raised = [b.shl(words, each(WORDS, shift)) for shift in (24, 16, 8, 0)]
+    if element == types.uint8:
+        return [from_fp8(b, byte) for byte in raised]
     return [b.sitofp(b.ashr(byte, each(WORDS, 24)), FLOATS) for byte in raised]
 
 
 def _as_pairs(b: Any, words: Any, element: Any) -> list[Any]:
-    """A vector of bfloat16 pairs for each two inputs. Every int8 is a bfloat16 exactly."""
-    if element == I16:
+    """A vector of bfloat16 pairs for each two inputs. Every 8-bit number is a bfloat16 exactly."""
+    if element == types.uint16:
         return [words]
     bits = [b.bitcast(values, WORDS) for values in _as_floats(b, words, element)]
     return [b.or_(b.lshr(bits[low], each(WORDS, 16)), bits[low + 1]) for low in (0, 2)]
@@ -66,11 +69,11 @@ def _dot(b: Any, weights: Any, values: Any, sums: Any) -> Any:
     return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
 
 
-def _emit_loop(b: Any, tokens: int, halves: list[int], arguments: list[Any]) -> None:
+def _emit_loop(b: Any, tokens: int, halves: list[int], element: Any, arguments: list[Any]) -> None:
     out, x, inputs, _, panel, ahead, pace = arguments
-    element, paired = panel.type.pointee, x.type.pointee == I16
+    paired = x.type.pointee == I16
     unpack, add, unit = (_as_pairs, _dot, I32) if paired else (_as_floats, multiply_add, F32)
-    per_word = {F32: 1, I16: 2, I8: 4}[element]
+    per_word = 32 // element.bitwidth
     lines = [b.gep(x, [b.mul(inputs, I64(token))]) for token in range(tokens)]
     lines = [b.bitcast(line, unit.as_pointer()) for line in lines]
     panel, ahead = b.bitcast(panel, I32.as_pointer()), b.bitcast(ahead, I8.as_pointer())
@@ -109,7 +112,7 @@ def multiply(typing, out, x, inputs, tokens, panel, ahead, pace):
             choice.add_case(I64(count), block := b.append_basic_block("tile"))
             b.position_at_end(block)
             for halves in [[0, 1]] if 2 * count <= SUMS else [[0], [1]]:
-                _emit_loop(b, count, halves, arguments)
+                _emit_loop(b, count, halves, panel.dtype, arguments)
             b.branch(after)
         b.position_at_end(after)
 

@@ -1,6 +1,7 @@
 """A vector of 16 floats for numba code. LLVM cuts it into whatever registers the CPU has.
 
-Kernels get tensors as bare pointers. One to uint16 points at bfloat16, which loads as float32.
+Kernels get tensors as bare pointers. One to uint16 points at bfloat16, which loads as float32,
+and one to uint8 at FP8.
 """
 
 import math
@@ -12,6 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+
+from headrace.kernels.state import FP8_MAX
 
 LANES = 16
 F32, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
@@ -91,10 +94,34 @@ def _lanes_below(b: Any, count: Any) -> Any:
     return b.icmp_signed("<", lanes, spread(b, b.trunc(count, I32)))
 
 
+def from_fp8(b: Any, raised: Any) -> Any:
+    """Of the FP8 number in each word's highest byte."""
+    bits = b.lshr(b.and_(raised, each(WORDS, 0x7F000000)), each(WORDS, 4))
+    normal = b.bitcast(b.add(bits, each(WORDS, 120 << 23)), FLOATS)
+    tiny = multiply_add(b, normal, each(FLOATS, 2.0), each(FLOATS, -(2.0**-6)))
+    size = b.bitcast(b.select(b.fcmp_ordered("<", tiny, normal), tiny, normal), WORDS)
+    return b.bitcast(b.or_(size, b.and_(raised, each(WORDS, -(1 << 31)))), FLOATS)
+
+
+def _to_fp8(b: Any, values: Any) -> Any:
+    """Rounded to the nearest even, and saturated."""
+    size = call(b, "llvm.fabs.v16f32", FLOATS, values)
+    size = b.select(b.fcmp_ordered("<", size, each(FLOATS, FP8_MAX)), size, each(FLOATS, FP8_MAX))
+    bits = b.bitcast(size, WORDS)
+    odd = b.and_(b.lshr(bits, each(WORDS, 20)), each(WORDS, 1))
+    normal = b.lshr(b.add(b.add(bits, odd), each(WORDS, 0x7FFFF - (120 << 23))), each(WORDS, 20))
+    tiny = b.bitcast(b.fadd(size, each(FLOATS, 2.0**14)), WORDS)  # Its last bit is worth 2**-9.
+    code = b.select(b.fcmp_ordered("<", size, each(FLOATS, 2.0**-6)), tiny, normal)
+    sign = b.and_(b.lshr(b.bitcast(values, WORDS), each(WORDS, 24)), each(WORDS, 0x80))
+    return b.trunc(b.or_(code, sign), ir.VectorType(I8, LANES))
+
+
 def _narrowed(b: Any, values: Any, pointer: Any) -> Any:
     """As the pointer's type stores them: bfloat16 is rounded to the nearest even."""
     if pointer.type.pointee == F32:
         return values
+    if pointer.type.pointee == I8:
+        return _to_fp8(b, values)
     bits = b.bitcast(values, WORDS)
     odd = b.and_(b.lshr(bits, each(WORDS, 16)), each(WORDS, 1))
     rounded = b.lshr(b.add(b.add(bits, odd), each(WORDS, 0x7FFF)), each(WORDS, 16))
@@ -139,6 +166,8 @@ def load(b, pointer, offset, count):
     loaded = b.load(result)
     if element == F32:
         return loaded
+    if element == I8:
+        return from_fp8(b, b.shl(b.zext(loaded, WORDS), each(WORDS, 24)))
     return b.bitcast(b.shl(b.zext(loaded, WORDS), each(WORDS, 16)), FLOATS)
 
 

@@ -7,7 +7,9 @@ fixed few variants for a model.
 from headrace.kernels.cuda.attention import plan_attention
 from headrace.kernels.cuda.controls import append_tokens, bias_and_ban, mask_logits, penalize
 from headrace.kernels.cuda.cutoffs import find_cutoffs
+from headrace.kernels.cuda.delta import plan_delta
 from headrace.kernels.cuda.drafts import match_ngrams, store_drafts
+from headrace.kernels.cuda.experts import plan_experts
 from headrace.kernels.cuda.gumbel import draw
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.launching import compiling
@@ -17,24 +19,31 @@ from headrace.kernels.cuda.layers import (
     logits,
     norm_gated_linear,
     norm_linear,
+    normed_sum,
+    rms_norm,
 )
 from headrace.kernels.cuda.lora import plan_adapters
+from headrace.kernels.cuda.pointwise import add, gate
 from headrace.kernels.cuda.rope import rope_and_store
 from headrace.kernels.cuda.scoring import keep_logits, logprobs
 from headrace.kernels.reference.controls import ban_padding
 from headrace.kernels.reference.inputs import select
+from headrace.kernels.reference.layers import cap_logits
 from headrace.kernels.reference.matrices import load_lines, new_linear
 
 __all__ = [
+    "add",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
     "ban_padding",
     "bias_and_ban",
+    "cap_logits",
     "compiling",
     "draw",
     "embed",
     "find_cutoffs",
+    "gate",
     "keep_logits",
     "linear",
     "load_lines",
@@ -45,10 +54,14 @@ __all__ = [
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
+    "normed_sum",
     "penalize",
     "plan_adapters",
     "plan_attention",
+    "plan_delta",
+    "plan_experts",
     "prepare_inputs",
+    "rms_norm",
     "rope_and_store",
     "select",
     "store_drafts",

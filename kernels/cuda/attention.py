@@ -15,6 +15,8 @@ from headrace.kernels.state import Batch, LayerCache
 
 # With so few tokens, the pass over shared prefixes would cost more launches than it saves reading.
 _MOST_UNSHARED = 4
+# As a KV tile, it makes each decode count once.
+WHOLE_CONTEXT = 1 << 30
 
 
 @triton.jit

@@ -47,7 +47,7 @@ class Partials(NamedTuple):
 
 
 def tiling(cache: LayerCache, group: int) -> Tiling:
-    cell_bytes = triton.next_power_of_2(cache.keys.shape[3]) * cache.keys.itemsize
+    cell_bytes = triton.next_power_of_2(cache.keys.shape[3]) * max(cache.keys.itemsize, 2)
     queries = max(triton.next_power_of_2(group), 16)
     return Tiling(queries, min(max(16384 // cell_bytes, 16), 64), 3, 4, 2)
 
@@ -104,7 +104,7 @@ def _decode(
     owner = tl.sum((ends <= at).to(tl.int32))
     query, dim = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
     place, head = query // GROUP, kv_head * GROUP + query % GROUP
-    if EARLY and members is None and HEAD_DIM % 8 == 0:  # noqa: SIM102
+    if EARLY and members is None and HEAD_DIM % 16 == 0:  # noqa: SIM102
         if at < stop:  # The first tile can be on its way while the queries are still computed.
             length, left = tl.load(lengths + owner), tl.load(tile_ends + owner) - at
             lane = tl.arange(0, 2 * TILE)

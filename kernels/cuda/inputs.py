@@ -90,17 +90,16 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
 
 
 @triton.jit
-def _embed(token_ids, table, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _embed(token_ids, table, out, scale, WIDTH: tl.constexpr, TILE: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     token_id = tl.load(token_ids + token).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     copied = column < tl.where(token_id >= 0, WIDTH, 0)
-    tl.store(
-        out + token * WIDTH + column, tl.load(table + token_id * WIDTH + column, copied), copied
-    )
+    line = tl.load(table + token_id * WIDTH + column, copied).to(tl.float32)
+    tl.store(out + token * WIDTH + column, line * scale, copied)
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
+def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
     tokens, width = out.shape
     grid = tokens, triton.cdiv(width, 2048)
-    launch(_embed, grid, token_ids, table.weight, out, width, TILE=2048)
+    launch(_embed, grid, token_ids, table.weight, out, scale, width, TILE=2048)

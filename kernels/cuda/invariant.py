@@ -15,13 +15,12 @@ from torch import Tensor
 
 from headrace.kernels import cuda
 from headrace.kernels.cuda import lora, narrow, prefill, wide
-from headrace.kernels.cuda.attention import count_work
+from headrace.kernels.cuda.attention import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.launching import gpu
-from headrace.kernels.cuda.layers import add_rms_norm
+from headrace.kernels.cuda.layers import normed_sum
 from headrace.kernels.interface import Adapt, Attend
 from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
-_WHOLE_CONTEXT = 1 << 30
 _MOST_PARTS = 4
 
 plan_adapters = partial(lora.plan_adapters, invariant=True)
@@ -53,14 +52,13 @@ def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
 
 def norm_linear(
     x: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     norm: Norm,
     linear: Linear,
     adapt: Adapt | None = None,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    normed = x if x.ndim == 2 else torch.empty_like(residual)
-    residual = add_rms_norm(x, residual, norm, normed)
+    normed, residual = normed_sum(x, residual, norm)
     return _product(normed, linear, 1, adapt, gated), residual
 
 
@@ -85,7 +83,7 @@ def plan_attention(
         decode_tiling(prefilling, group),
         min(len(batch.positions), len(batch.order.rows)),
     )
-    work = count_work(batch, None, group, window, _WHOLE_CONTEXT, prefilling.query_tile)
+    work = count_work(batch, None, group, window, WHOLE_CONTEXT, prefilling.query_tile)
 
     def attend(q: Tensor, cache: LayerCache) -> Tensor:
         out = q.new_empty(q.shape)

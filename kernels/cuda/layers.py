@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.cuda import narrow
+from headrace.kernels.cuda import fp8, narrow
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matvec import matvec
 from headrace.kernels.interface import Adapt
@@ -16,7 +16,7 @@ from headrace.kernels.state import Linear, Norm
 @triton.jit
 def _add_rms_norm(
     x,  # [PARTS, tokens, WIDTH]
-    residual,  # [tokens, WIDTH]
+    residual,  # [tokens, WIDTH], or None
     weight,  # [WIDTH]
     out,  # [tokens, WIDTH]
     eps,
@@ -30,25 +30,40 @@ def _add_rms_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = tl.load(weight + column, inside).to(tl.float32)
     wait_for_inputs(EARLY)
-    total = tl.load(residual + at, inside, other=0.0).to(tl.float32)
+    total = tl.zeros((TILE,), tl.float32)
+    if residual is not None:
+        total = tl.load(residual + at, inside, other=0.0).to(tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(x + part * tl.num_programs(0) * WIDTH + at, inside, other=0.0)
-    total = total.to(residual.dtype.element_ty)
+    total = total.to(out.dtype.element_ty)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(residual + at, total, inside)
+    if residual is not None:
+        tl.store(residual + at, total, inside)
     tl.store(out + at, wide * scale * gain, inside)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
-    tokens, width = residual.shape
+def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
+    tokens, width = out.shape
     parts = len(x) if x.ndim == 3 else 1
     tile = triton.next_power_of_2(width)
     launch_early(
         _add_rms_norm, (tokens,), x, residual, norm.weight, out, norm.eps, parts, width, tile,
         num_warps=min(max(tile // 512, 4), 16),
     )  # fmt: skip
-    return residual
+    return x if residual is None else residual
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    add_rms_norm(x, None, norm, out := x.new_empty(x.shape[-2:], dtype=norm.dtype))
+    return out
+
+
+def normed_sum(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    if residual is None:
+        return rms_norm(x, norm), x
+    normed = x if x.ndim == 2 else torch.empty_like(residual)
+    return normed, add_rms_norm(x, residual, norm, normed)
 
 
 @triton.jit
@@ -71,10 +86,15 @@ def _gate(
 def _product(
     x: Tensor, linear: Linear, splittable: bool, adapt: Adapt | None, gated: bool
 ) -> Tensor:
-    if tiles := narrow.tiling(len(x), linear.weight, splittable):
+    tiles = narrow.tiling(len(x), linear.weight, splittable)
+    if tiles is None and linear.scales is not None and not fp8.fits(x, linear):
+        tiles = narrow.ANY_SIZE
+    if tiles:
         return narrow.adapted(x, linear, tiles, adapt, gated)
     halved = len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0
-    if splittable and halved and linear.bias is None:
+    if linear.scales is not None:
+        out = fp8.product(x, linear)
+    elif splittable and halved and linear.bias is None:
         # cuBLAS would fill the GPU with small tiles here. Two halves give it enough large ones.
         left, right = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, linear.weight))
         out = torch.bmm(left, right.mT)
@@ -97,22 +117,20 @@ def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None) -> Tensor:
 
 def norm_linear(
     x: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     norm: Norm,
     linear: Linear,
     adapt: Adapt | None = None,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    tokens = len(residual)
-    if tokens == 1 and not adapt:
-        return matvec(x, linear, (residual, norm), gated)
-    normed = x if x.ndim == 2 else torch.empty_like(residual)
-    residual = add_rms_norm(x, residual, norm, normed)
+    if x.shape[-2] == 1 and not adapt:
+        return matvec(x, linear, norm, residual, gated)
+    normed, residual = normed_sum(x, residual, norm)
     return _product(normed, linear, False, adapt, gated), residual
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
+    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
     return norm_linear(x, residual, norm, linear, adapt, gated=True)
 

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.state import Linear, Norm
+from headrace.kernels.state import SCALE_COLUMNS, Linear, Norm
+
+BLOCK = tl.constexpr(SCALE_COLUMNS)
 
 
 @triton.jit
@@ -33,6 +35,17 @@ def _load_weights(lines, column, INPUTS: tl.constexpr):
 
 
 @triton.jit
+def _widen(weights, scales, line, start, BLOCKS: tl.constexpr):
+    wide = weights.to(tl.float32)
+    if BLOCKS > 1:
+        block = start // BLOCK + tl.arange(0, wide.shape[1] // BLOCK)[None, :, None]
+        factors = tl.load(scales + line[:, None, None] * BLOCKS + block, block < BLOCKS, other=0.0)
+        blocks = tl.reshape(wide, (wide.shape[0], wide.shape[1] // BLOCK, BLOCK))
+        wide = tl.reshape(blocks * factors, wide.shape)
+    return wide
+
+
+@triton.jit
 def _load_input(x, residual, gain, new_residual, column, INPUTS: tl.constexpr):
     """Returns the input before and after the norm's gain. The norm's scale is applied last."""
     inside = column < INPUTS
@@ -42,7 +55,7 @@ def _load_input(x, residual, gain, new_residual, column, INPUTS: tl.constexpr):
         tl.store(new_residual + column, plain, column < tl.where(tl.program_id(0) == 0, INPUTS, 0))
     plain = plain.to(tl.float32)
     gained = plain
-    if residual is not None:
+    if gain is not None:
         gained *= tl.load(gain + column, inside, other=0.0).to(tl.float32)
     return plain, gained
 
@@ -51,14 +64,16 @@ def _load_input(x, residual, gain, new_residual, column, INPUTS: tl.constexpr):
 def _matvec(
     x,  # [INPUTS]
     weight,  # [OUTPUTS, INPUTS], or twice as high if GATED
+    scales,  # [lines, BLOCKS], or None
     bias,  # as high as the weight, or None
     out,  # [OUTPUTS]
-    residual,  # [INPUTS], or None for no norm
-    gain,  # [INPUTS]
+    residual,  # [INPUTS], or None
+    gain,  # [INPUTS], or None for no norm
     new_residual,  # [INPUTS]; not `residual`, which other programs are still reading
     eps,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     GATED: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -71,15 +86,17 @@ def _matvec(
     wait_for_inputs(EARLY)
 
     plain, gained = _load_input(x, residual, gain, new_residual, column, INPUTS)
-    sums, squares = first.to(tl.float32) * gained[None, :], plain * plain
+    sums, squares = _widen(first, scales, line, 0, BLOCKS) * gained[None, :], plain * plain
     for start in range(COLUMNS, INPUTS, COLUMNS):
         weights = _load_weights(lines, start + column, INPUTS)
         plain, gained = _load_input(x, residual, gain, new_residual, start + column, INPUTS)
-        sums += weights.to(tl.float32) * gained[None, :]
+        sums += _widen(weights, scales, line, start, BLOCKS) * gained[None, :]
         squares += plain * plain
 
     result = tl.sum(sums, 1)
-    if residual is not None:
+    if BLOCKS == 1:
+        result *= tl.load(scales + line)
+    if gain is not None:
         result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if bias is not None:
         result += tl.load(bias + line).to(tl.float32)
@@ -90,8 +107,16 @@ def _matvec(
         tl.store(out + output, result, output < OUTPUTS)
 
 
-def tiling(lines: int, inputs: int) -> tuple[int, int, int]:
+def scale_blocks(linear: Linear) -> int:
+    """How many scales each line has."""
+    return 0 if linear.scales is None else linear.scales.shape[-1]
+
+
+def tiling(weight: Tensor) -> tuple[int, int, int]:
     """A program's lines, its columns at a time, and its warps."""
+    lines, inputs = weight.shape
+    if weight.itemsize == 1:
+        return 4 if lines < 8192 else 8, min(triton.next_power_of_2(inputs), 2048), 4
     columns = min(triton.next_power_of_2(inputs), 4096 if inputs <= 4096 else 2048)
     return (2 if columns == 4096 or lines < 2048 else 4), columns, 4
 
@@ -99,21 +124,21 @@ def tiling(lines: int, inputs: int) -> tuple[int, int, int]:
 def matvec(
     x: Tensor,
     linear: Linear,
-    normed: tuple[Tensor, Norm] | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
     gated: bool = False,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the product and the new residual, which without `normed` is just `x`."""
+    """Returns the product and the new residual, which without a residual is just `x`."""
     height, inputs = linear.weight.shape
     outputs = height // 2 if gated else height
     out = x.new_empty(1, outputs, dtype=dtype)
-    new_residual = torch.empty_like(x) if normed else x
-    residual, gain, eps = (
-        (normed[0], normed[1].weight, normed[1].eps) if normed else (None, None, 0.0)
-    )
-    lines, columns, warps = tiling(height, inputs)
+    new_residual = x if residual is None else torch.empty_like(x)
+    gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    lines, columns, warps = tiling(linear.weight)
     launch_early(
-        _matvec, (triton.cdiv(height, lines),), x, linear.weight, linear.bias, out, residual, gain,
-        new_residual, eps, inputs, outputs, gated, lines, columns, num_warps=warps,
+        _matvec, (triton.cdiv(height, lines),), x, linear.weight, linear.scales, linear.bias, out,
+        residual, gain, new_residual, eps, inputs, outputs, scale_blocks(linear), gated, lines,
+        columns, num_warps=warps,
     )  # fmt: skip
     return out, new_residual

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.launching import gpu, launch_early, prefetch, wait_for_inputs
-from headrace.kernels.cuda.matvec import program_lines
+from headrace.kernels.cuda.matvec import BLOCK, program_lines, scale_blocks
 from headrace.kernels.interface import Adapt
 from headrace.kernels.state import Linear
 
@@ -33,11 +33,15 @@ class Tiling:
     stages: int
 
 
+# For scaled matrices that cuBLAS cannot take. Columns must be those of a block.
+ANY_SIZE = Tiling(128, 64, BLOCK.value, 1, 2)
+
+
 def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
     """None if the product is better left to cuBLAS."""
     if tokens > MOST_TOKENS:
         return None
-    multiprocessors, columns = gpu().multiprocessors, 128 if weight.itemsize == 2 else 32
+    multiprocessors, columns = gpu().multiprocessors, 32 if weight.itemsize > 2 else 128
     large = tokens > 64 and len(weight) >= 128 * multiprocessors
     lines = 128 if large else 64
     tile = min(max(triton.next_power_of_2(tokens), 16), lines)
@@ -45,7 +49,8 @@ def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
     parts = min(max(multiprocessors // programs, 1), MOST_PARTS) if splittable else 1
     # If there are more programs than multiprocessors, two should fit on each.
     room = gpu().shared_bytes // (1 if large or programs <= multiprocessors else 2)
-    stages = min(room // ((lines + tile) * columns * weight.itemsize), 6)
+    stage_bytes = (lines * weight.itemsize + tile * max(weight.itemsize, 2)) * columns
+    stages = min(room // stage_bytes, 6)
     return Tiling(tile, lines, columns, parts, stages) if stages >= 3 else None
 
 
@@ -55,16 +60,46 @@ def part_of(inputs, part, parts):
     return part * span, tl.minimum((part + 1) * span, inputs)
 
 
+@triton.jit
+def multiply(
+    lines,  # [LINES]: where each starts
+    scales,  # [LINES]: where its BLOCKS scales start
+    vectors,  # [1, TOKENS]: where each starts
+    real,  # [1, TOKENS]
+    first,
+    end,
+    inputs,
+    BLOCKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """[LINES, TOKENS], summed over the columns from `first` to `end`."""
+    sums = tl.zeros((lines.shape[0], vectors.shape[1]), tl.float32)
+    for start in range(first, end, COLUMNS):
+        column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
+        weights = tl.load(lines[:, None] + column[None, :], column[None, :] < inputs, other=0.0)
+        values = tl.load(vectors + column[:, None], real & (column[:, None] < inputs), other=0.0)
+        if BLOCKS > 1:
+            factors = tl.load(scales + start // BLOCK)[:, None]
+            sums += tl.dot(weights.to(values.dtype), values) * factors
+        else:
+            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+    if BLOCKS == 1:
+        sums *= tl.load(scales)[:, None]
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _narrow(
     x,  # [tokens, inputs]
     weight,  # [outputs, inputs], or twice as high if GATED
+    scales,  # [lines, BLOCKS], or None
     bias,  # as high as the weight, or None
     out,  # [parts, tokens, outputs]
     x_stride,
     tokens,
     inputs,
     outputs,
+    BLOCKS: tl.constexpr,
     GATED: tl.constexpr,
     TOKENS: tl.constexpr,
     LINES: tl.constexpr,
@@ -81,17 +116,14 @@ def _narrow(
     if EARLY:
         PIECES: tl.constexpr = _THREADS // LINES
         piece = first + tl.arange(0, PIECES)[None, :] * (_PREFETCHED // PIECES)
-        count = tl.where((inputs % 8 == 0) & (tl.program_id(0) == 0), end - piece, 0)
+        aligned = inputs % (16 if BLOCKS else 8) == 0
+        count = tl.where(aligned & (tl.program_id(0) == 0), end - piece, 0)
         prefetch(lines[:, None] + piece, tl.minimum(count, _PREFETCHED // PIECES))
     wait_for_inputs(EARLY, SETTLED)
 
-    sums = tl.zeros((LINES, TOKENS), tl.float32)
-    for start in range(first, end, COLUMNS):
-        column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
-        weights = tl.load(lines[:, None] + column[None, :], column[None, :] < inputs, other=0.0)
-        values = tl.load(vectors + column[:, None], real & (column[:, None] < inputs), other=0.0)
-        sums = tl.dot(weights, values, sums, input_precision="ieee")
-
+    if BLOCKS:
+        scales += line * BLOCKS
+    sums = multiply(lines, scales, vectors, real, first, end, inputs, BLOCKS, COLUMNS)
     if bias is not None:
         sums += tl.where(part == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
     result = tl.trans(sums)
@@ -118,8 +150,9 @@ def product(
     )
     grid = triton.cdiv(tokens, tiles.tokens), triton.cdiv(height, tiles.lines), tiles.parts
     launch_early(
-        _narrow, grid, x, linear.weight, linear.bias, out, x.stride(0), tokens, inputs, outputs,
-        gated, tiles.tokens, tiles.lines, tiles.columns, settled, num_stages=tiles.stages,
+        _narrow, grid, x, linear.weight, linear.scales, linear.bias, out, x.stride(0), tokens,
+        inputs, outputs, scale_blocks(linear), gated, tiles.tokens, tiles.lines, tiles.columns,
+        settled, num_stages=tiles.stages,
     )  # fmt: skip
     return out.squeeze(0)
 

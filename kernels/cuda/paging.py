@@ -47,7 +47,7 @@ def attend_range(
         next_block = tl.load(table + ahead // BLOCK_SIZE, ahead < end, other=0)
         cells = cell_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)[:, None] + dim
         loaded = live[:, None] if q.shape[1] == HEAD_DIM else live[:, None] & (dim < HEAD_DIM)
-        k = tl.load(keys + cells, loaded, other=0.0)
+        k = tl.load(keys + cells, loaded, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             behind = q_positions[:, None] - position[None, :]
@@ -63,7 +63,7 @@ def attend_range(
             weight = tl.dot(
                 shares.to(k.dtype), ones, weight * fade[:, None], input_precision="ieee"
             )
-        v = tl.load(values + cells, loaded, other=0.0)
+        v = tl.load(values + cells, loaded, other=0.0).to(q.dtype)
         mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         top = new_top
     return mixed, top, weight

@@ -25,10 +25,15 @@ class Tiling:
 
 def tiling(cache: LayerCache, queries: int) -> Tiling:
     """`queries` counts every head of every token."""
-    if cache.keys.itemsize > 2 or cache.keys.shape[3] > 128:
+    head_dim, roomy = cache.keys.shape[3], gpu().shared_bytes >= 200_000
+    if head_dim > 256:
+        return Tiling(16 if cache.keys.itemsize > 2 else 32, 16, 4, 1)
+    if cache.keys.itemsize > 2 or (head_dim > 128 and not roomy):
         return Tiling(32, 32, 4, 1)
-    if gpu().shared_bytes < 200_000:
+    if not roomy:
         return Tiling(64, 64, 4, 2)
+    if head_dim > 128:
+        return Tiling(128, 64, 8, 2)
     # Larger tiles read each key fewer times, but there must be a few for each multiprocessor.
     return (
         Tiling(256, 64, 16, 3) if queries > 512 * gpu().multiprocessors else Tiling(128, 64, 8, 3)

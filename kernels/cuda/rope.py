@@ -20,8 +20,10 @@ def _rope_and_store(
     block_table,  # [rows, table_width]
     keys,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     values,
+    stride,
     table_width,
     eps,
+    V_NORM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -47,31 +49,44 @@ def _rope_and_store(
         low_gain, high_gain = tl.load(gains, inside, 0.0), tl.load(gains + HALF, inside, 0.0)
     wait_for_inputs(EARLY)
 
-    source = qkv + (token * ALL + head) * HEAD_DIM + dim
+    own = qkv + token * stride + head * HEAD_DIM
+    source = own + dim
     plain_low = tl.load(source, inside, other=0.0).to(tl.float32)
     plain_high = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
     low, high = plain_low, plain_high
     if q_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
         low, high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
-    kv_head = head - tl.where(is_v, HEADS + KV_HEADS, HEADS)
-    cell = tl.where(is_v, values, keys) + cell_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)
-    target = tl.where(is_q, qkv + (token * ALL + head) * HEAD_DIM, cell) + dim
-    tl.store(target, tl.where(is_v, plain_low, low * cos - high * sin), inside)
-    tl.store(target + HALF, tl.where(is_v, plain_high, high * cos + low * sin), inside)
+        if V_NORM:
+            plain_low, plain_high = plain_low * scale, plain_high * scale
+    new_low = tl.where(is_v, plain_low, low * cos - high * sin)
+    new_high = tl.where(is_v, plain_high, high * cos + low * sin)
+    if keys is not None:
+        kv_head = head - tl.where(is_v, HEADS + KV_HEADS, HEADS)
+        cell = tl.where(is_v, values, keys)
+        cell += cell_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)
+        if keys.dtype == qkv.dtype:
+            own = tl.where(is_q, own, cell)
+        else:  # A GPU's conversion to FP8 saturates.
+            tl.store(cell + dim, new_low.to(keys.dtype.element_ty), inside & ~is_q)
+            tl.store(cell + dim + HALF, new_high.to(keys.dtype.element_ty), inside & ~is_q)
+            inside &= is_q
+    tl.store(own + dim, new_low, inside)
+    tl.store(own + dim + HALF, new_high, inside)
 
 
 def rope_and_store(
     qkv: Tensor,
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos_sin: Tensor,
     batch: Batch,
     block_table: Tensor,
-    cache: LayerCache,
+    cache: LayerCache | None,
 ) -> Tensor:
-    _, kv_heads, _, head_dim = cache.keys.shape
+    head_dim, kv_heads = cos_sin.shape[1], cache.keys.shape[1] if cache else 0
     every = qkv.view(len(qkv), -1, head_dim)
     tokens, heads = len(qkv), every.shape[1] - 2 * kv_heads
+    pools = (cache.keys, cache.values) if cache else (None, None)
     gains, eps = (
         ((norms[0].weight, norms[1].weight), norms[0].eps) if norms else ((None, None), 0.0)
     )
@@ -80,7 +95,8 @@ def rope_and_store(
     head_tile = max(1024 // half_tile, 1)
     launch_early(
         _rope_and_store, (tokens, triton.cdiv(every.shape[1], head_tile)), qkv, *gains, cos_sin,
-        batch.positions, batch.token_rows, block_table, cache.keys, cache.values,
-        block_table.stride(0), eps, heads, kv_heads, head_dim, head_tile, half_tile,
+        batch.positions, batch.token_rows, block_table, *pools, qkv.stride(0),
+        block_table.stride(0), eps, len(norms or ()) > 2, heads, kv_heads, head_dim, head_tile,
+        half_tile,
     )  # fmt: skip
     return every[:, :heads]

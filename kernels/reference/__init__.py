@@ -4,7 +4,9 @@ from contextlib import nullcontext as compiling
 
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
+from headrace.kernels.reference.delta import plan_delta
 from headrace.kernels.reference.drafts import match_ngrams, store_drafts
+from headrace.kernels.reference.experts import plan_experts
 from headrace.kernels.reference.inputs import (
     append_tokens,
     apply_writes,
@@ -13,11 +15,16 @@ from headrace.kernels.reference.inputs import (
     select,
 )
 from headrace.kernels.reference.layers import (
+    add,
     add_rms_norm,
+    cap_logits,
+    gate,
     linear,
     logits,
     norm_gated_linear,
     norm_linear,
+    normed_sum,
+    rms_norm,
 )
 from headrace.kernels.reference.lora import plan_adapters
 from headrace.kernels.reference.matrices import load_lines, new_linear
@@ -25,15 +32,18 @@ from headrace.kernels.reference.sampling import draw, find_cutoffs
 from headrace.kernels.reference.scoring import keep_logits, logprobs
 
 __all__ = [
+    "add",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
     "ban_padding",
     "bias_and_ban",
+    "cap_logits",
     "compiling",
     "draw",
     "embed",
     "find_cutoffs",
+    "gate",
     "keep_logits",
     "linear",
     "load_lines",
@@ -44,10 +54,14 @@ __all__ = [
     "new_linear",
     "norm_gated_linear",
     "norm_linear",
+    "normed_sum",
     "penalize",
     "plan_adapters",
     "plan_attention",
+    "plan_delta",
+    "plan_experts",
     "prepare_inputs",
+    "rms_norm",
     "rope_and_store",
     "select",
     "store_drafts",

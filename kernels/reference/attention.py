@@ -8,32 +8,35 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from headrace.kernels.interface import Attend
 from headrace.kernels.reference.layers import rms_norm
-from headrace.kernels.state import Batch, LayerCache, Norm
+from headrace.kernels.state import FP8, FP8_MAX, Batch, LayerCache, Norm
+from headrace.protocol import BLOCK_SIZE
 
 
 def rope_and_store(
     qkv: Tensor,
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos_sin: Tensor,
     batch: Batch,
     block_table: Tensor,
-    cache: LayerCache,
+    cache: LayerCache | None,
 ) -> Tensor:
-    _, kv_heads, block_size, head_dim = cache.keys.shape
-    heads = qkv.unflatten(1, (-1, head_dim))
+    kv_heads = cache.keys.shape[1] if cache else 0
+    heads = qkv.unflatten(1, (-1, cos_sin.shape[1]))
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms:
         q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
+        v = rms_norm(v, norms[2]) if len(norms) > 2 else v
     cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
 
-    blocks = block_table[batch.token_rows, batch.positions // block_size]
-    cells = batch.positions % block_size
-    cache.keys[blocks, :, cells] = rotate(k)
-    cache.values[blocks, :, cells] = v
+    if cache:
+        blocks = block_table[batch.token_rows, batch.positions // BLOCK_SIZE]
+        for pool, new in ((cache.keys, rotate(k)), (cache.values, v)):
+            new = new.clamp(-FP8_MAX, FP8_MAX) if pool.dtype == FP8 else new
+            pool[blocks, :, batch.positions % BLOCK_SIZE] = new.to(pool.dtype)
     return rotate(q)
 
 
@@ -75,7 +78,8 @@ def plan_attention(
         pools = cache.keys.view(-1, head_dim), cache.values.view(-1, head_dim)
         for span in spans:
             k, v = (
-                pool.index_select(0, span.cells).view(1, kv_heads, -1, head_dim) for pool in pools
+                pool.index_select(0, span.cells).view(1, kv_heads, -1, head_dim).to(q.dtype)
+                for pool in pools
             )
             folded = q[span.tokens].transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
             mixed = scaled_dot_product_attention(folded, k, v, span.visible)

@@ -26,9 +26,9 @@ def prepare_inputs(rows: Rows, order: Order, tokens: int, has_prefills: bool) ->
     return Batch(order, has_prefills, slot_ends, *padded)
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor) -> None:
+def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
     known = token_ids >= 0
-    out[known] = table.weight[token_ids[known]]
+    out[known] = table.weight[token_ids[known]] * scale
 
 
 def select(hidden: Tensor, sources: Tensor) -> Tensor:

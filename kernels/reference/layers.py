@@ -5,46 +5,64 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.interface import Adapt
-from headrace.kernels.reference.lora import gate
-from headrace.kernels.state import Linear, Norm
+from headrace.kernels.reference.activations import activate, gate_halves
+from headrace.kernels.reference.matrices import dense
+from headrace.kernels.state import Activation, Linear, Norm
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
-    return (wide * scale).to(x.dtype) * norm.weight
+    return ((wide * scale).to(norm.weight.dtype) * norm.weight).to(norm.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, norm: Norm, out: Tensor) -> Tensor:
-    residual = residual + x
-    out.copy_(rms_norm(residual, norm))
+def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor) -> Tensor:
+    normed, residual = normed_sum(x, residual, norm)
+    out.copy_(normed)
     return residual
 
 
+def normed_sum(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    residual = x if residual is None else residual + x
+    return rms_norm(residual, norm), residual
+
+
+def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
+    return x + y if factor is None else ((x + y) * factor).to(y.dtype)
+
+
+def gate(gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
+    return (activate(gates, activation) * values).to(dtype)
+
+
 def linear(x: Tensor, linear: Linear, adapt: Adapt | None = None, gated: bool = False) -> Tensor:
-    out = functional.linear(x, linear.weight, linear.bias)
+    out = functional.linear(x, dense(linear, x.dtype), linear.bias)
     if adapt:
         return adapt(x, out, linear, gated)
-    return gate(out) if gated else out
+    return gate_halves(out) if gated else out
 
 
 def norm_linear(
     x: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     norm: Norm,
     product: Linear,
     adapt: Adapt | None = None,
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    residual = residual + x
-    return linear(rms_norm(residual, norm), product, adapt, gated), residual
+    normed, residual = normed_sum(x, residual, norm)
+    return linear(normed, product, adapt, gated), residual
 
 
 def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Norm, linear: Linear, adapt: Adapt | None = None
+    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, adapt: Adapt | None = None
 ) -> tuple[Tensor, Tensor]:
     return norm_linear(x, residual, norm, linear, adapt, gated=True)
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
     return functional.linear(hidden, head.weight).float()
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    logits.div_(cap).tanh_().mul_(cap)

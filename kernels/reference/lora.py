@@ -1,9 +1,9 @@
 """Adding each token's adapter to a product."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from headrace.kernels.interface import Adapt
+from headrace.kernels.reference.activations import gate_halves
 from headrace.kernels.state import FACTOR_UNIT, Adapters, Batch, Linear
 
 
@@ -21,11 +21,6 @@ def plan_adapters(batch: Batch, row_places: Tensor, adapters: Adapters) -> Adapt
                     for start, side in zip(starts, (x.shape[1], part.shape[1]), strict=True)
                 )
                 part[tokens] += x[tokens] @ down.T @ up
-        return gate(out) if gated else out
+        return gate_halves(out) if gated else out
 
     return adapt
-
-
-def gate(both: Tensor) -> Tensor:
-    gates, values = both.chunk(2, dim=-1)
-    return functional.silu(gates) * values

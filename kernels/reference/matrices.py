@@ -1,23 +1,52 @@
-"""Matrices as checkpoints store them, [outputs, inputs]."""
+"""Matrices as checkpoints store them, [outputs, inputs], with any scales as [outputs, blocks]."""
 
 import torch
 from torch import Tensor
 
-from headrace.config import Quantization
-from headrace.kernels.state import Linear
+from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear, Storage
 
 
 def new_linear(
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
     biased: bool = False,
-    quantization: Quantization | None = None,
+    storage: Storage | None = None,
 ) -> Linear:
-    assert quantization is None
-    weight = torch.empty(shape, dtype=dtype, device=device)
-    return Linear(weight, weight.new_empty(shape[0]) if biased else None)
+    assert storage != "int8"
+    *lines, inputs = shape
+    blocks = -(-inputs // SCALE_COLUMNS) if storage == "fp8_blocks" else 1
+    return Linear(
+        torch.empty(shape, dtype=FP8 if storage else dtype, device=device),
+        torch.empty(lines, dtype=dtype, device=device) if biased else None,
+        torch.empty(*lines, blocks, device=device) if storage else None,
+    )
 
 
-def load_lines(linear: Linear, first: int, lines: Tensor, gated: bool = False) -> None:
+def load_lines(
+    linear: Linear, first: int, lines: Tensor, gated: bool = False, scales: Tensor | None = None
+) -> None:
+    if linear.scales is not None:
+        if scales is None:
+            lines, scales = quantize(lines.to(linear.weight.device), FP8)
+        linear.scales[first : first + len(lines)].copy_(scales)
     linear.weight[first : first + len(lines)].copy_(lines)
+
+
+def quantize(lines: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In FP8 or int8, with scales [lines, 1]."""
+    wide = lines.to(torch.float32, copy=True)
+    scales = wide.abs().amax(1, keepdim=True).div_(FP8_MAX if dtype == FP8 else 127)
+    wide.div_(scales.clamp_(min=1e-30))
+    return (wide if dtype == FP8 else wide.round_()).to(dtype), scales
+
+
+def widen(lines: Tensor, scales: Tensor, columns: int = SCALE_COLUMNS) -> Tensor:
+    """In float32. Unless a line has only one scale, each is for that many `columns`."""
+    if scales.shape[1] > 1:
+        scales = scales.repeat_interleave(columns, 1)[:, : lines.shape[1]]
+    return lines.float() * scales
+
+
+def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
+    return linear.weight if linear.scales is None else widen(linear.weight, linear.scales).to(dtype)

@@ -33,7 +33,7 @@ REPOSITORIES = {
     "org/sharded": SETTINGS | INDEX | SHARDS | CLUTTER | {"chat_template.jinja": 4},
     "org/single": SETTINGS | CLUTTER | {"model.safetensors": 5},
     "org/bin": SETTINGS | {"pytorch_model.bin": 6},
-    "org/gpt": SETTINGS | {"config.json": {"model_type": "gpt2"}, "model.safetensors": 7},
+    "org/other": SETTINGS | {"config.json": {"model_type": "mamba"}, "model.safetensors": 7},
     "org/gated": SETTINGS | {"model.safetensors": 8},
 }
 RESOLVE = """
@@ -123,12 +123,12 @@ def test_only_needed_files_are_fetched_and_then_serve_offline(hub):
 
 
 def test_unusable_models_are_refused_before_their_weights(hub):
-    unknown, gated, pickled, other = hub.resolve("org/typo", "org/gated", "org/bin", "org/gpt")
+    unknown, gated, pickled, other = hub.resolve("org/typo", "org/gated", "org/bin", "org/other")
     assert "org/typo is neither a folder nor a model" in unknown
     assert "org/gated is gated" in gated
     assert "pytorch_model.bin" in pickled and "only safetensors" in pickled
-    assert "gpt2" in other and "not supported" in other
-    assert hub.fetched == {"org/bin": {"config.json"}, "org/gpt": {"config.json"}}
+    assert "mamba" in other and "not supported" in other
+    assert hub.fetched == {"org/bin": {"config.json"}, "org/other": {"config.json"}}
 
 
 def test_a_relative_folder_becomes_absolute(tmp_path, monkeypatch):

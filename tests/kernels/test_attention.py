@@ -13,7 +13,8 @@ find_bundles = cuda.sharing.find_bundles
 # Heads, KV heads, head size and window.
 MODELS = [(4, 2, 16, None), (7, 1, 24, 100), (2, 2, 128, 7)]
 if ON_GPU:
-    MODELS += [(32, 8, 128, None), (9, 3, 64, None), (28, 4, 128, 300)]
+    MODELS += [(32, 8, 128, None), (9, 3, 64, None), (28, 4, 128, 300), (8, 2, 256, None)]
+    MODELS += [(8, 1, 512, None)]
 
 
 def compare_attention(heads, window, batch, table, cache, q):
@@ -103,3 +104,18 @@ def test_the_twin_is_plain_causal_attention():
         for head in range(4):
             k, v = (pool[blocks, head // 2, seen % BLOCK_SIZE] for pool in vars(cache).values())
             assert_close(got[token, head], (k @ q[token, head] / 8**0.5).softmax(0) @ v)
+
+
+@each_dtype
+@pytest.mark.parametrize("stores", [False, True])
+def test_rope_with_normed_values_or_without_any(dtype, stores):
+    torch.manual_seed(0)
+    batch, table, cache = paged_step([17], [(5, 30)], 2, 24, None, dtype)
+    wide = LayerCache(cache.keys.float().clone(), cache.values.float().clone())
+    norms = Norm(randn(24), 0.1), Norm(randn(24), 0.1), Norm(torch.ones(24, device=DEVICE), 0.1)
+    qkv = randn(len(batch.positions), 250, dtype=dtype)[:, : (8 if stores else 4) * 24]
+    rest = norms, randn(30, 24), batch, table
+    expected = reference.rope_and_store(qkv.float(), *rest, wide if stores else None)
+    assert_close(cuda.rope_and_store(qkv, *rest, cache if stores else None), expected)
+    for got, twin in ((cache.keys, wide.keys), (cache.values, wide.values)):
+        assert_close(got[1:].nan_to_num(1), twin[1:].nan_to_num(1))

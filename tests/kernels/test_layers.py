@@ -46,3 +46,20 @@ def test_products(dtype, tokens, outputs, inputs):
         got = getattr(cuda, op)(x.clone(), residual.clone(), Norm(gain, 0.1), linear)
         for tensor, expected in zip(got, getattr(reference, op)(*wide), strict=True):
             assert_close(tensor, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_gemmas_ops(dtype, tokens):
+    x, y = randn(tokens, 1100, dtype=dtype), randn(tokens, 1100, dtype=dtype)
+    parts, factor, gain = randn(3, tokens, 1100), randn(1), randn(1100)
+    norm, wide = Norm(gain, 0.1, dtype), Norm(gain, 0.1)
+    assert_close(cuda.rms_norm(parts, norm), reference.rms_norm(parts.sum(0), wide))
+    assert_close(cuda.add(parts, y, factor), reference.add(parts.sum(0), y.float(), factor))
+    for activation, gates in (("gelu", x[:, 3:]), ("sigmoid", x[:, :1]), ("silu", x[:, 3:])):
+        expected = reference.gate(gates.float(), y[:, 3:].float(), activation, torch.float32)
+        assert_close(cuda.gate(gates, y[:, 3:], activation, dtype), expected)
+    linear, before = Linear(randn(38, 1100, dtype=dtype) / 33), x.clone()
+    got, residual = cuda.norm_linear(x, None, norm, linear)
+    assert torch.equal(residual, before)
+    assert_close(got, reference.norm_linear(before.float(), None, wide, widened(linear))[0])

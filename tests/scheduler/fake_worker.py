@@ -58,13 +58,15 @@ def score(state, token):
     return Logprobs(token, -float(state % 997), 1, [], [])
 
 
-def reference(submit, windows):
+def reference(submit, windows, recurrent=False):
     """The request's output tokens, their logprobs, its prompt logprobs and its finish reason."""
     tokens, sampling = list(submit.prompt), submit.sampling
     cells = [[] for _ in windows]
-    logprobs, prompt_logprobs = [], []
+    logprobs, prompt_logprobs, carried = [], [], 0
     for position in range(len(tokens) + sampling.max_tokens):
         state = hash((model_input(tokens, submit.embeds, position), position, submit.adapter or 0))
+        if recurrent:
+            state = carried = hash((carried, state))
         for window, layer in zip(windows, cells, strict=True):
             layer.append(state)
             state = hash(tuple(layer[window_start(window, position) :]))
@@ -99,6 +101,7 @@ class FakeWorker:
         self.memory = [
             [[None] * BLOCK_SIZE for _ in range(group.blocks + 1)] for group in ready.groups
         ]
+        self.carried, self.snapshots = {}, {}
         self.computed = 0
         self.places = {0: None}
         self.rng = random.Random(0)
@@ -112,11 +115,16 @@ class FakeWorker:
             assert (admission.adapter is None) == (admission.place == 0)
             assert admission.place <= self.ready.places
             self.places[admission.place] = admission.adapter
+            if admission.snapshot:
+                self.carried[admission.row] = self.snapshots[admission.snapshot]
         for new in step.new_blocks:
             assert all(1 <= block <= self.ready.groups[new.group].blocks for block in new.blocks)
             self.rows[new.row].tables[new.group].update(enumerate(new.blocks, new.first))
 
         result = self.forward(step)
+        for slot, snapshot in step.saves.items():
+            assert 1 <= snapshot <= self.ready.snapshots
+            self.snapshots[snapshot] = self.carried[step.rows[slot]]
         for slot, allowed in enumerate(step.drafts):
             if drafted := self.rng.choice([allowed, self.rng.randint(0, allowed)]):
                 result.verified[slot] = self.verify(
@@ -161,6 +169,9 @@ class FakeWorker:
             )
             for _, row, position in work
         ]
+        for index, (slot, _, position) in enumerate(work if self.ready.snapshots else ()):
+            before = self.carried[step.rows[slot]] if position else 0
+            states[index] = self.carried[step.rows[slot]] = hash((before, states[index]))
         for group, memory in enumerate(self.memory):
             for (_, row, position), state in zip(work, states, strict=True):
                 memory[row.tables[group][position // BLOCK_SIZE]][position % BLOCK_SIZE] = state

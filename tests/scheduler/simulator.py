@@ -62,6 +62,7 @@ def random_worker(rng):
             least = min(least, -(-(window - 1) // BLOCK_SIZE) + 1)
         groups.append((window, least + rng.choice([0, 1, 3, 5, 8, 12, 60])))
     seqs = rng.choice([1, 3, 5, 8])
+    snapshots = rng.choice([0, 0, 0, 0, 1, 8, 8])
     return worker_ready(
         groups,
         max_model_len=context,
@@ -70,7 +71,8 @@ def random_worker(rng):
         spare_rows=rng.choice([0, 1, 4]),
         places=rng.choice([0, 0, 1, 2]),
         max_drafts=rng.choice([1, 4, 15]),
-        drafting_tokens=rng.choice([0, 6, 32]),
+        drafting_tokens=0 if snapshots else rng.choice([0, 6, 32]),
+        snapshots=snapshots,
     )
 
 
@@ -152,7 +154,7 @@ class Simulation:
             adapter=rng.choice([None, "a", "a", "b", "c"]) if self.ready.places else None,
         )
         key = FRONTENDS[seed % len(FRONTENDS)], submit.id
-        self.expected[key] = reference(submit, self.windows)
+        self.expected[key] = reference(submit, self.windows, bool(self.ready.snapshots))
         output = self.expected[key][0]
         if output and rng.random() < 0.15:
             submit = msgspec.structs.replace(submit, output=output[: rng.randint(1, len(output))])
@@ -211,6 +213,7 @@ class Simulation:
         self.seen["adapters"] += admission.adapter is not None
         if admission.kv_length:
             self.seen["hits"] += 1
+            self.seen["restored"] += admission.snapshot > 0
             self.seen["embeds hits"] += admission.embeds is not None
             assert salt in self.salts, "a hit on another salt's blocks"
         self.salts.add(salt)
@@ -258,7 +261,7 @@ class Simulation:
         assert not scheduler._places._parked
         assert not any(place.users or place.claimant for place in scheduler._places._places)
         self.seen["accepted drafts"] += stats.accepted_tokens
-        for group in scheduler.cache.groups:
+        for group in filter(None, [*scheduler.cache.groups, scheduler.cache.snapshots]):
             pool = group.pool
             assert sorted(pool.allocate() for _ in range(pool.size)) == [*range(1, pool.size + 1)]
             assert not pool.cached

@@ -29,6 +29,11 @@ def smol_folder():
     return Path(given or snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
 
 
+def gpt2_folder():
+    files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
+
+
 def copy_model(source, folder, **edits):
     """Link a model's files into `folder`; `config={...}` and the like update those JSON files."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,16 +48,32 @@ def copy_model(source, folder, **edits):
 
 
 def seeded_checkpoint(folder, model_type="llama", **settings):
-    """A small random model, saved by transformers, with SmolLM2's tokenizer."""
+    """A small random model, saved by transformers, with SmolLM2's tokenizer.
+
+    A setting of `...` is left out.
+    """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SMALL | {"vocab_size": 49152} | settings)
+    given = SMALL | {"vocab_size": 49152} | settings
+    config = AutoConfig.for_model(
+        model_type, **{name: value for name, value in given.items() if value is not ...}
+    )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for parameter in model.parameters():
+    return save_seeded(model, folder)
+
+
+def save_seeded(model, folder):
+    import torch
+
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for parameter in [*model.parameters(), *scalars]:
         if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide mix-ups.
             parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # As they start, these would make a layer forget at once.
+            parameter.data -= 4
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((smol_folder() / name).read_bytes())

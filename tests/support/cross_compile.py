@@ -62,7 +62,9 @@ def compile_model(folder, tokens, seqs=24, **flags):
     )
     capacity = choose_capacity(config, model, device)
     ops = ops_for(torch.device("cuda"), capacity.dtype, config.deterministic)
-    weights = Weights(Share(model), ops, device, getattr(torch, model.dtype))
+    weights = Weights(
+        Share(model), ops, device, getattr(torch, model.dtype), config.quantization, True
+    )
     decoder = Decoder(weights, capacity.max_model_len)
     draft = decoder if config.speculative == "itself" else None
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
@@ -70,13 +72,15 @@ def compile_model(folder, tokens, seqs=24, **flags):
 
 if __name__ == "__main__":
     pretend_gpu(int(sys.argv[1]))
-    first, *others = map(Path, sys.argv[2:])
+    first, windowed, hybrid, gemma = map(Path, sys.argv[2:])
     compile_model(first, 4400)
     compile_model(first, 16, seqs=1, speculative="ngram", max_loras=3, max_lora_rank=20)
     compile_model(first, 144, seqs=1, deterministic=True)
     compile_model(first, 16, seqs=1, speculative="itself")
-    for folder in others:
-        compile_model(folder, 48, logprobs_mode="processed_logprobs")
+    compile_model(windowed, 48, logprobs_mode="processed_logprobs")
+    narrow = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if int(sys.argv[1]) >= 89 else {}
+    compile_model(hybrid, 144, seqs=1, **narrow)
+    compile_model(gemma, 16, seqs=1)
     for name, kernel in compiled_variants():
         facts = {"name": name, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         print(json.dumps(facts | {"overlaps": "griddepcontrol.wait" in kernel.asm["ptx"]}))

@@ -4,12 +4,18 @@ import math
 
 from headrace.config import ServerConfig
 from headrace.model_config import read_model_config
-from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Step
+from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Step, Submit
+from headrace.scheduler.scheduler import Scheduler
 from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.server import describe
 from headrace.worker.startup import start_runner
 
 
 def make_runner(folder, **flags):
+    return _start(folder, **flags)[0]
+
+
+def _start(folder, **flags):
     model = read_model_config(folder)
     config = ServerConfig(
         **{
@@ -20,7 +26,29 @@ def make_runner(folder, **flags):
         }
         | flags
     )
-    return start_runner(config, model, GrammarCompiler(model))[0]
+    return start_runner(config, model, GrammarCompiler(model))
+
+
+class Engine:
+    """With a real scheduler."""
+
+    def __init__(self, folder, **flags):
+        self.runner, capacity = _start(folder, **flags)
+        self.scheduler, self._count = Scheduler(describe(self.runner, capacity, ServerConfig())), 0
+
+    def run(self, prompts, sampling):
+        """Each prompt's outputs."""
+        outputs = {self._count + index: [] for index in range(len(prompts))}
+        self._count += len(prompts)
+        for number, prompt in zip(outputs, prompts, strict=True):
+            self.scheduler.add(b"", Submit(number, prompt, sampling))
+        while (step := self.scheduler.plan()) or self.scheduler.in_flight:
+            for result in self.runner.run(step) if step else self.runner.flush():
+                self.scheduler.commit(result)
+        for output in self.scheduler.take_outputs()[b""]:
+            assert output.error is None
+            outputs[output.id].append(output)
+        return list(outputs.values())
 
 
 def run_alone(runner, prompt, sampling, chunk=128):

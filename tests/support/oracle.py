@@ -31,7 +31,10 @@ def real_prompts(count):
 
 
 def load_oracle(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
+    return model.to(DEVICE).eval()
 
 
 @torch.inference_mode()

@@ -32,11 +32,11 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def assert_close(got, expected):
+def assert_close(got, expected, slack=1):
     """Row by row, so that one wrong row cannot hide among many. NaN never passes."""
     assert got.shape == expected.shape
     error = (got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    assert error.max() < TOLERANCES[got.dtype]
+    assert error.max() < slack * TOLERANCES[got.dtype]
 
 
 def make_arena(vocab=64, max_model_len=128, slots=12):

@@ -10,6 +10,7 @@ from itertools import repeat
 
 from msgspec import structs
 
+from headrace.config import ServerConfig
 from headrace.model_config import ModelConfig
 from headrace.protocol import Admission, Step
 from headrace.worker.arena import Arena
@@ -18,7 +19,7 @@ from headrace.worker.flight import Flight
 from headrace.worker.forward import Forward
 from headrace.worker.graphs import Graphs, buckets, time_sizes
 from headrace.worker.layout import Layout
-from headrace.worker.models.decoder import Decoder
+from headrace.worker.models.model import Model
 from headrace.worker.sampler import Sampler
 from headrace.worker.staging import Staging
 
@@ -28,14 +29,21 @@ _CATCH_UP_SHARE = 0.25
 
 
 def widest_window(model: ModelConfig) -> int | None:
-    return None if None in model.windows else max(filter(None, model.windows))
+    windows = [group.window for group in model.groups]
+    return None if None in windows else max(filter(None, windows))
 
 
 def fit_to_target(draft: ModelConfig, target: ModelConfig) -> ModelConfig:
     """The draft model cannot see further back than the target keeps blocks."""
+    layers = draft.layers[:]
     if widest := widest_window(target):
-        draft = structs.replace(draft, windows=[min(w or widest, widest) for w in draft.windows])
-    return structs.replace(draft, token_count=min(draft.token_count, target.token_count))
+        for index, layer in enumerate(layers):
+            assert layer.attention is not None
+            window = min(layer.attention.window or widest, widest)
+            attention = structs.replace(layer.attention, window=window)
+            layers[index] = structs.replace(layer, attention=attention)
+    token_count = min(draft.token_count, target.token_count)
+    return structs.replace(draft, layers=layers, token_count=token_count)
 
 
 @dataclass(slots=True)
@@ -49,16 +57,18 @@ class _Progress:
 
 
 class ModelDrafter:
-    def __init__(self, model: Decoder, target: Forward, arena: Arena, capacity: Capacity) -> None:
+    def __init__(
+        self, model: Model, config: ServerConfig, target: Forward, arena: Arena, capacity: Capacity
+    ) -> None:
         self._arena, self._window = arena, widest_window(target.model.config)
-        windows = [group.window for group in target.cache.groups]
-        table = arena.rows.block_tables[windows.index(self._window)]
-        tables = (table,) * len(set(model.config.windows))
+        self.group = [group.window for group in target.cache.groups].index(self._window)
+        """The target's, whose block ids it uses."""
+        tables = (arena.rows.block_tables[self.group],) * len(model.config.groups)
         self._rows = replace(arena.rows, kv_length=arena.draft_length, block_tables=tables)
         self._budget = min(capacity.step_tokens, _CATCH_UP_TOKENS)
         sizes = buckets(1, capacity.drafting_tokens, step=32)
         prefill_sizes = buckets(16, self._budget, step=256)
-        self.forward = Forward(model, self._rows, arena.order, sizes, prefill_sizes)
+        self.forward = Forward(model, config, self._rows, arena.order, sizes, prefill_sizes)
         self._sampler = Sampler(model, arena, self._rows)
         self.sampling = Graphs(lambda n: self._sampler.draft(self.forward.hidden, n), sizes)
         self._progress: dict[int, _Progress] = {}
@@ -66,9 +76,10 @@ class ModelDrafter:
         self._credit_a_step = 0.0
 
     def allocate(self, blocks: int) -> None:
-        self.forward.allocate(blocks)
+        self.forward.allocate([blocks] * len(self._rows.block_tables))
         if self._window:  # Catching up then reads cells that were never written.
-            self.forward.cache.pools.zero_()
+            for pool in self.forward.cache.pools:
+                pool.zero_()
 
     def admit(self, admission: Admission) -> None:
         self._progress.pop(admission.row, None)

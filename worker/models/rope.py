@@ -6,21 +6,41 @@ import torch
 from torch import Tensor
 
 from headrace.model_config import Rope
+from headrace.parallelism import WHOLE
 
 
-def rope_table(rope: Rope, head_dim: int, length: int, device: torch.device) -> Tensor:
-    """[length, head_dim]: each position's cosines, then its sines."""
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    kept, gain = _unscaled_share(rope, frequencies), _gain(rope)
-    frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
-    angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
+def rope_table(rope: Rope | None, head_dim: int, length: int, device: torch.device) -> Tensor:
+    """[length, head_dim]: each position's cosines, then its sines. Some pairs may not turn."""
+    table = torch.zeros(length, 2, head_dim // 2, device=device)
+    table[:, 0] = 1
+    if rope:
+        pairs = _turning_pairs(rope, head_dim)
+        width = head_dim if rope.rope_type == "proportional" else 2 * pairs
+        frequencies = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2).float() / width)
+        kept, gain = _unscaled_share(rope, frequencies), _gain(rope)
+        frequencies = frequencies * kept + frequencies / rope.factor * (1 - kept)
+        angles = torch.outer(torch.arange(length, device=device).float(), frequencies.to(device))
+        table[:, 0, :pairs], table[:, 1, :pairs] = angles.cos().mul_(gain), angles.sin_().mul_(gain)
+    return table.flatten(1)
+
+
+def rotary_order(rope: Rope, head_dim: int) -> slice | Tensor:
+    """An order for the dimensions of queries and keys that puts each pair half a head apart."""
+    pairs = _turning_pairs(rope, head_dim)
+    if 2 * pairs == head_dim or rope.rope_type == "proportional":
+        return WHOLE
+    turning, still = torch.arange(head_dim).tensor_split([2 * pairs])
+    return torch.cat([turning.view(2, -1), still.view(2, -1)], 1).flatten()
+
+
+def _turning_pairs(rope: Rope, head_dim: int) -> int:
+    return int(head_dim * rope.partial_rotary_factor) // 2
 
 
 def _unscaled_share(rope: Rope, frequencies: Tensor) -> Tensor:
     """For each frequency, 1 if it is kept, 0 if it is divided by the factor, or in between."""
     trained = rope.original_max_position_embeddings
-    if rope.rope_type == "linear":
+    if rope.rope_type in ("linear", "proportional"):
         return torch.zeros_like(frequencies)
     if rope.rope_type == "llama3":
         turns = trained / (2 * math.pi / frequencies)

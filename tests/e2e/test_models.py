@@ -1,0 +1,101 @@
+"""The families beyond Llama, through a cluster and together with the other features."""
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import save
+from transformers import AutoModelForImageTextToText
+
+from headrace import (
+    Client,
+    InvalidRequestError,
+    PromptEmbeds,
+    SamplingParams,
+    StartupError,
+    launch,
+)
+from tests.support.adapters import adapted_oracle, make_adapter
+from tests.support.checkpoints import gpt2_folder
+from tests.support.clusters import served
+from tests.support.families import family_checkpoint, with_vision_tower
+from tests.support.oracle import (
+    DEVICE,
+    PASSAGE,
+    assert_logprobs_agree,
+    load_oracle,
+    logprobs_of,
+    real_prompts,
+    shortfalls,
+)
+
+TWO_RANKS = {"tensor_parallel_size": 2, "distributed_backend": "gloo", "max_num_seqs": 8}
+TWO_RANKS |= {"max_num_batched_tokens": 48, "kv_cache_tokens": 1024, "dtype": "float32"}
+
+
+def assert_agrees(done, oracle):
+    tokens = done.prompt_token_ids + done.token_ids
+    assert_logprobs_agree(done.logprobs, logprobs_of(oracle, tokens[:-1], len(done.token_ids)))
+
+
+def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
+    folder = with_vision_tower(tmp_path, "qwen3_5_moe")
+    oracle = AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
+    params, messages = SamplingParams(max_tokens=8, seed=0, logprobs=2), []
+    with launch(str(folder), **TWO_RANKS) as cluster, Client(cluster.socket) as client:
+        known = 0
+        for _ in range(3):
+            messages.append({"role": "user", "content": PASSAGE})
+            done = client.chat(messages, params)
+            assert_agrees(done, oracle.to(DEVICE))
+            assert done.cached_tokens > known - 24
+            messages.append({"role": "assistant", "content": "Go on."})
+            known = done.prompt_tokens
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        body = {"model": str(folder), "messages": [{"role": "user", "content": [image]}]}
+        reply = httpx.post(f"{cluster.url}/v1/chat/completions", json=body)
+        assert reply.status_code == 400 and "image" in reply.text
+
+
+def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
+    more = {"vocab_size": 49152, "vocab_size_per_layer_input": 49152, "num_kv_shared_layers": 1}
+    folder = family_checkpoint(
+        tmp_path / "model", "gemma4_moe", hidden_size_per_layer_input=8, **more
+    )
+    targets = r".*(self_attn|mlp)\.\w+_proj"
+    adapter = make_adapter(folder, tmp_path / "pet", strength=0.3, r=4, target_modules=targets)
+    flags = {"lora_modules": {"pet": adapter}, "speculative": "ngram", "num_speculative_tokens": 3}
+    few = {"max_tokens": 40, "seed": 0, "logprobs": 2, "allowed_token_ids": [7, 8]}
+    with served(folder, **TWO_RANKS | flags) as (client, status):
+        params = [SamplingParams(adapter=name, **few) for name in (None, "pet")]
+        for done, used in zip(client.generate([PASSAGE] * 2, params), (None, adapter), strict=True):
+            assert_agrees(done, adapted_oracle(folder, used))
+        assert status()["accepted_tokens"] > 0
+        with pytest.raises(InvalidRequestError, match="prompt_embeds"):
+            client.generate([PromptEmbeds(save({"x": torch.ones(3, 64)}))])
+
+
+def test_gpt2_runs_through_transformers_code(capfd):
+    flags = {"kv_cache_tokens": 256, "max_num_batched_tokens": 48, "speculative": "ngram"}
+    greedy, oracle = SamplingParams(temperature=0, max_tokens=16), load_oracle(gpt2_folder())
+    with served(gpt2_folder(), **flags) as (client, _):
+        results = client.generate([*real_prompts(24)[::3], PASSAGE], greedy)
+        results += client.generate([PASSAGE], greedy)
+    assert "slower path" in capfd.readouterr().err
+    assert results[-1].cached_tokens > 0
+    for done in results:
+        assert shortfalls(oracle, done.prompt_token_ids, done.token_ids).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("qwen3_5", {"speculative": "ngram"}, "--speculative cannot go with the recurrent"),
+        ("qwen3_5", {"deterministic": True}, "--deterministic cannot go with the recurrent"),
+        ("qwen3_5", {"tensor_parallel_size": 4}, "does not divide .* linear_num_key_heads"),
+        ("olmo", {"tensor_parallel_size": 2}, "--tensor-parallel-size.* cannot go with olmo"),
+        ("mixtral", {"quantization": "fp8", "deterministic": True}, "cannot go with FP8"),
+    ],
+)
+def test_what_does_not_go_together_is_refused_by_name(name, flags, message, tmp_path):
+    with pytest.raises(StartupError, match=message):
+        launch(str(family_checkpoint(tmp_path, name)), **flags)

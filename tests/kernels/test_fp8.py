@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from headrace.kernels.state import FP8, LayerCache, Norm
+from tests.support.paged import paged_step
+from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, randn, reference
+
+DTYPE = torch.bfloat16 if ON_GPU else torch.float16
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("storage", ["fp8", "fp8_blocks"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 300)] + [(6144, 4096), (512, 8208)] * ON_GPU)
+def test_products(storage, outputs, inputs):
+    linear = cuda.new_linear((outputs, inputs), DTYPE, DEVICE, True, storage)
+    cuda.load_lines(linear, 0, randn(outputs, inputs) / inputs**0.5)
+    linear.scales.mul_(0.5 + torch.rand_like(linear.scales))
+    wide, gain = replace(linear, bias=linear.bias.normal_().float()), randn(inputs)
+    for tokens in (1, 19, 130) + (100, 2100) * ON_GPU:
+        x, residual = (randn(tokens, inputs, dtype=DTYPE) for _ in range(2))
+        slack = 5 if tokens > 128 and cuda.fp8.fits(x, linear) else 1  # The tokens are in FP8 too.
+        got = cuda.add(cuda.linear(x, linear), x.new_zeros(tokens, outputs))
+        assert_close(got, reference.linear(x.float(), wide), slack)
+        expected, _ = reference.norm_gated_linear(
+            x.float(), residual.float(), Norm(gain, 0.1), wide
+        )
+        got, _ = cuda.norm_gated_linear(x, residual, Norm(gain, 0.1, DTYPE), linear)
+        assert_close(got, expected, slack)
+
+
+def test_tokens_are_rounded_by_their_own_scale():
+    x = randn(4, 300, dtype=DTYPE) * torch.tensor([[1], [0], [1e-2], [50]]).to(DEVICE, DTYPE)
+    rounded, scales = cuda.fp8.quantize(x[:, :280])
+    expected, expected_scales = reference.matrices.quantize(x[:, :280], FP8)
+    assert torch.allclose(scales, expected_scales)
+    # The interpreter rounds some numbers wrongly where they reach the next power of two.
+    assert (rounded.float() == expected.float()).float().mean() > (0.99 if ON_GPU else 0.9)
+
+
+@pytest.mark.parametrize("head_dim", [32] + [128, 256] * ON_GPU)
+def test_attention_over_an_fp8_cache(head_dim):
+    batch, table, cache = paged_step([130, 3], [(40, 90)], 2, head_dim, None, DTYPE)
+    narrow = LayerCache(cache.keys.to(FP8), cache.values.to(FP8))
+    q = randn(len(batch.positions), 4, head_dim, dtype=DTYPE)
+    expected = reference.plan_attention(batch, table, None, 4, narrow)(q.float(), narrow)
+    assert_close(cuda.plan_attention(batch, table, None, 4, narrow)(q, narrow)[:42], expected[:42])
+
+
+@pytest.mark.parametrize("ops", [cuda if ON_GPU else cpu], ids=lambda ops: ops.__name__)
+def test_the_cache_rounds_to_the_nearest_and_saturates(ops):
+    every = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    values = torch.cat([every, (every[1:] + every[:-1]) / 2, torch.tensor([449, 1e4, 1e-9])])
+    values = torch.cat([values, -values]).to(DEVICE, DTYPE if ON_GPU else torch.float32)
+    batch, table, cache = paged_step([], [(1, 1)], 1, 512, None, torch.float32)
+    narrow = LayerCache(cache.keys.to(FP8), cache.values.to(FP8))
+    cos_sin = torch.cat([torch.ones(1, 256), torch.zeros(1, 256)], 1).to(DEVICE)
+    q = ops.rope_and_store(values.repeat(4, 3), None, cos_sin, batch, table, narrow)
+    seen = ops.plan_attention(batch, table, None, 1, narrow)(q, narrow)[0]
+    assert torch.equal(seen.float(), values.clamp(-448, 448).to(FP8).float())

@@ -1,0 +1,117 @@
+"""Small seeded checkpoints of the families beyond Llama, and a trial that each must pass."""
+
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from headrace.protocol import Sampling
+from tests.support.checkpoints import SMALL, save_seeded, seeded_checkpoint
+from tests.support.oracle import logprobs_of
+
+VOCAB = 512
+SPARSE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 42}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 20,
+    "final_logit_softcapping": 6.0,
+}
+GEMMA4 = GEMMA | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCAB}
+SCALED = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}
+FAMILIES = {
+    "qwen3_moe": ("qwen3_moe", SPARSE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 70}),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SPARSE | {"shared_expert_intermediate_size": 40}),
+    "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 24, "rope_scaling": SCALED}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...}),
+    "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),
+    "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1, "head_dim": ...}),
+}
+CRAMPED = {"kv_cache_tokens": 352, "max_num_batched_tokens": 80, "max_num_seqs": 6}
+
+
+def family_checkpoint(folder, name, **more):
+    model_type, settings = FAMILIES[name]
+    return seeded_checkpoint(folder, model_type, **{"vocab_size": VOCAB} | settings | more)
+
+
+def with_vision_tower(folder, name, **more):
+    """As the family is published, and with SmolLM2's whole vocabulary."""
+    model_type, settings = FAMILIES[name]
+    text = SMALL | settings | {"vocab_size": 49152} | more
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    tower |= {"depth": 1, "out_hidden_size": 64} if "qwen" in name else {"num_hidden_layers": 1}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        model_type.removesuffix("_text"), text_config=text, vision_config=tower
+    )
+    return save_seeded(AutoModelForImageTextToText.from_config(config), folder)
+
+
+def trial(engine):
+    """Batched, chunked, preempted, on hits and past any window.
+
+    Returns each request's tokens, and the logprobs of as many of its last ones as it reports.
+    """
+    rng, results = random.Random(0), []
+
+    def run(prompts, **fields):
+        sampling = Sampling(temperature=1.0, logprobs=3, **fields)
+        outputs = engine.run(prompts, sampling)
+        for prompt, each in zip(prompts, outputs, strict=True):
+            drawn = [output.logprobs[0] for output in each]
+            tokens = prompt + [entry.token_id for entry in drawn]
+            results.append((tokens, (each[0].prompt_logprobs or []) + drawn))
+        return [each[0].cached_tokens for each in outputs]
+
+    def text(length):
+        return rng.choices(range(3, VOCAB), k=length)
+
+    run([text(length) for length in (150, 1, 2, 67)], max_tokens=5, prompt_logprobs=3)
+    run([text(length) for length in (20, 3, 33, 9, 64, 5)], max_tokens=60)
+    assert engine.scheduler.stats().preemptions > 0
+    run([first := text(110)], max_tokens=20)
+    (hit,) = run([results[-1][0] + text(9)], max_tokens=4)
+    assert hit >= 96, "the next turn started over"
+    hits = run([first[:70] + text(9) for _ in range(3)], max_tokens=4)
+    assert hits[1:] == [64, 64]
+    return results
+
+
+def mean_error(results, oracle, rival=None):
+    """Of the reported logprobs against the oracle's, or else of those that a rival gives."""
+    errors = []
+    for tokens, reported in results:
+        ids = torch.tensor([[entry.token_id, *entry.top_token_ids] for entry in reported])
+        values = torch.tensor([[entry.logprob, *entry.top_logprobs] for entry in reported])
+        if rival:
+            values = logprobs_of(rival, tokens[:-1], len(reported)).gather(1, ids)
+        errors.append(values - logprobs_of(oracle, tokens[:-1], len(reported)).gather(1, ids))
+    return float(torch.cat(errors).abs().mean())

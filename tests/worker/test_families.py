@@ -1,0 +1,147 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+
+from headrace import StartupError
+from headrace.protocol import Sampling
+from tests.support.checkpoints import copy_model, seeded_checkpoint
+from tests.support.engine import Engine, make_runner, run_alone
+from tests.support.families import (
+    CRAMPED,
+    FAMILIES,
+    SCALED,
+    VOCAB,
+    family_checkpoint,
+    mean_error,
+    trial,
+    with_vision_tower,
+)
+from tests.support.oracle import DEVICE, assert_logprobs_agree, load_oracle, logprobs_of
+
+SCORING = Sampling(max_tokens=1, logprobs=3, prompt_logprobs=3)
+
+
+def assert_passes(folder, oracle=None, **flags):
+    oracle = oracle or load_oracle(folder)
+    for tokens, reported in trial(Engine(folder, **CRAMPED | flags)):
+        assert_logprobs_agree(reported, logprobs_of(oracle, tokens[:-1], len(reported)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_transformers(name, tmp_path):
+    assert_passes(family_checkpoint(tmp_path, name))
+
+
+@pytest.mark.parametrize("name", FAMILIES if DEVICE == "cuda" else ["qwen3_5_moe", "gemma4"])
+def test_bfloat16_is_about_as_close_as_transformers_own(name, tmp_path):
+    folder = family_checkpoint(tmp_path, name)
+    results, oracle = trial(Engine(folder, dtype="bfloat16", **CRAMPED)), load_oracle(folder)
+    ours = mean_error(results, oracle)
+    theirs = mean_error(results, oracle, load_oracle(folder, torch.bfloat16))
+    print(f"{name}: mean logprob error {ours:.4f}, and {theirs:.4f} in transformers")
+    assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
+def test_a_checkpoint_with_a_vision_tower_loads_as_a_text_model(name, tmp_path):
+    sizes = {"vocab_size": VOCAB, "final_logit_softcapping": None}
+    folder, prompt = with_vision_tower(tmp_path, name, **sizes), list(range(3, 50))
+    oracle = AutoModelForImageTextToText.from_pretrained(folder).to(DEVICE)
+    _, drawn, scored = run_alone(make_runner(folder), prompt, SCORING)
+    assert_logprobs_agree(scored + drawn, logprobs_of(oracle, prompt))
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "published"),
+    [
+        (
+            "gemma3",
+            ["layer_types", "rope_parameters", "tie_word_embeddings", "hidden_activation"],
+            {"sliding_window_pattern": 2, "rope_theta": 1e4, "rope_scaling": SCALED},
+        ),
+        (
+            "gemma4_moe",
+            ["per_layer_config"],
+            {"global_head_dim": 32, "num_global_key_value_heads": 1},
+        ),
+        ("qwen3_5_moe", ["layer_types"], {"full_attention_interval": 2}),
+    ],
+)
+def test_configs_and_experts_as_they_are_published(name, dropped, published, tmp_path):
+    folder, prompt = family_checkpoint(tmp_path, name), list(range(3, 50))
+    oracle = load_oracle(folder)
+    tensors = {name: each.cpu().clone() for name, each in oracle.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors")  # With the experts in two stacks.
+    config = json.loads((folder / "config.json").read_text())
+    config = {field: value for field, value in config.items() if field not in dropped}
+    (folder / "config.json").write_text(json.dumps(config | published))
+    _, drawn, scored = run_alone(make_runner(folder), prompt, SCORING)
+    assert_logprobs_agree(scored + drawn, logprobs_of(oracle, prompt))
+
+
+def test_experts_and_gemma_are_deterministic(tmp_path):
+    folder = family_checkpoint(tmp_path, "gemma4_moe", hidden_size_per_layer_input=8)
+    flags = CRAMPED | {"dtype": "bfloat16", "deterministic": True}
+    first, second = (
+        trial(Engine(folder, **flags | {"max_num_batched_tokens": tokens})) for tokens in (200, 37)
+    )
+    assert first == second
+
+
+def in_fp8(source, folder, block):
+    """A quantized copy, and one that holds the same numbers in float32."""
+    narrow, wide = {}, {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        narrow[name] = wide[name] = tensor
+        if name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
+            lines, columns = block or (1, tensor.shape[1])
+            largest = torch.max_pool2d(tensor.abs()[None], (lines, columns), ceil_mode=True)[0]
+            scales = largest / 448 * (1 + torch.rand_like(largest))
+            spread = torch.kron(scales, torch.ones(lines, columns))[
+                : len(tensor), : tensor.shape[1]
+            ]
+            narrow[name] = (tensor / spread).to(torch.float8_e4m3fn)
+            narrow[name + ("_scale_inv" if block else "_scale")] = scales
+            wide[name] = narrow[name].float() * spread
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    settings["config_groups"] = {"0": {"weights": weights, "input_activations": {"dynamic": True}}}
+    if block:
+        settings = {"quant_method": "fp8", "weight_block_size": block}
+    for name, tensors, config in (
+        ("fp8", narrow, {"quantization_config": settings}),
+        ("wide", wide, {}),
+    ):
+        (copy_model(source, folder / name, config=config) / "model.safetensors").unlink()
+        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
+    return folder / "fp8", folder / "wide"
+
+
+@pytest.mark.parametrize("block", [None, [128, 128]], ids=["by line", "by block"])
+def test_an_fp8_checkpoint_gives_what_its_numbers_do(block, tmp_path):
+    sizes = {"hidden_size": 272, "moe_intermediate_size": 144, "initializer_range": 0.08}
+    fp8, wide = in_fp8(
+        family_checkpoint(tmp_path / "base", "qwen3_5_moe", **sizes), tmp_path, block
+    )
+    if DEVICE == "cpu":
+        return assert_passes(fp8, load_oracle(wide))
+    engine, oracle = Engine(fp8, dtype="bfloat16", **CRAMPED), load_oracle(wide)
+    results, rival = trial(engine), load_oracle(wide, torch.bfloat16)
+    assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, rival)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("gemma2", {}, "its attention takes softcap"),
+        ("gpt_oss", {"num_local_experts": 4}, "its attention takes s_aux"),
+        ("lfm2", {"full_attn_idxs": [1]}, "it has conv layers"),
+        ("bert", {"is_decoder": False}, "it gives other logits"),
+    ],
+)
+def test_attention_that_is_not_ordinary_is_refused(model_type, settings, reason, tmp_path):
+    with pytest.raises(StartupError, match=f"{model_type}.* is not supported: .*{reason}"):
+        make_runner(seeded_checkpoint(tmp_path, model_type, vocab_size=VOCAB, **settings))

@@ -1,0 +1,49 @@
+"""Gated DeltaNet, which Qwen3.5 has in place of most of its attention. Ranks share its heads."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.state import Delta, Norm
+from headrace.worker.models.layers import Parts
+from headrace.worker.models.model import Pass
+from headrace.worker.weights import Part
+
+
+class GatedDeltaNet:
+    def __init__(self, parts: Parts, index: int) -> None:
+        weights, config, span = parts.weights, parts.config.delta, parts.share.span
+        assert config is not None
+        prefix, hidden = f"model.layers.{index}.linear_attn", parts.config.hidden_size
+        keys, heads = config.key_heads * config.key_dim, config.value_heads
+        values, our_values = heads * config.value_dim, span(heads, config.value_dim)
+        our_keys, ours = span(config.key_heads, config.key_dim), span(heads)
+        q, k, v = torch.arange(config.channels).split([keys, keys, values])
+        channels = torch.cat([q[our_keys], k[our_keys], v[our_values]])
+
+        qkv = Part(f"{prefix}.in_proj_qkv", (config.channels, hidden), channels)
+        z = Part(f"{prefix}.in_proj_z", (values, hidden), our_values)
+        gates = [Part(f"{prefix}.in_proj_{name}", (heads, hidden), ours) for name in "ba"]
+        # FP8 checkpoints keep the gates wide, and those then cannot share a product with the rest.
+        self._gates = weights.plain(*gates) if parts.config.fp8 else None
+        self._input = weights.linear(qkv, z) if self._gates else weights.linear(qkv, z, *gates)
+        self._output = weights.linear(
+            Part(f"{prefix}.out_proj", (hidden, values), columns=our_values)
+        )
+        self._norm, self._sum, self._index = parts.norm(index, "input_layernorm"), parts.sum, index
+        self._width, taps = qkv.height + z.height, (config.channels, 1, config.taps)
+        self._delta = Delta(
+            weights.floats(f"{prefix}.conv1d.weight", taps, lambda given: given[channels, 0].T),
+            weights.floats(f"{prefix}.A_log", (heads,), lambda given: -given[ours].exp()),
+            weights.floats(f"{prefix}.dt_bias", (heads,), lambda given: given[ours]),
+            Norm(weights.floats(f"{prefix}.norm.weight", (config.value_dim,)), self._norm.eps),
+        )
+
+    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        ops = step.ops
+        assert step.recur is not None
+        x, residual = ops.norm_linear(x, residual, self._norm, self._input)
+        gates = x[:, self._width :]
+        if self._gates:
+            gates = ops.logits(ops.rms_norm(residual, self._norm), self._gates)
+        x = step.recur(x[:, : self._width], gates, self._delta, step.states.layers[self._index])
+        return self._sum(ops.linear(x, self._output)), residual

@@ -1,0 +1,147 @@
+"""The blocks that families share. Each takes the last block's result and the residual before it.
+
+A block returns the same two, with its own result summed over the ranks.
+"""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.state import Activation, Experts, Norm
+from headrace.parallelism import WHOLE
+from headrace.worker.models.model import Pass
+from headrace.worker.models.rope import rope_table, rotary_order
+from headrace.worker.ranks import Ranks
+from headrace.worker.weights import Part, Weights
+
+
+class Parts:
+    """What a model's blocks are made from."""
+
+    def __init__(self, weights: Weights, max_length: int, ranks: Ranks | None) -> None:
+        self.weights, self.config, self.share = weights, weights.config, weights.share
+        self.local, self._ranks = weights.share.local, ranks
+        self.rope_table = cache(partial(rope_table, length=max_length, device=weights.device))
+
+    def norm(self, index: int, name: str) -> Norm:
+        return self.weights.norm(f"model.layers.{index}.{name}", self.config.hidden_size)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x if self._ranks is None else self._ranks.sum(x, self.weights.dtype)
+
+
+class SelfAttention:
+    def __init__(self, parts: Parts, index: int) -> None:
+        weights, config, layer = parts.weights, parts.config, parts.config.layers[index]
+        whole, group = layer.attention, parts.local.layers[index].attention
+        assert whole is not None and whole.rope is not None and group is not None
+        prefix, hidden, size = f"model.layers.{index}.self_attn", config.hidden_size, whole.head_dim
+        self._group, self._sum, self._dtype = group, parts.sum, weights.dtype
+        self._stores, self._gated = layer.kv_from is None, config.gated_attention
+        self._source = index if layer.kv_from is None else layer.kv_from
+        self._cos_sin = parts.rope_table(whole.rope, size)
+        order = rotary_order(whole.rope, size)
+
+        def heads(name: str, count: int, dims: slice | Tensor = WHOLE, half: int = 0) -> Part:
+            """Our heads of a projection. Gated queries are stored with their gates after each."""
+            halves = 2 if self._gated and name == "q" else 1
+            lines: slice | Tensor = parts.share.span(count, halves * size)
+            if halves > 1 or dims is not WHOLE:
+                every = torch.arange(count * halves * size)[lines].view(-1, halves, size)
+                lines = every[:, half, dims].flatten()
+            return Part(f"{prefix}.{name}_proj", (count * halves * size, hidden), lines)
+
+        stacked = [heads("q", whole.heads, order)]
+        if self._stores:
+            stacked.append(heads("k", whole.kv_heads, order))
+            stacked.append(heads("k" if layer.keys_as_values else "v", whole.kv_heads))
+        else:
+            for name in ("k_proj", "v_proj", "k_norm"):
+                weights.checkpoint.pass_over(f"{prefix}.{name}")
+        if self._gated:
+            stacked.append(heads("q", whole.heads, half=1))
+        self._norm = parts.norm(index, "input_layernorm")
+        self._qkv = weights.linear(*stacked, biased=config.qkv_bias)
+        ours = parts.share.span(whole.heads, size)
+        output = Part(f"{prefix}.o_proj", (hidden, whole.heads * size), columns=ours)
+        self._output = weights.linear(output, biased=config.output_bias)
+
+        self._norms: tuple[Norm, ...] = ()
+        if config.qk_norm:
+            factor = config.attention_scale * size**0.5 if config.attention_scale else 1
+            q = weights.norm(f"{prefix}.q_norm", size, factor, order)
+            self._norms = q, weights.norm(f"{prefix}.k_norm", size, 1, order) if self._stores else q
+            self._norms += (Norm(torch.ones_like(q.weight), q.eps),) * config.v_norm
+
+    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        ops, group, kv = step.ops, self._group, step.cache.layers[self._source]
+        x, residual = ops.norm_linear(x, residual, self._norm, self._qkv, step.adapt)
+        qkv = x[:, : x.shape[1] - self._gated * group.heads * group.head_dim]
+        table, stored = step.tables[group], kv if self._stores else None
+        q = ops.rope_and_store(qkv, self._norms, self._cos_sin, step.batch, table, stored)
+        mixed = step.attend[group](q, kv)
+        if self._gated:
+            mixed = ops.gate(x[:, qkv.shape[1] :], mixed, "sigmoid", self._dtype)
+        return self._sum(ops.linear(mixed, self._output, step.adapt)), residual
+
+
+class Mlp:
+    def __init__(
+        self, parts: Parts, index: int, norm: Norm, activation: Activation, name: str = "mlp"
+    ) -> None:
+        weights, size = parts.weights, parts.config.layers[index].intermediate_size
+        gate, up, down = _mlp_parts(parts, f"model.layers.{index}.{name}.{{}}_proj", size)
+        self._norm, self._activation, self._sum = norm, activation, parts.sum
+        biased = parts.config.mlp_bias
+        self._gate_up = weights.linear(gate, up, biased=biased, gated=activation == "silu")
+        self.down = weights.linear(down, biased=biased)
+
+    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, residual = self.inner(step, x, residual)
+        return self._sum(step.ops.linear(x, self.down, step.adapt)), residual
+
+    def inner(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """All but the last product."""
+        ops, given = step.ops, (x, residual, self._norm, self._gate_up, step.adapt)
+        if self._activation == "silu":
+            return ops.norm_gated_linear(*given)
+        x, residual = ops.norm_linear(*given)
+        gates, values = x.chunk(2, 1)
+        return ops.gate(gates, values, self._activation, self._norm.dtype), residual
+
+
+def load_experts(
+    parts: Parts, prefix: str, activation: Activation = "silu", gains: Tensor | None = None
+) -> Experts:
+    """Every rank has its share of each expert. They are stored one by one, or in two stacks."""
+    config, weights = parts.config.experts, parts.weights
+    assert config is not None
+    hidden, size, ours = parts.config.hidden_size, config.size, parts.share.span(config.size)
+
+    def expert(index: int) -> tuple[Part, Part, Part]:
+        if f"{prefix}.gate_up_proj" not in weights.checkpoint:
+            if parts.config.model_type == "mixtral":
+                return _mlp_parts(parts, f"{prefix}.{index}.{{}}", size, ("w1", "w3", "w2"))
+            return _mlp_parts(parts, f"{prefix}.{index}.{{}}_proj", size)
+        member, ups = (index, config.count), slice(size + ours.start, size + ours.stop)
+        both = partial(Part, f"{prefix}.gate_up_proj", (2 * size, hidden), member=member)
+        return (
+            both(ours),
+            both(ups),
+            Part(f"{prefix}.down_proj", (hidden, size), WHOLE, ours, member),
+        )
+
+    members = [expert(index) for index in range(config.count)]
+    gate_up = weights.stack([(gate, up) for gate, up, _ in members])
+    down = weights.stack([(down,) for _, _, down in members])
+    return Experts(gate_up, down, config.chosen, config.normalized, activation, gains)
+
+
+def _mlp_parts(
+    parts: Parts, pattern: str, size: int, names: tuple[str, ...] = ("gate", "up", "down")
+) -> tuple[Part, Part, Part]:
+    hidden, ours = parts.config.hidden_size, parts.share.span(size)
+    gate, up, down = map(pattern.format, names)
+    wide = size, hidden
+    return Part(gate, wide, ours), Part(up, wide, ours), Part(down, (hidden, size), columns=ours)

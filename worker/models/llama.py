@@ -1,0 +1,59 @@
+"""Llama's layers, which with a few switches are also those of Mistral, Mixtral and the Qwens."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from headrace.worker.models.delta import GatedDeltaNet
+from headrace.worker.models.layers import Mlp, Parts, SelfAttention, load_experts
+from headrace.worker.models.model import Pass
+from headrace.worker.weights import Part
+
+Block = Callable[[Pass, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class LlamaLayers:
+    def __init__(self, parts: Parts) -> None:
+        self._blocks: list[Block] = []
+        for index, layer in enumerate(parts.config.layers):
+            self._blocks.append((SelfAttention if layer.attention else GatedDeltaNet)(parts, index))
+            if layer.sparse:
+                self._blocks.append(SparseMlp(parts, index))
+            else:
+                norm = parts.norm(index, "post_attention_layernorm")
+                self._blocks.append(Mlp(parts, index, norm, "silu"))
+
+    def __call__(self, step: Pass, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        residual = None
+        for block in self._blocks:
+            x, residual = block(step, x, residual)
+        return x, residual
+
+
+class SparseMlp:
+    """Experts, and perhaps one more that every token takes through a gate."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        weights, config = parts.weights, parts.config
+        assert config.experts is not None
+        prefix = f"model.layers.{index}.block_sparse_moe"
+        if f"{prefix}.gate.weight" not in weights.checkpoint:
+            prefix = f"model.layers.{index}.mlp"
+        self._norm, self._sum = parts.norm(index, "post_attention_layernorm"), parts.sum
+        scores = config.experts.count, config.hidden_size
+        self._router = weights.plain(Part(f"{prefix}.gate", scores))
+        self._experts, self._shared = load_experts(parts, f"{prefix}.experts"), None
+        if config.layers[index].intermediate_size:
+            self._shared = Mlp(parts, index, self._norm, "silu", "mlp.shared_expert")
+            self._gate = weights.plain(Part(f"{prefix}.shared_expert_gate", (1, scores[1])))
+
+    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        ops = step.ops
+        assert step.mix is not None
+        normed, residual = ops.normed_sum(x, residual, self._norm)
+        x = step.mix(normed, ops.logits(normed, self._router), self._experts)
+        if self._shared:
+            inner, _ = self._shared.inner(step, residual, None)
+            inner = ops.gate(ops.logits(normed, self._gate), inner, "sigmoid", self._norm.dtype)
+            x = ops.add(ops.linear(inner, self._shared.down), x)
+        return self._sum(x), residual

@@ -1,0 +1,46 @@
+"""What the step loop needs of a model, and what a model's layers get from it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.interface import Adapt, Attend, Mix, Ops, Recur
+from headrace.kernels.state import Batch
+from headrace.model_config import Attention, ModelConfig
+from headrace.worker.kv_cache import KvCache, StatePool
+from headrace.worker.ranks import Ranks
+from headrace.worker.weights import Part
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass, planned. The first two dictionaries are by cache group."""
+
+    ops: Ops
+    batch: Batch
+    tables: dict[Attention, Tensor]
+    attend: dict[Attention, Attend]
+    cache: KvCache
+    states: StatePool
+    adapt: Adapt | None
+    mix: Mix | None
+    recur: Recur | None
+
+
+class Model(Protocol):
+    config: ModelConfig
+    """With this rank's heads."""
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+    ranks: Ranks | None
+    modules: list[Part]
+    """The projections that an adapter can name, by number."""
+
+    def forward(self, step: Pass, hidden: Tensor) -> None:
+        """`hidden` [tokens, hidden_size] brings any prompt embeddings, and takes the result."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In float32."""
