@@ -34,16 +34,16 @@ def _gates(ba, token, head, layer, live, HEADS: tl.constexpr):
 
 @triton.jit
 def _load_heads(qkv, token, head, live, SHAPE: tl.constexpr):
-    """The q, k and v of one value head, for `token` and `live` [tokens, 1]."""
+    """The q, k and v of one value head. `token` and `live` are scalars, or [tokens, 1]."""
     KEY_HEADS: tl.constexpr = SHAPE[0]
     HEADS: tl.constexpr = SHAPE[1]
     KEYS: tl.constexpr = KEY_HEADS * SHAPE[2]
     line, key, value = qkv + token * (2 * KEYS + HEADS * SHAPE[3]), _keys(SHAPE), _values(SHAPE)
-    queries = line + head // (HEADS // KEY_HEADS) * SHAPE[2] + key[None, :]
-    q = tl.load(queries, live & (key < SHAPE[2])[None, :], other=0.0)
-    k = tl.load(queries + KEYS, live & (key < SHAPE[2])[None, :], other=0.0)
-    values = line + 2 * KEYS + head * SHAPE[3] + value[None, :]
-    return q, k, tl.load(values, live & (value < SHAPE[3])[None, :], other=0.0)
+    queries = line + head // (HEADS // KEY_HEADS) * SHAPE[2] + key
+    q = tl.load(queries, key < tl.where(live, SHAPE[2], 0), other=0.0)
+    k = tl.load(queries + KEYS, key < tl.where(live, SHAPE[2], 0), other=0.0)
+    values = line + 2 * KEYS + head * SHAPE[3] + value
+    return q, k, tl.load(values, value < tl.where(live, SHAPE[3], 0), other=0.0)
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _finish(result, z, out, token, head, layer, live, SHAPE: tl.constexpr):
     """Norm a head's result [tokens, values], gate it and store it."""
     _, _, gain, eps = layer
     value = _values(SHAPE)[None, :]
-    column, inside = head * SHAPE[3] + value, live & (value < SHAPE[3])
+    column, inside = head * SHAPE[3] + value, value < tl.where(live, SHAPE[3], 0)
     gate = tl.load(z[0] + token * z[1] + column, inside, other=0.0).to(tl.float32)
     result *= tl.rsqrt(tl.sum(result * result, 1) / SHAPE[3] + eps)[:, None]
     result *= tl.load(gain + value, value < SHAPE[3], other=0.0).to(tl.float32)
@@ -96,14 +96,13 @@ def _delta_decode(
         cells, inside = _memory_of(memories, tl.load(slot_rows + slot), head, SHAPE)
         memory = tl.load(cells, inside, other=0.0, eviction_policy="evict_first")
         wait_for_inputs(EARLY)
-        token = tl.zeros((1, 1), tl.int64) + slot
-        q, k, v = _load_heads(qkv, token, head, token >= 0, SHAPE)
-        q, k = tl.trans(q).to(tl.float32), tl.trans(k).to(tl.float32)
-        strength, decay = _gates(ba, token, head, layer, token >= 0, SHAPE[1])
+        q, k, v = _load_heads(qkv, slot, head, slot >= 0, SHAPE)
+        q, k = q.to(tl.float32)[:, None], k.to(tl.float32)[:, None]
+        strength, decay = _gates(ba, slot, head, layer, slot >= 0, SHAPE[1])
         memory *= tl.exp(decay)
-        memory += k * (strength * (v - tl.sum(memory * k, 0)[None, :]))
+        memory += k * (strength * (v - tl.sum(memory * k, 0)))[None, :]
         tl.store(cells, memory, inside)
-        _finish(tl.sum(memory * q, 0)[None, :], z, out, token, head, layer, token >= 0, SHAPE)
+        _finish(tl.sum(memory * q, 0)[None, :], z, out, slot, head, layer, slot >= 0, SHAPE)
     else:
         wait_for_inputs(EARLY)
 
@@ -228,7 +227,7 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> Recur:
         convolve(qkvz, qkv, delta, state, batch, work.own_ends, 1, decodes)
         launch_early(
             _delta_decode, (heads, decodes), qkv, z, gates, layer, memories, out, order.rows,
-            order.decodes, shape, num_warps=8,
+            order.decodes, shape, num_warps=8, maxnreg=128,
         )  # fmt: skip
         if batch.has_prefills:
             solved = qkv.new_empty(tokens, heads, 2, chunk)
