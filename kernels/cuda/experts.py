@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
+from headrace.kernels.cuda import fp8
+from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matvec import program_lines, scale_blocks
 from headrace.kernels.cuda.narrow import Tiling, multiply
 from headrace.kernels.cuda.pointwise import activate
@@ -52,9 +53,10 @@ def _route(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(
-    x,  # [pairs / SHARING, inputs]
+    x,  # [pairs / SHARING, PLANES * inputs]
     weight,  # [experts, outputs, inputs], or twice as high with an ACTIVATION
-    scales,  # [experts, lines, BLOCKS], or None
+    line_scales,  # [experts, lines, BLOCKS], or None
+    token_scales,
     out,  # [pairs, outputs]
     counts,
     members,
@@ -70,6 +72,7 @@ def _grouped(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
+    PLANES: tl.constexpr = 2 if BLOCKS else 1
     GATED: tl.constexpr = ACTIVATION is not None
     wait_for_inputs(EARLY)
     tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERTS)), TOKENS)
@@ -82,10 +85,11 @@ def _grouped(
         pair = tl.load(members + expert * tokens + place, real, other=0).to(tl.int64)
         line, output = program_lines(tl.program_id(0), outputs, GATED, LINES)
         line = expert.to(tl.int64) * (2 * outputs if GATED else outputs) + line
-        vectors = x + (pair // SHARING)[None, :] * inputs
+        source = (pair // SHARING)[None, :]
+        scales = (line_scales + line * BLOCKS, token_scales + source) if BLOCKS else None
         sums = multiply(
-            weight + line * inputs, scales + line * BLOCKS if BLOCKS else None, vectors,
-            real[None, :], 0, inputs, inputs, BLOCKS, COLUMNS,
+            weight + line * inputs, x + source * PLANES * inputs, real[None, :], scales, 0, inputs,
+            inputs, BLOCKS, PLANES, COLUMNS,
         )  # fmt: skip
         result = tl.trans(sums)
         if GATED:
@@ -124,9 +128,9 @@ def tiling(pairs_each: int, weight: Tensor) -> Tiling:
     tokens = min(max(triton.next_power_of_2(2 * pairs_each), 16), 128)
     if weight.itemsize > 2:
         return Tiling(min(tokens, 32), 64, 32, 1, 3)
-    if tokens <= 32:
-        return Tiling(tokens, 64, 128, 1, 4)
-    return Tiling(tokens, 128, 64, 1, 4 if gpu().shared_bytes >= 200_000 else 3)
+    if tokens <= 32 or weight.itemsize == 1:
+        return Tiling(min(tokens, 64), 64, 128, 1, 4)
+    return Tiling(tokens, 128, 64, 1, 3)
 
 
 def plan_experts(batch: Batch, count: int) -> Mix:
@@ -138,10 +142,12 @@ def plan_experts(batch: Batch, count: int) -> Mix:
         tiles = tiling(triton.next_power_of_2(tokens) * chosen // count, stack.weight)
         out = x.new_empty(pairs, height // 2 if activation else height)
         grid = triton.cdiv(height, tiles.lines), min(pairs, pairs // tiles.tokens + count)
+        x, token_scales = (x, None) if stack.scales is None else fp8.quantize(x, 2)
         launch_early(
-            _grouped, grid, x, stack.weight, stack.scales, out, counts, members, tokens, inputs,
-            out.shape[1], pairs // len(x), activation, scale_blocks(stack), padded, tiles.tokens,
-            tiles.lines, tiles.columns, num_stages=tiles.stages, num_warps=tiles.lines // 16,
+            _grouped, grid, x, stack.weight, stack.scales, token_scales, out, counts, members,
+            tokens, inputs, out.shape[1], pairs // len(x), activation, scale_blocks(stack), padded,
+            tiles.tokens, tiles.lines, tiles.columns, num_stages=tiles.stages,
+            num_warps=tiles.lines // 16,
         )  # fmt: skip
         return out
 

@@ -87,13 +87,13 @@ def _product(
     x: Tensor, linear: Linear, splittable: bool, adapt: Adapt | None, gated: bool
 ) -> Tensor:
     tiles = narrow.tiling(len(x), linear.weight, splittable)
-    if tiles is None and linear.scales is not None and not fp8.fits(x, linear):
-        tiles = narrow.ANY_SIZE
+    if linear.scales is not None:
+        tiles = None if fp8.suits_cublas(x, linear) else tiles or narrow.ANY_SIZE
     if tiles:
         return narrow.adapted(x, linear, tiles, adapt, gated)
     halved = len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0
     if linear.scales is not None:
-        out = fp8.product(x, linear)
+        out = fp8.cublas_product(x, linear)
     elif splittable and halved and linear.bias is None:
         # cuBLAS would fill the GPU with small tiles here. Two halves give it enough large ones.
         left, right = (each.unflatten(1, (2, -1)).transpose(0, 1) for each in (x, linear.weight))

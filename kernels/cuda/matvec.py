@@ -112,11 +112,12 @@ def scale_blocks(linear: Linear) -> int:
     return 0 if linear.scales is None else linear.scales.shape[-1]
 
 
-def tiling(weight: Tensor) -> tuple[int, int, int]:
+def tiling(linear: Linear) -> tuple[int, int, int]:
     """A program's lines, its columns at a time, and its warps."""
-    lines, inputs = weight.shape
-    if weight.itemsize == 1:
-        return 4 if lines < 8192 else 8, min(triton.next_power_of_2(inputs), 2048), 4
+    lines, inputs = linear.weight.shape
+    if linear.scales is not None:
+        widest = 4096 if inputs <= 4096 and scale_blocks(linear) == 1 else 2048
+        return 4, min(triton.next_power_of_2(inputs), widest), 4
     columns = min(triton.next_power_of_2(inputs), 4096 if inputs <= 4096 else 2048)
     return (2 if columns == 4096 or lines < 2048 else 4), columns, 4
 
@@ -135,7 +136,7 @@ def matvec(
     out = x.new_empty(1, outputs, dtype=dtype)
     new_residual = x if residual is None else torch.empty_like(x)
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-    lines, columns, warps = tiling(linear.weight)
+    lines, columns, warps = tiling(linear)
     launch_early(
         _matvec, (triton.cdiv(height, lines),), x, linear.weight, linear.scales, linear.bias, out,
         residual, gain, new_residual, eps, inputs, outputs, scale_blocks(linear), gated, lines,

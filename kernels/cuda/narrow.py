@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.cuda import fp8
 from headrace.kernels.cuda.launching import gpu, launch_early, prefetch, wait_for_inputs
 from headrace.kernels.cuda.matvec import BLOCK, program_lines, scale_blocks
 from headrace.kernels.interface import Adapt
@@ -34,7 +35,7 @@ class Tiling:
 
 
 # For scaled matrices that cuBLAS cannot take. Columns must be those of a block.
-ANY_SIZE = Tiling(128, 64, BLOCK.value, 1, 2)
+ANY_SIZE = Tiling(128, 64, BLOCK.value, 1, 3)
 
 
 def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
@@ -42,7 +43,7 @@ def tiling(tokens: int, weight: Tensor, splittable: bool) -> Tiling | None:
     if tokens > MOST_TOKENS:
         return None
     multiprocessors, columns = gpu().multiprocessors, 32 if weight.itemsize > 2 else 128
-    large = tokens > 64 and len(weight) >= 128 * multiprocessors
+    large = tokens > 64 and weight.itemsize > 1 and len(weight) >= 128 * multiprocessors
     lines = 128 if large else 64
     tile = min(max(triton.next_power_of_2(tokens), 16), lines)
     programs = triton.cdiv(len(weight), lines) * triton.cdiv(tokens, tile)
@@ -63,13 +64,14 @@ def part_of(inputs, part, parts):
 @triton.jit
 def multiply(
     lines,  # [LINES]: where each starts
-    scales,  # [LINES]: where its BLOCKS scales start
     vectors,  # [1, TOKENS]: where each starts
     real,  # [1, TOKENS]
+    scales,  # in FP8: where each line's BLOCKS scales start, and each token's scale
     first,
     end,
     inputs,
     BLOCKS: tl.constexpr,
+    PLANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """[LINES, TOKENS], summed over the columns from `first` to `end`."""
@@ -77,22 +79,28 @@ def multiply(
     for start in range(first, end, COLUMNS):
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
         weights = tl.load(lines[:, None] + column[None, :], column[None, :] < inputs, other=0.0)
-        values = tl.load(vectors + column[:, None], real & (column[:, None] < inputs), other=0.0)
-        if BLOCKS > 1:
-            factors = tl.load(scales + start // BLOCK)[:, None]
-            sums += tl.dot(weights.to(values.dtype), values) * factors
-        else:
-            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+        sources, inside = vectors + column[:, None], real & (column[:, None] < inputs)
+        values = tl.load(sources, inside, other=0.0)
+        if BLOCKS <= 1 and PLANES == 1:
+            sums = tl.dot(weights, values, sums, input_precision="ieee")
+        else:  # Tensor cores keep too few bits of an FP8 sum to add the second plane to all of it.
+            block = tl.dot(weights, values)
+            if PLANES == 2:
+                block = tl.dot(weights, tl.load(sources + inputs, inside, other=0.0), block)
+            sums += block * tl.load(scales[0] + start // BLOCK)[:, None] if BLOCKS > 1 else block
     if BLOCKS == 1:
-        sums *= tl.load(scales)[:, None]
+        sums *= tl.load(scales[0])[:, None]
+    if BLOCKS:
+        sums *= tl.load(scales[1], real, other=0.0)
     return sums
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _narrow(
-    x,  # [tokens, inputs]
+    x,  # [tokens, PLANES * inputs]
     weight,  # [outputs, inputs], or twice as high if GATED
-    scales,  # [lines, BLOCKS], or None
+    line_scales,  # [lines, BLOCKS], or None
+    token_scales,
     bias,  # as high as the weight, or None
     out,  # [parts, tokens, outputs]
     x_stride,
@@ -100,6 +108,7 @@ def _narrow(
     inputs,
     outputs,
     BLOCKS: tl.constexpr,
+    PLANES: tl.constexpr,
     GATED: tl.constexpr,
     TOKENS: tl.constexpr,
     LINES: tl.constexpr,
@@ -121,9 +130,8 @@ def _narrow(
         prefetch(lines[:, None] + piece, tl.minimum(count, _PREFETCHED // PIECES))
     wait_for_inputs(EARLY, SETTLED)
 
-    if BLOCKS:
-        scales += line * BLOCKS
-    sums = multiply(lines, scales, vectors, real, first, end, inputs, BLOCKS, COLUMNS)
+    scales = (line_scales + line * BLOCKS, token_scales + token[None, :]) if BLOCKS else None
+    sums = multiply(lines, vectors, real, scales, first, end, inputs, BLOCKS, PLANES, COLUMNS)
     if bias is not None:
         sums += tl.where(part == 0, tl.load(bias + line).to(tl.float32), 0.0)[:, None]
     result = tl.trans(sums)
@@ -148,11 +156,14 @@ def product(
     out = x.new_empty(
         tiles.parts, tokens, outputs, dtype=torch.float32 if tiles.parts > 1 else dtype
     )
+    token_scales = None
+    if linear.scales is not None:
+        x, token_scales = fp8.quantize(x, fp8.planes_for(tokens, linear.weight))
     grid = triton.cdiv(tokens, tiles.tokens), triton.cdiv(height, tiles.lines), tiles.parts
     launch_early(
-        _narrow, grid, x, linear.weight, linear.scales, linear.bias, out, x.stride(0), tokens,
-        inputs, outputs, scale_blocks(linear), gated, tiles.tokens, tiles.lines, tiles.columns,
-        settled, num_stages=tiles.stages,
+        _narrow, grid, x, linear.weight, linear.scales, token_scales, linear.bias, out, x.stride(0),
+        tokens, inputs, outputs, scale_blocks(linear), x.shape[1] // inputs, gated, tiles.tokens,
+        tiles.lines, tiles.columns, settled, num_stages=tiles.stages,
     )  # fmt: skip
     return out.squeeze(0)
 

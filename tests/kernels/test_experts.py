@@ -34,6 +34,7 @@ def stacks(ops, shape, dtype, storage):
 
 def compare(ops, dtype, count, chosen, hidden, size, storage=None, sizes=(1, 5, 70)):
     torch.manual_seed(0)
+    slack = 2 if storage and dtype == torch.float16 else 1  # Two planes of FP8 have fewer bits.
     up = stacks(ops, (count, 2 * size, hidden), dtype, storage)
     down = stacks(ops, (count, hidden, size), dtype, storage)
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
@@ -47,7 +48,7 @@ def compare(ops, dtype, count, chosen, hidden, size, storage=None, sizes=(1, 5, 
             expected = reference.plan_experts(batch, count)(x.float(), scores, twin)
             if broken:
                 x[0], scores[0] = torch.nan, torch.nan
-            assert_close(mix(x, scores, ours).to(dtype)[broken:], expected[broken:])
+            assert_close(mix(x, scores, ours).to(dtype)[broken:], expected[broken:], slack)
 
 
 @each_dtype

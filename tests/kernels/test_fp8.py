@@ -16,7 +16,9 @@ def _seeded():
 
 
 @pytest.mark.parametrize("storage", ["fp8", "fp8_blocks"])
-@pytest.mark.parametrize(("outputs", "inputs"), [(70, 300)] + [(6144, 4096), (512, 8208)] * ON_GPU)
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(70, 300)] + [(6144, 4096), (512, 8208), (512, 8320)] * ON_GPU
+)
 def test_products(storage, outputs, inputs):
     linear = cuda.new_linear((outputs, inputs), DTYPE, DEVICE, True, storage)
     cuda.load_lines(linear, 0, randn(outputs, inputs) / inputs**0.5)
@@ -24,7 +26,8 @@ def test_products(storage, outputs, inputs):
     wide, gain = replace(linear, bias=linear.bias.normal_().float()), randn(inputs)
     for tokens in (1, 19, 130) + (100, 2100) * ON_GPU:
         x, residual = (randn(tokens, inputs, dtype=DTYPE) for _ in range(2))
-        slack = 5 if tokens > 128 and cuda.fp8.fits(x, linear) else 1  # The tokens are in FP8 too.
+        # Two planes have a few bits fewer than float16, and one has four.
+        slack = 5 if cuda.fp8.planes_for(tokens, linear.weight) == 1 else 1 if ON_GPU else 2
         got = cuda.add(cuda.linear(x, linear), x.new_zeros(tokens, outputs))
         assert_close(got, reference.linear(x.float(), wide), slack)
         expected, _ = reference.norm_gated_linear(
@@ -34,13 +37,13 @@ def test_products(storage, outputs, inputs):
         assert_close(got, expected, slack)
 
 
-def test_tokens_are_rounded_by_their_own_scale():
-    x = randn(4, 300, dtype=DTYPE) * torch.tensor([[1], [0], [1e-2], [50]]).to(DEVICE, DTYPE)
-    rounded, scales = cuda.fp8.quantize(x[:, :280])
-    expected, expected_scales = reference.matrices.quantize(x[:, :280], FP8)
-    assert torch.allclose(scales, expected_scales)
-    # The interpreter rounds some numbers wrongly where they reach the next power of two.
-    assert (rounded.float() == expected.float()).float().mean() > (0.99 if ON_GPU else 0.9)
+def test_two_planes_are_about_as_exact_as_bfloat16():
+    x = randn(5, 300, dtype=DTYPE) * torch.tensor([[1], [1e-2], [50], [0], [1]]).to(DEVICE, DTYPE)
+    x[4, 7] = torch.nan
+    planes, scales = cuda.fp8.quantize(x[:, :280], 2)
+    both = planes.float().view(5, 2, 280).sum(1) * scales
+    assert ((both - x[:, :280]).norm(dim=1) / x.float().norm(dim=1))[:3].max() < 1e-3
+    assert not both[3].any() and both[4].isnan().all()
 
 
 @pytest.mark.parametrize("head_dim", [32] + [128, 256] * ON_GPU)
