@@ -14,7 +14,9 @@ from torch import Tensor
 from headrace.kernels.cpu.compiler import jit
 from headrace.kernels.cpu.launching import empty, launch
 from headrace.kernels.cpu.layers import operand_dtype
+from headrace.kernels.cpu.packing import PANEL
 from headrace.kernels.cpu.target import SUMS
+from headrace.kernels.cpu.tiles import TILE_TOKENS, multiply
 from headrace.kernels.cpu.vectors import (
     I64,
     LANES,
@@ -37,11 +39,13 @@ from headrace.kernels.interface import Attend
 from headrace.kernels.state import Batch, LayerCache
 from headrace.protocol import BLOCK_SIZE
 
-_RUN = 16  # tokens
+_RUN = 32  # tokens
 _CHUNK = 128  # positions
 # A tile is the running sums of this many queries, two vectors each.
 _QUERIES = 4 if SUMS >= 8 else SUMS // 2
 _Tile = types.UniTuple(vector, 2 * _QUERIES)
+# From this many on, it pays to unpack a chunk once and use the products' own loop.
+_MANY_QUERIES = 16
 # A finite start for the running maximum: with -inf, a wholly hidden chunk would give NaN.
 _LOWEST = -1e30
 
@@ -97,8 +101,10 @@ def _weigh(scores, state, start, stop, first, end):
     """
     tops = splat(state[0])
     for column in range(start, stop, LANES):
-        seen = hide_outside(load(scores, column, LANES), first - column, end - column)
-        store(scores, column, LANES, seen)
+        seen = load(scores, column, LANES)
+        if column < first or end < column + LANES:
+            seen = hide_outside(seen, first - column, end - column)
+            store(scores, column, LANES, seen)
         tops = larger(tops, seen)
     top, weights = largest(tops), splat(0)
     for column in range(start, stop, LANES):
@@ -128,6 +134,50 @@ def _mix(mixed, fades, weights, values, table, stride, head_dim, width, base, fi
 
 
 @jit
+def _unpack(panels, keys, values, table, stride, head_dim, width, base, first, end):
+    """A chunk's keys, then its values, as `multiply` takes them. Other cells become zero."""
+    for entry in range(base // BLOCK_SIZE, (base + _CHUNK) // BLOCK_SIZE):
+        start, column = entry * BLOCK_SIZE, entry * BLOCK_SIZE - base
+        used = first < start + BLOCK_SIZE and start < end
+        block = table[entry] * stride if used else 0
+        target = at(panels, column // PANEL * head_dim * PANEL + column % PANEL)
+        for dim in range(head_dim):
+            store(target, dim * PANEL, LANES, load(keys, block + dim * BLOCK_SIZE, LANES))
+        for cell in range(BLOCK_SIZE):
+            count = head_dim if first <= start + cell < end else 0
+            target = at(panels, head_dim * _CHUNK + (column + cell) * PANEL)
+            for dim in range(0, width, LANES):
+                value = load(values, block + cell * head_dim + dim, count - dim)
+                store(target, dim // PANEL * _CHUNK * PANEL + dim % PANEL, LANES, value)
+
+
+@jit
+def _attend_unpacked(
+    mixed, states, queries, panels, scores, fades, sums, tokens, head_dim, width, group, tile,
+    seen, reach,
+):  # fmt: skip
+    """For that many queries from `tile` on. The run's first token sees `seen` of the chunk."""
+    end = min(seen + (tile + tokens - 1) // group, _CHUNK)
+    own = at(queries, tile * head_dim)
+    for column in range(0, end, PANEL):
+        panel = at(panels, column * head_dim)
+        multiply(sums, own, head_dim, tokens, panel, panel, 0)
+        for index in range(2 * tokens):
+            part = load(sums, index * LANES, LANES)
+            store(scores, index // 2 * _CHUNK + column + index % 2 * LANES, LANES, part)
+    for index in range(tokens):
+        sees, state = seen + (tile + index) // group, at(states, 2 * (tile + index))
+        fades[index] = _weigh(at(scores, index * _CHUNK), state, 0, _CHUNK, sees - reach, sees)
+    for dim in range(0, width, PANEL):
+        panel = at(panels, (head_dim + dim) * _CHUNK)
+        multiply(sums, scores, _CHUNK, tokens, panel, panel, 0)
+        for index in range(2 * tokens):
+            target = at(mixed, (tile + index // 2) * width + dim + index % 2 * LANES)
+            earlier = load(target, 0, LANES) * splat(fades[index // 2])
+            store(target, 0, LANES, earlier + load(sums, index * LANES, LANES))
+
+
+@jit
 def _continues_run(positions, token_rows, token):
     return token_rows[token] == token_rows[token - 1] and positions[token] % _RUN != 0
 
@@ -145,7 +195,8 @@ def _attend(
     count, width = length * group, -(-head_dim // (2 * LANES)) * 2 * LANES
     room = -(-count // _QUERIES) * _QUERIES
     queries, mixed, states = stack(room * head_dim), stack(room * width), stack(room * 2)
-    scores, fades = stack(_QUERIES * _CHUNK), stack(_QUERIES)
+    scores, fades = stack(TILE_TOKENS * _CHUNK), stack(TILE_TOKENS)
+    panels, sums = stack((head_dim + width) * _CHUNK), stack(TILE_TOKENS * PANEL)
     scale = splat(1 / math.sqrt(head_dim))
     for query in range(room):  # The last tile is padded with copies of the last query.
         step, member = divmod(min(query, count - 1), group)
@@ -162,6 +213,16 @@ def _attend(
     values = at(values, kv_head * BLOCK_SIZE * head_dim)
     reach = window if window else position + length
     for base in range(max(position + 1 - reach, 0) // _CHUNK * _CHUNK, position + length, _CHUNK):
+        if count >= _MANY_QUERIES:
+            first, end = position + 1 - reach, position + length
+            _unpack(panels, keys, values, table, stride, head_dim, width, base, first, end)
+            for tile in range(0, count, TILE_TOKENS):
+                _attend_unpacked(
+                    mixed, states, queries, panels, scores, fades, sums,
+                    min(count - tile, TILE_TOKENS), head_dim, width, group, tile,
+                    position + 1 - base, reach,
+                )  # fmt: skip
+            continue
         for tile in range(0, count, _QUERIES):
             first = max(position + tile // group + 1 - reach, base)
             end = min(position + (min(tile + _QUERIES, count) - 1) // group + 1, base + _CHUNK)
