@@ -6,13 +6,13 @@ from typing import Any
 
 import safetensors
 
-from headrace.adapter_config import CONFIG, projections, read_targets
-from headrace.adapter_files import WEIGHTS
+from headrace.adapter_config import CONFIG, PEFT, WEIGHTS, projections, read_targets
 from headrace.errors import StartupError
 from headrace.flags import spell
 from headrace.frontend.floats import DTYPES, largest
 from headrace.model_config import ModelConfig
 from headrace.protocol import Adapter, Factor, LoraModule
+from headrace.tensor_names import text_name
 
 _LARGEST_HALF = 65504
 
@@ -20,11 +20,12 @@ _LARGEST_HALF = 65504
 def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
     targets, shapes = read_targets(folder, model), projections(model)
     try:
-        tensors = dict(safetensors.deserialize((folder / WEIGHTS).read_bytes()))
+        stored = safetensors.deserialize((folder / WEIGHTS).read_bytes())
     except FileNotFoundError:
         raise StartupError(f"{folder} has no {WEIGHTS}; only safetensors is supported") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise StartupError(f"cannot read {folder / WEIGHTS}: {error}") from None
+    tensors = {name: tensor for given, tensor in stored if (name := _as_text(given))}
     _check_names(tensors, [_name(module, half) for module in targets for half in "AB"])
 
     modules, digest = [], sha256()
@@ -43,8 +44,15 @@ def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
     return Adapter(digest.hexdigest(), modules)
 
 
+def _as_text(given: str) -> str | None:
+    if not given.startswith(PEFT):
+        return given
+    name = text_name(given.removeprefix(PEFT))
+    return name and PEFT + name
+
+
 def _name(module: str, half: str) -> str:
-    return f"base_model.model.{module}.lora_{half}.weight"
+    return f"{PEFT}{module}.lora_{half}.weight"
 
 
 def _check_names(tensors: dict[str, Any], wanted: list[str]) -> None:

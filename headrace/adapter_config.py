@@ -5,16 +5,20 @@ An option is applied as PEFT applies it, is known to change nothing, or is refus
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from safetensors import SafetensorError, safe_open
 
 from headrace.errors import StartupError
 from headrace.model_config import ModelConfig, read_json
+from headrace.tensor_names import TEXT_PREFIXES
 
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT = "base_model.model."  # Before the name of each of its tensors.
 
 # Labels, settings for training, and settings of options that are refused.
 _INERT = {
@@ -59,7 +63,7 @@ class _Options(Struct):
         targets, layers = self.target_modules, self.layers_to_transform
         if isinstance(targets, str):
             return targets.lower() == "all-linear" or _names(targets, module)
-        layer = int(module.split(".")[2])
+        layer = int(module.split(".")[-3])
         chosen = layer == layers if isinstance(layers, int) else not layers or layer in layers
         return module in targets or (chosen and _names(targets, module))
 
@@ -91,6 +95,8 @@ def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
 
 def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:
     """Each adapted module's rank and scale."""
+    prefix = _prefix(folder)
+    spelled = {module: prefix + module.removeprefix("model.") for module in projections(model)}
     given = {name: value for name, value in read_json(folder / CONFIG).items() if value is not None}
     for name, value in given.items():
         if name in _INERT or name in _Options.__struct_fields__:
@@ -100,10 +106,21 @@ def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float
             raise StartupError(f"{CONFIG} sets {name} to {shown}, which is not supported")
     try:
         options = msgspec.convert(given, _Options)
-        modules = filter(options.targets, projections(model))
-        return {module: options.rank_and_scale(module) for module in modules}
+        return {
+            module: options.rank_and_scale(name)
+            for module, name in spelled.items()
+            if options.targets(name)
+        }
     except (msgspec.ValidationError, re.error, OverflowError) as error:
         raise StartupError(f"{CONFIG} is not valid: {error}") from None
+
+
+def _prefix(folder: Path) -> str:
+    """What the adapter calls the text model. Whoever reads its tensors reports a broken file."""
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "numpy") as file:
+        names = " ".join(file.offset_keys())
+        return next((prefix for prefix in TEXT_PREFIXES if f"{PEFT}{prefix}" in names), "model.")
+    return "model."
 
 
 def _names(names: str | list[str], module: str) -> bool:

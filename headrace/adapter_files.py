@@ -4,14 +4,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from headrace.adapter_config import CONFIG, read_targets
+from headrace.adapter_config import CONFIG, WEIGHTS, read_targets
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
 from headrace.flags import spell
 from headrace.model_config import ModelConfig
 from headrace.model_files import local_folder
 
-WEIGHTS = "adapter_model.safetensors"
 DEFAULT_PLACES = 8
 RUNTIME_RANK = 64
 

@@ -23,7 +23,7 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
             f"the recurrent layers of {model.model_type}",
             (*_ADAPTERS, "deterministic", "speculative"),
         ),
-        (model.fp8 or config.quantization == "fp8", "FP8 weights", ("deterministic",)),
+        (config.quantization == "fp8", "--quantization fp8", ("deterministic",)),
         (config.api_server_count > 1, spell("api_server_count"), ("allow_runtime_lora_updating",)),
     )
     for applies, subject, flags in conflicts:

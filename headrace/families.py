@@ -44,6 +44,12 @@ _FAMILIES: dict[str, tuple[str, Settings]] = {
         | {"sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256},
     ),
 }
+# Settings that transformers passes over, though the model was trained with them.
+_ONLY: dict[str, tuple[object, ...]] = {
+    "attn_logit_softcapping": (None,),
+    "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
+}
 
 
 def is_native(raw: Settings) -> bool:
@@ -64,6 +70,9 @@ def check_settings(raw: Settings) -> None:
         raise StartupError(f"{field} {text[field]!r} is not supported; only {known[0]} is")
     if text.get("dual_chunk_attention_config") or text.get("is_causal") is False:
         raise StartupError("dual_chunk_attention_config and is_causal=false are not supported")
+    for field, usual in _ONLY.items():
+        if family.endswith("_text") and text.get(field, usual[0]) not in usual:
+            raise StartupError(f"{field} {text[field]!r} is not supported for {family}")
     if text.get("use_bidirectional_attention") in (True, "all"):
         raise StartupError("use_bidirectional_attention is not supported")
     describe_fp8(text.get("quantization_config"))

@@ -3,11 +3,14 @@
 Only transformers can read it, and that imports torch. So no other model comes this way.
 """
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from headrace.errors import StartupError
 from headrace.families import FULL, SLIDING
+
+logger = logging.getLogger(__name__)
 
 
 def describe_foreign(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +28,8 @@ def describe_foreign(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
         )
 
     if name is None or name not in named:
+        if "vision_config" in raw:
+            raise refuse("only Gemma 3, Gemma 4 and Qwen3.5 load from beside a vision tower")
         raise refuse(f"transformers {transformers.__version__} has no such decoder")
     if not getattr(transformers, name).is_backend_compatible():
         raise refuse("its code in transformers cannot take another attention")
@@ -42,4 +47,5 @@ def describe_foreign(folder: Path, raw: dict[str, Any]) -> dict[str, Any]:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # Beyond this, it changes every token of the batch.
         context = min(context, rope["original_max_position_embeddings"])
+        logger.warning("the context is %d tokens, where longrope would change its scaling", context)
     return fields | {"model_type": family, "native": False, "context_length": context}

@@ -15,7 +15,7 @@ def describe_fp8(given: dict[str, Any] | None) -> dict[str, Any]:
             "activations are"
         )
 
-    method = given.get("quant_method")
+    method = given.get("quant_method") if isinstance(given, dict) else None
     if method == "fp8":
         if (scheme := given.get("activation_scheme", "dynamic")) != "dynamic":
             raise refuse(f"activation_scheme {scheme!r}")
@@ -24,7 +24,9 @@ def describe_fp8(given: dict[str, Any] | None) -> dict[str, Any]:
         raise refuse(f"quant_method {method!r}")
     if given.get("format") not in ("float-quantized", "naive-quantized"):
         raise refuse(f"format {given.get('format')!r}")
-    for name in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+    if (given.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise refuse("sparsity_config")
+    for name in ("kv_cache_scheme", "transform_config"):
         if given.get(name):
             raise refuse(name)
     blocks = set()

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from headrace.config import Positive
 from headrace.errors import StartupError
 from headrace.families import check_settings, describe, is_native
 from headrace.foreign_config import describe_foreign
@@ -110,7 +111,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     gated_attention: bool = False
     fp8: bool = False
     """Whether the checkpoint has 8-bit matrices."""
-    fp8_block: tuple[int, int] | None = None
+    fp8_block: tuple[Positive, Positive] | None = None
     """The lines and columns that share a scale, unless whole lines do."""
 
     @property

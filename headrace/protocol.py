@@ -433,8 +433,7 @@ class CompileGrammar(Struct, tag=True, array_like=True):
 
 
 class Forwarded(Struct, tag=True, array_like=True):
-    message: Adapter | DropAdapter | None
-    """None drops every adapter."""
+    message: Adapter | DropAdapter
 
 
 class Relayed(Struct, tag=True, array_like=True):
@@ -443,6 +442,10 @@ class Relayed(Struct, tag=True, array_like=True):
     step: Step
     drafts: dict[int, int]
     """By slot."""
+
+
+class Reset(Struct, tag=True, array_like=True):
+    """From rank 0 to the others: a new scheduler has come."""
 
 
 class GrammarCompiled(Struct, tag=True, array_like=True):
@@ -489,5 +492,5 @@ ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
 ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter
 FromScheduler = EngineInfo | Outputs | Stats | Interrupted
 ToWorker = Step | Flush | CompileGrammar | Forwarded
-ToFollower = Relayed | Forwarded
+ToFollower = Relayed | Forwarded | Reset
 FromWorker = WorkerReady | StepResult | GrammarCompiled

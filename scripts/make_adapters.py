@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from headrace.adapter_config import CONFIG, projections
-from headrace.adapter_files import WEIGHTS
+from headrace.adapter_config import CONFIG, WEIGHTS, projections
 from headrace.model_config import read_model_config
 
 

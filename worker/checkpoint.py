@@ -1,7 +1,6 @@
 """A checkpoint's tensors. A model names the ones it needs; every other one is an error."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -17,15 +16,11 @@ from tqdm import tqdm
 
 from headrace.errors import StartupError
 from headrace.model_config import ModelConfig, read_json
+from headrace.tensor_names import text_name
 
 Fill = Callable[[Tensor, Tensor | None], object]
 """Takes a stored tensor and, if that is in FP8, its scales [..., lines, blocks]."""
 
-# What a text model never reads: a table that config.json gives too, towers, and draft heads.
-_PASSED_OVER = re.compile(
-    r".*\.rotary_emb\.inv_freq"
-    r"|(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\..*"
-)
 _FLOATS = ("BF16", "F16", "F32", "F64")
 # Files are opened again after this much, so that their pages never pile up in this process.
 _BATCH_BYTES = 32 << 20
@@ -151,11 +146,6 @@ def check_names(folder: str, missing: list[str], unexpected: list[str]) -> None:
         raise StartupError(f"{folder} does not fit its config.json: {'; '.join(problems)}")
 
 
-def _text_name(name: str) -> str:
-    """As a checkpoint without a vision tower has it."""
-    return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
-
-
 def _read_headers(folder: Path) -> dict[str, _Stored]:
     files = [folder / "model.safetensors"]
     if not files[0].exists():
@@ -171,10 +161,12 @@ def _read_headers(folder: Path) -> dict[str, _Stored]:
         try:
             with safe_open(path, "pt") as file:
                 for given in file.offset_keys():
-                    if (name := _text_name(given)) in stored:
+                    if (name := text_name(given)) is None:
+                        continue
+                    if name in stored:
                         raise StartupError(f"tensor {name} is in {stored[name].file} and {path}")
                     header = file.get_slice(given)
                     stored[name] = _Stored(path, given, (*header.get_shape(),), header.get_dtype())
         except (OSError, SafetensorError) as error:
             raise StartupError(f"{path} is missing, cut short or damaged: {error}") from None
-    return {name: each for name, each in stored.items() if not _PASSED_OVER.fullmatch(name)}
+    return stored

@@ -4,7 +4,15 @@ import msgspec
 import zmq
 
 from headrace.process import make_lossless
-from headrace.protocol import Adapter, Assignment, DropAdapter, Forwarded, Relayed, ToFollower
+from headrace.protocol import (
+    Adapter,
+    Assignment,
+    DropAdapter,
+    Forwarded,
+    Relayed,
+    Reset,
+    ToFollower,
+)
 from headrace.worker.runner import Runner
 
 
@@ -33,13 +41,13 @@ def follow(context: zmq.Context[zmq.Socket[bytes]], assignment: Assignment, runn
                 runner.follow(step, drafts)
             case Forwarded(message):
                 apply(message, runner)
+            case Reset():
+                runner.reset()
 
 
-def apply(message: Adapter | DropAdapter | None, runner: Runner) -> None:
+def apply(message: Adapter | DropAdapter, runner: Runner) -> None:
     assert runner.adapters is not None
-    if message is None:
-        runner.adapters.drop_all()
-    elif isinstance(message, Adapter):
+    if isinstance(message, Adapter):
         runner.adapters.load(message)
     else:
         runner.adapters.drop(message.digest)

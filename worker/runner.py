@@ -94,6 +94,13 @@ class Runner:
             if self.speculation:
                 self.speculation.observe(flight, result)
 
+    def reset(self) -> None:
+        """Forget what the last scheduler left: its step, and its adapters."""
+        for _ in self.flush():
+            pass
+        if self.adapters:
+            self.adapters.drop_all()
+
     def _launch_forward(self, step: Step, drafts: dict[int, int] | None = None) -> Flight:
         self.buffers.rotate()
         buffers, hidden = self.buffers[0], self.forward.hidden

@@ -16,6 +16,7 @@ from headrace.protocol import (
     Flush,
     Forwarded,
     GrammarCompiled,
+    Reset,
     Step,
     ToWorker,
     WorkerReady,
@@ -68,10 +69,8 @@ def serve(assignment: Assignment) -> None:
             for socket in (alarm, steps):
                 while socket.poll(0):
                     socket.recv_multipart()
-            list(runner.flush())
-            if runner.adapters:  # The frontends will send those that they still hold.
-                followers.tell(Forwarded(None))
-                apply(None, runner)
+            followers.tell(Reset())
+            runner.reset()
             steps.send(encode(ready))
             greeted = True
             continue

@@ -89,7 +89,7 @@ class _Builder:
         device: torch.device,
         loading: ExitStack,
     ) -> None:
-        self._quantization, self._length = config.quantization, capacity.max_model_len
+        self._config, self._length = config, capacity.max_model_len
         self._target = ops, device, getattr(torch, capacity.dtype)
         self._loading = loading
 
@@ -102,16 +102,14 @@ class _Builder:
 
             return ForeignModel(model, *self._target, self._length)
         share = Share(model, ranks.rank, ranks.count) if ranks else Share(model)
-        keeps_fp8 = reads_fp8(device, dtype)
-        if model.fp8 and not (keeps_fp8 or self._quantization):
-            logger.warning(
-                "the FP8 weights are widened to %s, as %s cannot use them", dtype, device
-            )
-        weights = Weights(share, *self._target, self._quantization, keeps_fp8)
+        keeps_fp8 = reads_fp8(device, dtype) and not self._config.deterministic
+        weights = Weights(share, *self._target, self._config.quantization, keeps_fp8)
         if device.type == "cuda":
             warmup.reserve(weights.least_bytes // share.ranks)
         decoder = Decoder(weights, self._length, vocab, ranks)
         weights.checkpoint.check()
+        if weights.widens:
+            logger.warning("FP8 weights that cannot be used as they are here become %s", dtype)
         if device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
         self._loading.enter_context(weights.checkpoint.loading(quiet=share.rank > 0))

@@ -54,6 +54,10 @@ class Weights:
         self.share, self.ops, self.device, self.dtype = share, ops, device, dtype
         self.config, self.checkpoint = share.model, Checkpoint(share.model)
         self._quantization, self._keeps_fp8 = quantization, keeps_fp8
+        if self.config.fp8 and quantization == "fp8":  # What is in FP8 is not rounded again.
+            self._quantization = None
+        self.widens = self.config.fp8 and not (keeps_fp8 or self._quantization)
+        """Whether any 8-bit matrix takes more room here than in the checkpoint."""
         self.modules: list[Part] = []
         """Those of every projection so far, by number."""
 
@@ -119,13 +123,15 @@ class Weights:
         return linear
 
     def _storage(self, parts: tuple[Part, ...]) -> Storage | None:
-        stored = all(self.checkpoint.in_fp8(part.name) for part in parts)
-        if self._quantization or not (stored and self._keeps_fp8):
+        if not (self._keeps_fp8 and all(self.checkpoint.in_fp8(part.name) for part in parts)):
             return self._quantization
         if self.config.fp8_block is None:
             return "fp8"
         block, start = self.config.fp8_block[1], parts[0].inputs.start
-        return "fp8_blocks" if block == SCALE_COLUMNS and start % block == 0 else None
+        if block == SCALE_COLUMNS and start % block == 0:
+            return "fp8_blocks"
+        self.widens = True
+        return None
 
     def _new(
         self,
@@ -156,7 +162,7 @@ class Weights:
             lines = stored[index][part.lines]
             if scales is not None:
                 scales = scales[index][part.lines]
-                if linear.weight.dtype != lines.dtype or (block and self._quantization):
+                if linear.weight.dtype != lines.dtype:
                     lines, scales = widen(lines, scales, block[1] if block else 1), None
                 elif block:
                     scales = scales[:, inputs.start // block[1] : -(-inputs.stop // block[1])]

@@ -87,8 +87,8 @@ def _product(
     x: Tensor, linear: Linear, splittable: bool, adapt: Adapt | None, gated: bool
 ) -> Tensor:
     tiles = narrow.tiling(len(x), linear.weight, splittable)
-    if linear.scales is not None:
-        tiles = None if fp8.suits_cublas(x, linear) else tiles or narrow.ANY_SIZE
+    if not tiles and linear.scales is not None and not fp8.suits_cublas(x, linear):
+        tiles = narrow.ANY_SIZE
     if tiles:
         return narrow.adapted(x, linear, tiles, adapt, gated)
     halved = len(x) <= 384 and x.shape[1] >= 8192 and x.shape[1] % 16 == 0

@@ -93,7 +93,11 @@ def test_gpt2_runs_through_transformers_code(capfd):
         ("qwen3_5", {"deterministic": True}, "--deterministic cannot go with the recurrent"),
         ("qwen3_5", {"tensor_parallel_size": 4}, "does not divide .* linear_num_key_heads"),
         ("olmo", {"tensor_parallel_size": 2}, "--tensor-parallel-size.* cannot go with olmo"),
-        ("mixtral", {"quantization": "fp8", "deterministic": True}, "cannot go with FP8"),
+        (
+            "mixtral",
+            {"quantization": "fp8", "deterministic": True},
+            "cannot go with --quantization fp8",
+        ),
     ],
 )
 def test_what_does_not_go_together_is_refused_by_name(name, flags, message, tmp_path):

@@ -23,6 +23,15 @@ from tests.support.checkpoints import copy_model, smol_folder
             "format 'pack-quantized'",
         ),
         ({"model_type": "bloom", "architectures": None}, "BloomForCausalLM.*another attention"),
+        ({"quantization_config": "fp8"}, "quantization_config"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 0]}},
+            "fp8_block",
+        ),
+        (
+            {"model_type": "gemma3_text", "architectures": None, "attn_logit_softcapping": 50},
+            "attn_logit_softcapping 50",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
         ({"rope_scaling": {"type": "yarn"}}, "needs a factor"),

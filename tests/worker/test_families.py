@@ -2,10 +2,13 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from headrace import StartupError
+from headrace.frontend.adapter_reader import read_adapter
+from headrace.model_config import read_model_config
 from headrace.protocol import Sampling
 from tests.support.checkpoints import copy_model, seeded_checkpoint
 from tests.support.engine import Engine, make_runner, run_alone
@@ -127,7 +130,7 @@ def test_an_fp8_checkpoint_gives_what_its_numbers_do(block, tmp_path):
         family_checkpoint(tmp_path / "base", "qwen3_5_moe", **sizes), tmp_path, block
     )
     if DEVICE == "cpu":
-        return assert_passes(fp8, load_oracle(wide))
+        return assert_passes(fp8, load_oracle(wide), quantization="fp8")
     engine, oracle = Engine(fp8, dtype="bfloat16", **CRAMPED), load_oracle(wide)
     results, rival = trial(engine), load_oracle(wide, torch.bfloat16)
     assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, rival)
@@ -139,9 +142,21 @@ def test_an_fp8_checkpoint_gives_what_its_numbers_do(block, tmp_path):
         ("gemma2", {}, "its attention takes softcap"),
         ("gpt_oss", {"num_local_experts": 4}, "its attention takes s_aux"),
         ("lfm2", {"full_attn_idxs": [1]}, "it has conv layers"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 0}, "it gives other logits"),
         ("bert", {"is_decoder": False}, "it gives other logits"),
     ],
 )
 def test_attention_that_is_not_ordinary_is_refused(model_type, settings, reason, tmp_path):
     with pytest.raises(StartupError, match=f"{model_type}.* is not supported: .*{reason}"):
         make_runner(seeded_checkpoint(tmp_path, model_type, vocab_size=VOCAB, **settings))
+
+
+def test_an_adapter_made_beside_a_tower_is_read_as_the_text_models(tmp_path):
+    folder = with_vision_tower(tmp_path / "model", "gemma3", vocab_size=VOCAB)
+    options = LoraConfig(target_modules=["q_proj"], rank_pattern={r"language_model.*1.*q_proj": 3})
+    model = get_peft_model(AutoModelForImageTextToText.from_pretrained(folder), options)
+    model.save_pretrained(tmp_path / "pet")
+    adapter = read_adapter(tmp_path / "pet", read_model_config(folder), 8)
+    assert [(module.name, module.rank) for module in adapter.modules] == [
+        (f"model.layers.{layer}.self_attn.q_proj", rank) for layer, rank in enumerate([8, 3, 8, 8])
+    ]

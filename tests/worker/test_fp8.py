@@ -13,10 +13,11 @@ from tests.support.oracle import DEVICE
 
 
 def test_fp8_weights_and_cache_raise_perplexity_by_under_three_percent():
+    """On the windows of scripts/perplexity.py, or on a CPU on fewer and shorter ones."""
     tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
     count, width = (32, 1024) if DEVICE == "cuda" else (4, 256)
-    texts = sorted(topics.values(), key=len)[-count:]
-    windows, found = [tokenizer.encode(text).ids[:width] for text in texts], []
+    tokens, found = tokenizer.encode("\n".join(topics.values())).ids, []
+    windows = [tokens[index * (len(tokens) // count) :][:width] for index in range(count)]
     for flags in ({}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}):
         engine = Engine(smol_folder(), dtype="bfloat16", max_num_batched_tokens=256, **flags)
         outputs = engine.run(windows, Sampling(max_tokens=0, prompt_logprobs=0))

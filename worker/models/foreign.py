@@ -110,15 +110,23 @@ class ForeignModel:
         if scaling is not None and (factor := scaling * q.shape[3] ** 0.5) != 1:
             q = q * factor
         q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
-        return self._attend(q, k, v, sliding_window)[None], None
+        return self._attend(q, k, v, sliding_window)[None].contiguous(), None
 
     def _try_out(self) -> list[LayerConfig]:
         model, layers = self._model, []
-        ids = torch.arange(2 * _TRIAL_LENGTH, device=self.device) * 37 % self.config.token_count
+        ids = (
+            torch.arange(1, 2 * _TRIAL_LENGTH + 1, device=self.device)
+            * 37
+            % self.config.token_count
+        )
         positions = torch.arange(2 * _TRIAL_LENGTH, device=self.device) % _TRIAL_LENGTH
         # Interleaved, so that a token's neighbours in the batch are not those in its sequence.
         shuffle = torch.arange(2 * _TRIAL_LENGTH, device=self.device).view(2, -1).T.flatten()
         expected = model(ids.view(2, -1), use_cache=False).logits.flatten(0, 1)[shuffle].float()
+        if not expected.isfinite().all():
+            raise StartupError(
+                f"this model's logits are not finite in {self.dtype}; try another --dtype"
+            )
         behind = shuffle[:, None] - shuffle
         visible = (behind >= 0) & (behind <= positions[shuffle, None])
 
@@ -136,7 +144,10 @@ class ForeignModel:
             raise self._refusal("it has no attention, or its width changes along the way")
         found = self.logits(hidden)
         error = (found - expected).std(1) / expected.std(1).clamp(min=1e-9)
-        if not error.median() < (1e-3 if self.dtype == torch.float32 else 0.15):
+        # In 16 bits, one token may be far off by rounding alone, or by another choice of experts.
+        if self.dtype != torch.float32:
+            error = error.view(-1, 2)[1:].median(0).values
+        if not error.max() < (1e-3 if self.dtype == torch.float32 else 0.15):
             raise self._refusal("with ordinary causal attention it gives other logits")
         self._check_windows(layers)
         return layers
@@ -162,7 +173,6 @@ def _load(config: ModelConfig, dtype: torch.dtype) -> Any:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             config.folder,
             dtype=dtype,
-            attn_implementation="eager",
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
