@@ -71,7 +71,8 @@ def suits_cublas(x: Tensor, linear: Linear) -> bool:
 def cublas_product(x: Tensor, linear: Linear) -> Tensor:
     assert linear.scales is not None
     rounded, scales = quantize(x, 1)
+    fast = linear.bias is None  # With a bias, cuBLAS has no fast kernel for some shapes.
     return torch._scaled_mm(
         rounded, linear.weight.T, scales, linear.scales.view(1, -1), linear.bias,
-        out_dtype=x.dtype, use_fast_accum=True,
+        out_dtype=x.dtype, use_fast_accum=fast,
     )  # fmt: skip
