@@ -7,8 +7,12 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import save
+from torch.distributed import FileStore
 
 from headrace import PromptEmbeds, SamplingParams, StartupError, StructuredOutputs, launch
+from headrace.config import ServerConfig
+from headrace.protocol import Assignment
+from headrace.worker.ranks import Ranks
 from tests.support.adapters import KINDS, make_adapter, perturbed
 from tests.support.checkpoints import seeded_checkpoint, smol_folder
 from tests.support.clusters import assert_same, served
@@ -99,3 +103,11 @@ def test_a_rank_that_never_arrives_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HEADRACE_STARTUP_TIMEOUT", "24")
     with pytest.raises(StartupError, match=r"rank \d has not arrived after 6 s"):
         launch(seeded_checkpoint(tmp_path / "model"), tensor_parallel_size=2, device="cpu")
+
+
+def test_a_rank_of_another_version_is_named(tmp_path):
+    FileStore(f"{tmp_path}/group0.0", 2).set("rank1", "1 Headrace 0.0.1 on torch 2.0")
+    config = ServerConfig(tensor_parallel_size=2)
+    assignment = Assignment(config, None, "", [], [], [], "", private_folder=str(tmp_path))
+    with pytest.raises(StartupError, match=r"but rank 1 is Headrace 0\.0\.1 on torch 2\.0"):
+        Ranks(assignment, torch.device("cpu"))
