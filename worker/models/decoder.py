@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.worker.models.gemma import GemmaLayers
-from headrace.worker.models.layers import Parts
+from headrace.worker.models.layers import Kit
 from headrace.worker.models.llama import LlamaLayers
 from headrace.worker.models.model import Pass
 from headrace.worker.ranks import Ranks
@@ -37,9 +37,9 @@ class Decoder:
         tables = [weights.table(Part(name, shape, lines), len(ours)) for name in names]
         self.embedding, self.head = tables[0], tables[-1]
         self._scale = torch.tensor(config.embedding_scale).to(self.dtype).item()
-        self._parts = Parts(weights, max_length, ranks)
+        self._kit = Kit(weights, max_length, ranks)
         family = GemmaLayers if config.model_type.startswith("gemma") else LlamaLayers
-        self.layers: Layers = family(self._parts)
+        self.layers: Layers = family(self._kit)
         self.norm = weights.norm("model.norm", config.hidden_size)
 
     def forward(self, step: Pass, hidden: Tensor) -> None:
@@ -62,4 +62,4 @@ class Decoder:
         ours = (token_ids >= self._tokens.start) & (token_ids < self._tokens.stop)
         local_ids = torch.where(ours, token_ids - self._tokens.start, -1)
         self.ops.embed(local_ids, self.embedding, hidden, self._scale)
-        hidden.copy_(self._parts.sum(hidden))
+        hidden.copy_(self._kit.sum(hidden))

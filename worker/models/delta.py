@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.state import Delta, Norm
-from headrace.worker.models.layers import Parts
+from headrace.worker.models.layers import Kit
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
 
 
 class GatedDeltaNet:
-    def __init__(self, parts: Parts, index: int) -> None:
-        weights, config, span = parts.weights, parts.config.delta, parts.share.span
+    def __init__(self, kit: Kit, index: int) -> None:
+        weights, config, span = kit.weights, kit.config.delta, kit.share.span
         assert config is not None
-        prefix, hidden = f"model.layers.{index}.linear_attn", parts.config.hidden_size
+        prefix, hidden = f"model.layers.{index}.linear_attn", kit.config.hidden_size
         keys, heads = config.key_heads * config.key_dim, config.value_heads
         values, our_values = heads * config.value_dim, span(heads, config.value_dim)
         our_keys, ours = span(config.key_heads, config.key_dim), span(heads)
@@ -24,12 +24,12 @@ class GatedDeltaNet:
         z = Part(f"{prefix}.in_proj_z", (values, hidden), our_values)
         gates = [Part(f"{prefix}.in_proj_{name}", (heads, hidden), ours) for name in "ba"]
         # FP8 checkpoints keep the gates wide, and those then cannot share a product with the rest.
-        self._gates = weights.plain(*gates) if parts.config.fp8 else None
+        self._gates = weights.plain(*gates) if kit.config.fp8 else None
         self._input = weights.linear(qkv, z) if self._gates else weights.linear(qkv, z, *gates)
         self._output = weights.linear(
             Part(f"{prefix}.out_proj", (hidden, values), columns=our_values)
         )
-        self._norm, self._sum, self._index = parts.norm(index, "input_layernorm"), parts.sum, index
+        self._norm, self._sum, self._index = kit.norm(index, "input_layernorm"), kit.sum, index
         self._width, taps = qkv.height + z.height, (config.channels, 1, config.taps)
         self._delta = Delta(
             weights.floats(f"{prefix}.conv1d.weight", taps, lambda given: given[channels, 0].T),

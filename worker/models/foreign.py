@@ -114,14 +114,10 @@ class ForeignModel:
 
     def _try_out(self) -> list[LayerConfig]:
         model, layers = self._model, []
-        ids = (
-            torch.arange(1, 2 * _TRIAL_LENGTH + 1, device=self.device)
-            * 37
-            % self.config.token_count
-        )
-        positions = torch.arange(2 * _TRIAL_LENGTH, device=self.device) % _TRIAL_LENGTH
+        places = torch.arange(2 * _TRIAL_LENGTH, device=self.device)
+        ids, positions = 37 * (places + 1) % self.config.token_count, places % _TRIAL_LENGTH
         # Interleaved, so that a token's neighbours in the batch are not those in its sequence.
-        shuffle = torch.arange(2 * _TRIAL_LENGTH, device=self.device).view(2, -1).T.flatten()
+        shuffle = places.view(2, -1).T.flatten()
         expected = model(ids.view(2, -1), use_cache=False).logits.flatten(0, 1)[shuffle].float()
         if not expected.isfinite().all():
             raise StartupError(
@@ -155,10 +151,8 @@ class ForeignModel:
     def _check_windows(self, layers: list[LayerConfig]) -> None:
         """The trial is too short to notice a window that only the model's own mask applies."""
         config = self._model.config.get_text_config(decoder=True)
-        window, kinds = (
-            getattr(config, "sliding_window", None),
-            getattr(config, "layer_types", None),
-        )
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None)
         found = [layer.attention and layer.attention.window for layer in layers]
         expected = [window if kind == "sliding_attention" else None for kind in kinds or ()]
         if found != (expected or [window or None] * len(layers)):

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.state import Norm
-from headrace.worker.models.layers import Mlp, Parts, SelfAttention, load_experts
+from headrace.worker.models.layers import Kit, Mlp, SelfAttention, load_experts
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
 
 
 class GemmaLayers:
-    def __init__(self, parts: Parts) -> None:
-        self._layers = [GemmaLayer(parts, index) for index in range(len(parts.config.layers))]
+    def __init__(self, kit: Kit) -> None:
+        self._layers = [GemmaLayer(kit, index) for index in range(len(kit.config.layers))]
 
     def __call__(self, step: Pass, x: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs = [layer.own.look_up(step, x) if layer.own else None for layer in self._layers]
@@ -22,17 +22,17 @@ class GemmaLayers:
 
 
 class GemmaLayer:
-    def __init__(self, parts: Parts, index: int) -> None:
-        config = parts.config
-        self._attention = SelfAttention(parts, index)
-        self._after_attention = parts.norm(index, "post_attention_layernorm")
-        self._mlp = Mlp(parts, index, parts.norm(index, "pre_feedforward_layernorm"), "gelu")
-        self._after_mlp = parts.norm(index, "post_feedforward_layernorm")
-        self._experts = BesideMlp(parts, index) if config.layers[index].sparse else None
-        self.own = OwnEmbedding(parts, index) if config.per_layer_size else None
+    def __init__(self, kit: Kit, index: int) -> None:
+        config = kit.config
+        self._attention = SelfAttention(kit, index)
+        self._after_attention = kit.norm(index, "post_attention_layernorm")
+        self._mlp = Mlp(kit, index, kit.norm(index, "pre_feedforward_layernorm"), "gelu")
+        self._after_mlp = kit.norm(index, "post_feedforward_layernorm")
+        self._experts = BesideMlp(kit, index) if config.layers[index].sparse else None
+        self.own = OwnEmbedding(kit, index) if config.per_layer_size else None
         self._scalar = None
         if config.model_type == "gemma4_text":
-            self._scalar = parts.weights.floats(f"model.layers.{index}.layer_scalar", (1,))
+            self._scalar = kit.weights.floats(f"model.layers.{index}.layer_scalar", (1,))
 
     def __call__(
         self, step: Pass, x: Tensor, residual: Tensor | None, own_input: Tensor | None
@@ -52,18 +52,18 @@ class GemmaLayer:
 class BesideMlp:
     """Experts, whose result is added to the MLP's."""
 
-    def __init__(self, parts: Parts, index: int) -> None:
-        weights, config, prefix = parts.weights, parts.config, f"model.layers.{index}"
+    def __init__(self, kit: Kit, index: int) -> None:
+        weights, config, prefix = kit.weights, kit.config, f"model.layers.{index}"
         assert config.experts is not None
-        count, hidden, self._sum = config.experts.count, config.hidden_size, parts.sum
+        count, hidden, self._sum = config.experts.count, config.hidden_size, kit.sum
         gain = weights.floats(f"{prefix}.router.scale", (hidden,), lambda x: x * hidden**-0.5)
         self._before_router = Norm(gain, config.norm_eps, weights.dtype)
         self._router = weights.plain(Part(f"{prefix}.router.proj", (count, hidden)))
         gains = weights.floats(f"{prefix}.router.per_expert_scale", (count,))
-        self._experts = load_experts(parts, f"{prefix}.experts", "gelu", gains)
-        self._before = parts.norm(index, "pre_feedforward_layernorm_2")
-        self._after_mlp = parts.norm(index, "post_feedforward_layernorm_1")
-        self._after = parts.norm(index, "post_feedforward_layernorm_2")
+        self._experts = load_experts(kit, f"{prefix}.experts", "gelu", gains)
+        self._before = kit.norm(index, "pre_feedforward_layernorm_2")
+        self._after_mlp = kit.norm(index, "post_feedforward_layernorm_1")
+        self._after = kit.norm(index, "post_feedforward_layernorm_2")
 
     def __call__(self, step: Pass, from_mlp: Tensor, residual: Tensor) -> Tensor:
         ops = step.ops
@@ -76,8 +76,8 @@ class BesideMlp:
 class OwnEmbedding:
     """A layer's own small embedding of each token. Every rank has all of it."""
 
-    def __init__(self, parts: Parts, index: int) -> None:
-        weights, config, prefix = parts.weights, parts.config, f"model.layers.{index}"
+    def __init__(self, kit: Kit, index: int) -> None:
+        weights, config, prefix = kit.weights, kit.config, f"model.layers.{index}"
         size, hidden, vocab = config.per_layer_size, config.hidden_size, config.vocab_size
         ours, width = slice(index * size, (index + 1) * size), len(config.layers) * size
         table = Part("model.embed_tokens_per_layer", (vocab, width), columns=ours)
@@ -92,7 +92,7 @@ class OwnEmbedding:
         self._half_root = torch.full((1,), 0.5**0.5, device=weights.device)
         self._gate = weights.plain(Part(f"{prefix}.per_layer_input_gate", (size, hidden)))
         self._output = weights.plain(Part(f"{prefix}.per_layer_projection", (hidden, size)))
-        self._after = parts.norm(index, "post_per_layer_input_norm")
+        self._after = kit.norm(index, "post_per_layer_input_norm")
 
     def look_up(self, step: Pass, embeddings: Tensor) -> Tensor:
         ops = step.ops

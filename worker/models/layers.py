@@ -16,7 +16,7 @@ from headrace.worker.ranks import Ranks
 from headrace.worker.weights import Part, Weights
 
 
-class Parts:
+class Kit:
     """What a model's blocks are made from."""
 
     def __init__(self, weights: Weights, max_length: int, ranks: Ranks | None) -> None:
@@ -32,21 +32,21 @@ class Parts:
 
 
 class SelfAttention:
-    def __init__(self, parts: Parts, index: int) -> None:
-        weights, config, layer = parts.weights, parts.config, parts.config.layers[index]
-        whole, group = layer.attention, parts.local.layers[index].attention
+    def __init__(self, kit: Kit, index: int) -> None:
+        weights, config, layer = kit.weights, kit.config, kit.config.layers[index]
+        whole, group = layer.attention, kit.local.layers[index].attention
         assert whole is not None and whole.rope is not None and group is not None
         prefix, hidden, size = f"model.layers.{index}.self_attn", config.hidden_size, whole.head_dim
-        self._group, self._sum, self._dtype = group, parts.sum, weights.dtype
+        self._group, self._sum, self._dtype = group, kit.sum, weights.dtype
         self._stores, self._gated = layer.kv_from is None, config.gated_attention
         self._source = index if layer.kv_from is None else layer.kv_from
-        self._cos_sin = parts.rope_table(whole.rope, size)
+        self._cos_sin = kit.rope_table(whole.rope, size)
         order = rotary_order(whole.rope, size)
 
         def heads(name: str, count: int, dims: slice | Tensor = WHOLE, half: int = 0) -> Part:
             """Our heads of a projection. Gated queries are stored with their gates after each."""
             halves = 2 if self._gated and name == "q" else 1
-            lines: slice | Tensor = parts.share.span(count, halves * size)
+            lines: slice | Tensor = kit.share.span(count, halves * size)
             if halves > 1 or dims is not WHOLE:
                 every = torch.arange(count * halves * size)[lines].view(-1, halves, size)
                 lines = every[:, half, dims].flatten()
@@ -61,9 +61,9 @@ class SelfAttention:
                 weights.checkpoint.pass_over(f"{prefix}.{name}")
         if self._gated:
             stacked.append(heads("q", whole.heads, half=1))
-        self._norm = parts.norm(index, "input_layernorm")
+        self._norm = kit.norm(index, "input_layernorm")
         self._qkv = weights.linear(*stacked, biased=config.qkv_bias)
-        ours = parts.share.span(whole.heads, size)
+        ours = kit.share.span(whole.heads, size)
         output = Part(f"{prefix}.o_proj", (hidden, whole.heads * size), columns=ours)
         self._output = weights.linear(output, biased=config.output_bias)
 
@@ -88,12 +88,12 @@ class SelfAttention:
 
 class Mlp:
     def __init__(
-        self, parts: Parts, index: int, norm: Norm, activation: Activation, name: str = "mlp"
+        self, kit: Kit, index: int, norm: Norm, activation: Activation, name: str = "mlp"
     ) -> None:
-        weights, size = parts.weights, parts.config.layers[index].intermediate_size
-        gate, up, down = _mlp_parts(parts, f"model.layers.{index}.{name}.{{}}_proj", size)
-        self._norm, self._activation, self._sum = norm, activation, parts.sum
-        biased = parts.config.mlp_bias
+        weights, size = kit.weights, kit.config.layers[index].intermediate_size
+        gate, up, down = _mlp_parts(kit, f"model.layers.{index}.{name}", size)
+        self._norm, self._activation, self._sum = norm, activation, kit.sum
+        biased = kit.config.mlp_bias
         self._gate_up = weights.linear(gate, up, biased=biased, gated=activation == "silu")
         self.down = weights.linear(down, biased=biased)
 
@@ -112,25 +112,20 @@ class Mlp:
 
 
 def load_experts(
-    parts: Parts, prefix: str, activation: Activation = "silu", gains: Tensor | None = None
+    kit: Kit, prefix: str, activation: Activation = "silu", gains: Tensor | None = None
 ) -> Experts:
     """Every rank has its share of each expert. They are stored one by one, or in two stacks."""
-    config, weights = parts.config.experts, parts.weights
+    config, weights = kit.config.experts, kit.weights
     assert config is not None
-    hidden, size, ours = parts.config.hidden_size, config.size, parts.share.span(config.size)
+    hidden, size, ours = kit.config.hidden_size, config.size, kit.share.span(config.size)
 
     def expert(index: int) -> tuple[Part, Part, Part]:
         if f"{prefix}.gate_up_proj" not in weights.checkpoint:
-            if parts.config.model_type == "mixtral":
-                return _mlp_parts(parts, f"{prefix}.{index}.{{}}", size, ("w1", "w3", "w2"))
-            return _mlp_parts(parts, f"{prefix}.{index}.{{}}_proj", size)
+            return _mlp_parts(kit, f"{prefix}.{index}", size)
         member, ups = (index, config.count), slice(size + ours.start, size + ours.stop)
         both = partial(Part, f"{prefix}.gate_up_proj", (2 * size, hidden), member=member)
-        return (
-            both(ours),
-            both(ups),
-            Part(f"{prefix}.down_proj", (hidden, size), WHOLE, ours, member),
-        )
+        down = Part(f"{prefix}.down_proj", (hidden, size), WHOLE, ours, member)
+        return both(ours), both(ups), down
 
     members = [expert(index) for index in range(config.count)]
     gate_up = weights.stack([(gate, up) for gate, up, _ in members])
@@ -138,10 +133,10 @@ def load_experts(
     return Experts(gate_up, down, config.chosen, config.normalized, activation, gains)
 
 
-def _mlp_parts(
-    parts: Parts, pattern: str, size: int, names: tuple[str, ...] = ("gate", "up", "down")
-) -> tuple[Part, Part, Part]:
-    hidden, ours = parts.config.hidden_size, parts.share.span(size)
-    gate, up, down = map(pattern.format, names)
+def _mlp_parts(kit: Kit, prefix: str, size: int) -> tuple[Part, Part, Part]:
+    hidden, ours = kit.config.hidden_size, kit.share.span(size)
+    numbered = kit.config.model_type == "mixtral"
+    names = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+    gate, up, down = (f"{prefix}.{name}" for name in names)
     wide = size, hidden
     return Part(gate, wide, ours), Part(up, wide, ours), Part(down, (hidden, size), columns=ours)

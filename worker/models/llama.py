@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from headrace.worker.models.delta import GatedDeltaNet
-from headrace.worker.models.layers import Mlp, Parts, SelfAttention, load_experts
+from headrace.worker.models.layers import Kit, Mlp, SelfAttention, load_experts
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
 
@@ -13,15 +13,15 @@ Block = Callable[[Pass, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 class LlamaLayers:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, kit: Kit) -> None:
         self._blocks: list[Block] = []
-        for index, layer in enumerate(parts.config.layers):
-            self._blocks.append((SelfAttention if layer.attention else GatedDeltaNet)(parts, index))
+        for index, layer in enumerate(kit.config.layers):
+            self._blocks.append((SelfAttention if layer.attention else GatedDeltaNet)(kit, index))
             if layer.sparse:
-                self._blocks.append(SparseMlp(parts, index))
+                self._blocks.append(SparseMlp(kit, index))
             else:
-                norm = parts.norm(index, "post_attention_layernorm")
-                self._blocks.append(Mlp(parts, index, norm, "silu"))
+                norm = kit.norm(index, "post_attention_layernorm")
+                self._blocks.append(Mlp(kit, index, norm, "silu"))
 
     def __call__(self, step: Pass, x: Tensor) -> tuple[Tensor, Tensor | None]:
         residual = None
@@ -33,18 +33,18 @@ class LlamaLayers:
 class SparseMlp:
     """Experts, and perhaps one more that every token takes through a gate."""
 
-    def __init__(self, parts: Parts, index: int) -> None:
-        weights, config = parts.weights, parts.config
+    def __init__(self, kit: Kit, index: int) -> None:
+        weights, config = kit.weights, kit.config
         assert config.experts is not None
         prefix = f"model.layers.{index}.block_sparse_moe"
         if f"{prefix}.gate.weight" not in weights.checkpoint:
             prefix = f"model.layers.{index}.mlp"
-        self._norm, self._sum = parts.norm(index, "post_attention_layernorm"), parts.sum
+        self._norm, self._sum = kit.norm(index, "post_attention_layernorm"), kit.sum
         scores = config.experts.count, config.hidden_size
         self._router = weights.plain(Part(f"{prefix}.gate", scores))
-        self._experts, self._shared = load_experts(parts, f"{prefix}.experts"), None
+        self._experts, self._shared = load_experts(kit, f"{prefix}.experts"), None
         if config.layers[index].intermediate_size:
-            self._shared = Mlp(parts, index, self._norm, "silu", "mlp.shared_expert")
+            self._shared = Mlp(kit, index, self._norm, "silu", "mlp.shared_expert")
             self._gate = weights.plain(Part(f"{prefix}.shared_expert_gate", (1, scores[1])))
 
     def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
