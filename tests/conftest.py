@@ -4,6 +4,10 @@ import os
 import tempfile
 
 import pytest
+
+# Torch reads this when it is imported. Its idle threads would spin on the other tests' cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
 import torch
 
 if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
