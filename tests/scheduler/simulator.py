@@ -51,7 +51,7 @@ class WatchedSlots(SlotTable):
         return super()._condense(hole, last)
 
 
-def random_worker(rng):
+def random_worker(rng, snapshots):
     context = rng.choice([40, 96, 128, 160])
     windows = rng.choice([[None], [None], [0], [None, 0], [0, None], [0, 0, None]])
     groups = []
@@ -62,7 +62,6 @@ def random_worker(rng):
             least = min(least, -(-(window - 1) // BLOCK_SIZE) + 1)
         groups.append((window, least + rng.choice([0, 1, 3, 5, 8, 12, 60])))
     seqs = rng.choice([1, 3, 5, 8])
-    snapshots = rng.choice([0, 0, 0, 0, 1, 8, 8])
     return worker_ready(
         groups,
         max_model_len=context,
@@ -77,10 +76,10 @@ def random_worker(rng):
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, snapshots=0):
         self.rng = rng = random.Random(seed)
         self.seen = Counter()
-        self.ready = random_worker(rng)
+        self.ready = random_worker(rng, snapshots)
         self.windows = [group.window for group in self.ready.groups]
         self.depth = rng.choice([1, 2, 2, 3])
         self.scheduler = Scheduler(self.ready, self.depth)

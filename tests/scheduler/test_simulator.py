@@ -5,16 +5,25 @@ from tests.scheduler.simulator import Simulation
 EVENTS = (
     *("swaps", "condenses", "idle slots", "preemptions", "hits", "window hits", "embeds hits"),
     *("stop", "length", "error", "aborts", "resumed", "scored", "adapters", "accepted drafts"),
-    "restored",
 )
 
 
-def test_a_thousand_seeded_runs_match_the_reference():
+def simulate(cases):
     seen = Counter()
-    for seed in range(1000):
+    for seed, snapshots in cases:
         try:
-            seen += Simulation(seed).run()
+            seen += Simulation(seed, snapshots).run()
         except Exception as error:
-            error.add_note(f"in Simulation({seed})")
+            error.add_note(f"in Simulation({seed}, {snapshots})")
             raise
+    return seen
+
+
+def test_a_thousand_seeded_runs_match_the_reference():
+    seen = simulate((seed, 0) for seed in range(1000))
     assert {event: seen[event] for event in EVENTS if seen[event] < 50} == {}
+
+
+def test_runs_with_recurrent_state_match_the_reference():
+    seen = simulate((seed, (1, 8, 30)[seed % 3]) for seed in range(600))
+    assert seen["restored"] >= 50 and seen["preemptions"] >= 50, seen
