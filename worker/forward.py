@@ -9,6 +9,7 @@ from headrace.kernels.state import FP8, Adapters, LayerCache, Order, Rows
 from headrace.worker.graphs import Graphs
 from headrace.worker.kv_cache import KvCache, StatePool
 from headrace.worker.models.model import Model, Pass
+from headrace.worker.models.rope import rope_table
 
 
 class Forward:
@@ -25,6 +26,10 @@ class Forward:
         self.model, self._rows, self._order, self._adapters = model, rows, order, adapters
         self._kv_dtype = model.dtype if config.kv_cache_dtype == "auto" else FP8
         self._groups = model.config.groups
+        self._cos_sin = {
+            group: rope_table(group.rope, group.head_dim, rows.tokens.shape[1], model.device)
+            for group in self._groups
+        }
         self.allocate([0] * len(self._groups))  # Start-up sizes the real cache.
         shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
         self.hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
@@ -57,5 +62,7 @@ class Forward:
         }
         mix = ops.plan_experts(batch, model.config.experts.count) if model.config.experts else None
         recur = ops.plan_delta(batch, model.dtype) if model.config.delta else None
-        step = Pass(ops, batch, tables, attend, self.cache, self.states, adapt, mix, recur)
+        step = Pass(
+            ops, batch, tables, self._cos_sin, attend, self.cache, self.states, adapt, mix, recur
+        )
         model.forward(step, self.hidden[:tokens])

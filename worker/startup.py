@@ -106,7 +106,7 @@ class _Builder:
         weights = Weights(share, *self._target, self._config.quantization, keeps_fp8)
         if device.type == "cuda":
             warmup.reserve(weights.least_bytes // share.ranks)
-        decoder = Decoder(weights, self._length, vocab, ranks)
+        decoder = Decoder(weights, vocab, ranks)
         weights.checkpoint.check()
         if weights.widens:
             logger.warning("FP8 weights that cannot be used as they are here become %s", dtype)

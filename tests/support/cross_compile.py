@@ -65,7 +65,7 @@ def compile_model(folder, tokens, seqs=24, **flags):
     weights = Weights(
         Share(model), ops, device, getattr(torch, model.dtype), config.quantization, True
     )
-    decoder = Decoder(weights, capacity.max_model_len)
+    decoder = Decoder(weights)
     draft = decoder if config.speculative == "itself" else None
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
 

@@ -6,21 +6,17 @@ import torch
 from torch import Tensor
 
 from headrace.worker.models.gemma import GemmaLayers
-from headrace.worker.models.layers import Kit
+from headrace.worker.models.layers import Kit, Stream
 from headrace.worker.models.llama import LlamaLayers
 from headrace.worker.models.model import Pass
 from headrace.worker.ranks import Ranks
 from headrace.worker.weights import Part, Weights
-
-Layers = Callable[[Pass, Tensor], tuple[Tensor, Tensor | None]]
-"""From the embeddings, which it may overwrite, to the last layer's result and its residual."""
 
 
 class Decoder:
     def __init__(
         self,
         weights: Weights,
-        max_length: int,
         vocab: int | None = None,
         ranks: Ranks | None = None,
     ) -> None:
@@ -37,14 +33,15 @@ class Decoder:
         tables = [weights.table(Part(name, shape, lines), len(ours)) for name in names]
         self.embedding, self.head = tables[0], tables[-1]
         self._scale = torch.tensor(config.embedding_scale).to(self.dtype).item()
-        self._kit = Kit(weights, max_length, ranks)
+        self._kit = Kit(weights, ranks)
         family = GemmaLayers if config.model_type.startswith("gemma") else LlamaLayers
-        self.layers: Layers = family(self._kit)
+        self.layers: Callable[[Pass, Stream], None] = family(self._kit)
         self.norm = weights.norm("model.norm", config.hidden_size)
 
     def forward(self, step: Pass, hidden: Tensor) -> None:
         self._embed(step.batch.token_ids, hidden)
-        self.ops.add_rms_norm(*self.layers(step, hidden), self.norm, out=hidden)
+        self.layers(step, stream := Stream(hidden))
+        self.ops.add_rms_norm(stream.x, stream.residual, self.norm, out=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         ours = self.ops.logits(hidden, self.head)

@@ -1,10 +1,9 @@
 """Gated DeltaNet, which Qwen3.5 has in place of most of its attention. Ranks share its heads."""
 
 import torch
-from torch import Tensor
 
 from headrace.kernels.state import Delta, Norm
-from headrace.worker.models.layers import Kit
+from headrace.worker.models.layers import Kit, Stream
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
 
@@ -38,12 +37,12 @@ class GatedDeltaNet:
             Norm(weights.floats(f"{prefix}.norm.weight", (config.value_dim,)), self._norm.eps),
         )
 
-    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, step: Pass, stream: Stream) -> None:
         ops = step.ops
         assert step.recur is not None
-        x, residual = ops.norm_linear(x, residual, self._norm, self._input)
+        x, stream.residual = ops.norm_linear(stream.x, stream.residual, self._norm, self._input)
         gates = x[:, self._width :]
         if self._gates:
-            gates = ops.logits(ops.rms_norm(residual, self._norm), self._gates)
+            gates = ops.logits(ops.rms_norm(stream.residual, self._norm), self._gates)
         x = step.recur(x[:, : self._width], gates, self._delta, step.states.layers[self._index])
-        return self._sum(ops.linear(x, self._output)), residual
+        stream.x = self._sum(ops.linear(x, self._output))

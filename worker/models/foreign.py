@@ -7,7 +7,6 @@ each alone with its own attention.
 
 import logging
 from collections.abc import Callable
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from headrace.kernels.interface import Ops
 from headrace.model_config import Attention, LayerConfig, ModelConfig
 from headrace.worker.checkpoint import check_names
 from headrace.worker.models.model import Pass
-from headrace.worker.models.rope import rope_table
 from headrace.worker.ranks import Ranks
 from headrace.worker.weights import Part
 
@@ -46,7 +44,6 @@ class ForeignModel:
         )
         self._model = _load(config, dtype).to(device)
         self._body, self._length = self._model.get_decoder(), length
-        self._unturned = cache(partial(rope_table, None, length=length, device=device))
         try:
             self.config = replace(config, layers=self._try_out())
         except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -61,7 +58,7 @@ class ForeignModel:
             qkv, kv = torch.cat([q, k, v], 1).flatten(1), step.cache.layers[index]
             if not qkv.is_cuda and self.dtype == torch.bfloat16:
                 qkv = qkv.float()  # As the CPU's own products give it.
-            table, unturned = step.tables[layer.attention], self._unturned(q.shape[2])
+            table, unturned = step.tables[layer.attention], step.cos_sin[layer.attention]
             queries = self.ops.rope_and_store(qkv, None, unturned, batch, table, kv)
             return step.attend[layer.attention](queries, kv).view(q.shape).to(q.dtype)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.state import Norm
-from headrace.worker.models.layers import Kit, Mlp, SelfAttention, load_experts
+from headrace.worker.models.layers import Kit, Mlp, SelfAttention, Stream, load_experts
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
 
@@ -13,12 +13,10 @@ class GemmaLayers:
     def __init__(self, kit: Kit) -> None:
         self._layers = [GemmaLayer(kit, index) for index in range(len(kit.config.layers))]
 
-    def __call__(self, step: Pass, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        inputs = [layer.own.look_up(step, x) if layer.own else None for layer in self._layers]
-        residual = None
-        for layer, own_input in zip(self._layers, inputs, strict=True):
-            x, residual = layer(step, x, residual, own_input)
-        return x, residual
+    def __call__(self, step: Pass, stream: Stream) -> None:
+        own = [layer.own.look_up(step, stream.x) if layer.own else None for layer in self._layers]
+        for layer, own_input in zip(self._layers, own, strict=True):
+            layer(step, stream, own_input)
 
 
 class GemmaLayer:
@@ -34,19 +32,20 @@ class GemmaLayer:
         if config.model_type == "gemma4_text":
             self._scalar = kit.weights.floats(f"model.layers.{index}.layer_scalar", (1,))
 
-    def __call__(
-        self, step: Pass, x: Tensor, residual: Tensor | None, own_input: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, step: Pass, stream: Stream, own_input: Tensor | None) -> None:
         ops = step.ops
-        x, residual = self._attention(step, x, residual)
-        x, residual = self._mlp(step, ops.rms_norm(x, self._after_attention), residual)
+        self._attention(step, stream)
+        stream.x = ops.rms_norm(stream.x, self._after_attention)
+        self._mlp(step, stream)
+        assert stream.residual is not None
         if self._experts:
-            x = self._experts(step, x, residual)
-        x = ops.rms_norm(x, self._after_mlp)
+            stream.x = self._experts(step, stream.x, stream.residual)
+        stream.x = ops.rms_norm(stream.x, self._after_mlp)
         if self.own and own_input is not None:
-            residual = ops.add(x, residual)
-            x = self.own(step, residual, own_input)
-        return (x, residual) if self._scalar is None else (ops.add(x, residual, self._scalar), None)
+            stream.residual = ops.add(stream.x, stream.residual)
+            stream.x = self.own(step, stream.residual, own_input)
+        if self._scalar is not None:
+            stream.x, stream.residual = ops.add(stream.x, stream.residual, self._scalar), None
 
 
 class BesideMlp:

@@ -1,9 +1,7 @@
-"""The blocks that families share. Each takes the last block's result and the residual before it.
+"""The blocks that families share. Each leaves its result in the stream, summed over the ranks."""
 
-A block returns the same two, with its own result summed over the ranks.
-"""
-
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,18 +9,27 @@ from torch import Tensor
 from headrace.kernels.state import Activation, Experts, Norm
 from headrace.parallelism import WHOLE
 from headrace.worker.models.model import Pass
-from headrace.worker.models.rope import rope_table, rotary_order
+from headrace.worker.models.rope import rotary_order
 from headrace.worker.ranks import Ranks
 from headrace.worker.weights import Part, Weights
+
+
+@dataclass
+class Stream:
+    """It is changed in place so that no caller keeps a tensor alive, which would cost KV memory."""
+
+    x: Tensor
+    """The last block's result."""
+    residual: Tensor | None = None
+    """What that is to be added to."""
 
 
 class Kit:
     """What a model's blocks are made from."""
 
-    def __init__(self, weights: Weights, max_length: int, ranks: Ranks | None) -> None:
+    def __init__(self, weights: Weights, ranks: Ranks | None) -> None:
         self.weights, self.config, self.share = weights, weights.config, weights.share
         self.local, self._ranks = weights.share.local, ranks
-        self.rope_table = cache(partial(rope_table, length=max_length, device=weights.device))
 
     def norm(self, index: int, name: str) -> Norm:
         return self.weights.norm(f"model.layers.{index}.{name}", self.config.hidden_size)
@@ -40,7 +47,6 @@ class SelfAttention:
         self._group, self._sum, self._dtype = group, kit.sum, weights.dtype
         self._stores, self._gated = layer.kv_from is None, config.gated_attention
         self._source = index if layer.kv_from is None else layer.kv_from
-        self._cos_sin = kit.rope_table(whole.rope, size)
         order = rotary_order(whole.rope, size)
 
         def heads(name: str, count: int, dims: slice | Tensor = WHOLE, half: int = 0) -> Part:
@@ -74,16 +80,22 @@ class SelfAttention:
             self._norms = q, weights.norm(f"{prefix}.k_norm", size, 1, order) if self._stores else q
             self._norms += (Norm(torch.ones_like(q.weight), q.eps),) * config.v_norm
 
-    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, step: Pass, stream: Stream) -> None:
+        stream.x, stream.residual = step.ops.norm_linear(
+            stream.x, stream.residual, self._norm, self._qkv, step.adapt
+        )
+        stream.x = self._attend(step, stream.x)
+        stream.x = self._sum(step.ops.linear(stream.x, self._output, step.adapt))
+
+    def _attend(self, step: Pass, x: Tensor) -> Tensor:
         ops, group, kv = step.ops, self._group, step.cache.layers[self._source]
-        x, residual = ops.norm_linear(x, residual, self._norm, self._qkv, step.adapt)
         qkv = x[:, : x.shape[1] - self._gated * group.heads * group.head_dim]
         table, stored = step.tables[group], kv if self._stores else None
-        q = ops.rope_and_store(qkv, self._norms, self._cos_sin, step.batch, table, stored)
+        q = ops.rope_and_store(qkv, self._norms, step.cos_sin[group], step.batch, table, stored)
         mixed = step.attend[group](q, kv)
         if self._gated:
-            mixed = ops.gate(x[:, qkv.shape[1] :], mixed, "sigmoid", self._dtype)
-        return self._sum(ops.linear(mixed, self._output, step.adapt)), residual
+            return ops.gate(x[:, qkv.shape[1] :], mixed, "sigmoid", self._dtype)
+        return mixed
 
 
 class Mlp:
@@ -97,18 +109,19 @@ class Mlp:
         self._gate_up = weights.linear(gate, up, biased=biased, gated=activation == "silu")
         self.down = weights.linear(down, biased=biased)
 
-    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        x, residual = self.inner(step, x, residual)
-        return self._sum(step.ops.linear(x, self.down, step.adapt)), residual
+    def __call__(self, step: Pass, stream: Stream) -> None:
+        self.expand(step, stream)
+        stream.x = self._sum(step.ops.linear(stream.x, self.down, step.adapt))
 
-    def inner(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def expand(self, step: Pass, stream: Stream) -> None:
         """All but the last product."""
-        ops, given = step.ops, (x, residual, self._norm, self._gate_up, step.adapt)
-        if self._activation == "silu":
-            return ops.norm_gated_linear(*given)
-        x, residual = ops.norm_linear(*given)
-        gates, values = x.chunk(2, 1)
-        return ops.gate(gates, values, self._activation, self._norm.dtype), residual
+        ops, fused = step.ops, self._activation == "silu"
+        stream.x, stream.residual = (ops.norm_gated_linear if fused else ops.norm_linear)(
+            stream.x, stream.residual, self._norm, self._gate_up, step.adapt
+        )
+        if not fused:
+            gates, values = stream.x.chunk(2, 1)
+            stream.x = ops.gate(gates, values, self._activation, self._norm.dtype)
 
 
 def load_experts(

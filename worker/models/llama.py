@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from headrace.worker.models.delta import GatedDeltaNet
-from headrace.worker.models.layers import Kit, Mlp, SelfAttention, load_experts
+from headrace.worker.models.layers import Kit, Mlp, SelfAttention, Stream, load_experts
 from headrace.worker.models.model import Pass
 from headrace.worker.weights import Part
-
-Block = Callable[[Pass, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 class LlamaLayers:
     def __init__(self, kit: Kit) -> None:
-        self._blocks: list[Block] = []
+        self._blocks: list[Callable[[Pass, Stream], None]] = []
         for index, layer in enumerate(kit.config.layers):
             self._blocks.append((SelfAttention if layer.attention else GatedDeltaNet)(kit, index))
             if layer.sparse:
@@ -23,11 +19,9 @@ class LlamaLayers:
                 norm = kit.norm(index, "post_attention_layernorm")
                 self._blocks.append(Mlp(kit, index, norm, "silu"))
 
-    def __call__(self, step: Pass, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        residual = None
+    def __call__(self, step: Pass, stream: Stream) -> None:
         for block in self._blocks:
-            x, residual = block(step, x, residual)
-        return x, residual
+            block(step, stream)
 
 
 class SparseMlp:
@@ -47,13 +41,13 @@ class SparseMlp:
             self._shared = Mlp(kit, index, self._norm, "silu", "mlp.shared_expert")
             self._gate = weights.plain(Part(f"{prefix}.shared_expert_gate", (1, scores[1])))
 
-    def __call__(self, step: Pass, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, step: Pass, stream: Stream) -> None:
         ops = step.ops
         assert step.mix is not None
-        normed, residual = ops.normed_sum(x, residual, self._norm)
+        normed, stream.residual = ops.normed_sum(stream.x, stream.residual, self._norm)
         x = step.mix(normed, ops.logits(normed, self._router), self._experts)
         if self._shared:
-            inner, _ = self._shared.inner(step, residual, None)
-            inner = ops.gate(ops.logits(normed, self._gate), inner, "sigmoid", self._norm.dtype)
+            self._shared.expand(step, shared := Stream(stream.residual))
+            inner = ops.gate(ops.logits(normed, self._gate), shared.x, "sigmoid", self._norm.dtype)
             x = ops.add(ops.linear(inner, self._shared.down), x)
-        return self._sum(x), residual
+        stream.x = self._sum(x)

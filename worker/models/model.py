@@ -16,11 +16,12 @@ from headrace.worker.weights import Part
 
 @dataclass(frozen=True)
 class Pass:
-    """One forward pass, planned. The first two dictionaries are by cache group."""
+    """One forward pass, planned. Its dictionaries are by cache group."""
 
     ops: Ops
     batch: Batch
     tables: dict[Attention, Tensor]
+    cos_sin: dict[Attention, Tensor]
     attend: dict[Attention, Attend]
     cache: KvCache
     states: StatePool
