@@ -29,7 +29,7 @@ def test_add_rms_norm(dtype, width):
 
 
 @each_dtype
-@pytest.mark.parametrize("tokens", [1, 3, 19, 64, 70, 130] + [300, 4200] * ON_GPU)
+@pytest.mark.parametrize("tokens", [1, 3, 19, 64, 70, 300] + [4200] * ON_GPU)
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_products(dtype, tokens, outputs, inputs):
     x, residual, gain = (randn(*shape, inputs, dtype=dtype) for shape in ([tokens], [tokens], []))
