@@ -12,6 +12,8 @@ import torch
 
 if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that share a core wait for each other.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

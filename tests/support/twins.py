@@ -13,6 +13,9 @@ from headrace.worker.staging import Staging
 pytest.importorskip("triton", reason="Triton is only built for Linux")
 
 from headrace.kernels import cpu, cuda, reference
+from tests.support.interpreter import skip_idle_work
+
+skip_idle_work()
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
