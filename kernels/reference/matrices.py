@@ -5,6 +5,8 @@ from torch import Tensor
 
 from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear, Storage
 
+_STRETCHES = [2 ** (step / 4) for step in range(4)]
+
 
 def new_linear(
     shape: tuple[int, ...],
@@ -38,7 +40,16 @@ def quantize(lines: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     wide = lines.to(torch.float32, copy=True)
     scales = wide.abs().amax(1, keepdim=True).div_(FP8_MAX if dtype == FP8 else 127)
     wide.div_(scales.clamp_(min=1e-30))
-    return (wide if dtype == FP8 else wide.round_()).to(dtype), scales
+    if dtype != FP8:
+        return wide.round_().to(dtype), scales
+    # A larger scale costs floats no precision, and moves the numbers that they can land on.
+    errors = [_error(wide / stretch) * stretch for stretch in _STRETCHES]
+    best = wide.new_tensor(_STRETCHES)[torch.stack(errors, 1).argmin(1, keepdim=True)]
+    return wide.div_(best).to(dtype), scales * best
+
+
+def _error(wide: Tensor) -> Tensor:
+    return wide.to(FP8).float().sub_(wide).square_().sum(1).sqrt_()
 
 
 def widen(lines: Tensor, scales: Tensor, columns: int = SCALE_COLUMNS) -> Tensor:

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from headrace.kernels.reference.matrices import quantize, widen
 from headrace.kernels.state import FP8, LayerCache, Norm
 from tests.support.paged import paged_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, randn, reference
@@ -35,6 +36,16 @@ def test_products(storage, outputs, inputs):
         )
         got, _ = cuda.norm_gated_linear(x, residual, Norm(gain, 0.1, DTYPE), linear)
         assert_close(got, expected, slack)
+
+
+def test_each_line_is_rounded_at_least_as_well_as_under_the_tightest_scale():
+    lines = randn(64, 96) * randn(64, 1).exp()
+    lines[0], lines[1] = 0, torch.linspace(-448, 448, 96).to(FP8).float() / 8
+    tightest = lines.abs().amax(1, keepdim=True).clamp(min=1e-20) / 448
+    plain = ((lines / tightest).to(FP8).float() * tightest - lines).norm(dim=1)
+    ours = (widen(*quantize(lines, FP8)) - lines).norm(dim=1)
+    assert (ours <= 1.001 * plain).all() and ours.sum() < 0.97 * plain.sum()
+    assert not ours[:2].any()
 
 
 def test_two_planes_are_about_as_exact_as_bfloat16():
