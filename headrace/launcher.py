@@ -74,15 +74,11 @@ def _run(stack: ExitStack, config: ServerConfig, on_ready: OnReady, use_default:
 
     def hire(post: Post) -> Crew:
         role, replica = post
-        if role == "worker":
-            return (
-                cluster.crew(replica) if cluster else LocalCrew(role, config.tensor_parallel_size)
-            )
-        return (
-            LocalCrew(role, config.api_server_count, http_fds)
-            if role == "frontend"
-            else LocalCrew(role)
-        )
+        if role == "frontend":
+            return LocalCrew(role, config.api_server_count, http_fds)
+        if role != "worker":
+            return LocalCrew(role)
+        return cluster.crew(replica) if cluster else LocalCrew(role, config.tensor_parallel_size)
 
     # The children's interpreters start up while the model is found.
     crews: dict[Post, Crew] = {}

@@ -340,6 +340,15 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
 # Scheduler and worker
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def window_blocks(window: int) -> int:
+    """The most blocks that one token's window touches."""
+    return blocks_for(window - 1) + 1
+
+
 class CacheGroup(Struct, frozen=True):
     """Layers that attend alike. Each group has its own pool of blocks."""
 

@@ -5,15 +5,11 @@ trimmed, by its committed length alone, because steps in flight still read and w
 """
 
 from headrace.errors import StartupError
-from headrace.protocol import BLOCK_SIZE, CacheGroup, NewBlocks
+from headrace.protocol import BLOCK_SIZE, CacheGroup, NewBlocks, blocks_for, window_blocks
 from headrace.scheduler.blocks import BlockPool
 from headrace.scheduler.prefix import hash_blocks
 from headrace.scheduler.request import BlockTable, Request
 from headrace.scheduler.snapshots import Snapshots
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 class Group:
@@ -31,7 +27,7 @@ class Group:
         """The blocks that a request must hold at once to reach `length`."""
         if self.window is None:
             return blocks_for(length)
-        return min(blocks_for(length), blocks_for(self.window - 1) + 1)
+        return min(blocks_for(length), window_blocks(self.window))
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         """The most blocks, up to `limit`, after which all that the next token reads is cached."""

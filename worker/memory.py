@@ -7,7 +7,7 @@ import torch
 
 from headrace.config import ServerConfig
 from headrace.errors import StartupError
-from headrace.protocol import BLOCK_SIZE
+from headrace.protocol import BLOCK_SIZE, blocks_for, window_blocks
 from headrace.worker.capacity import Capacity
 from headrace.worker.kv_cache import StatePool
 from headrace.worker.models.model import Model
@@ -82,7 +82,7 @@ def allocate(config: ServerConfig, runner: Runner, capacity: Capacity, spare: in
     limits = [
         count * BLOCK_SIZE
         for count, window in zip(blocks, windows, strict=True)
-        if window is None or count < _window_blocks(window)
+        if window is None or count < window_blocks(window)
     ]
     if (context := min([capacity.max_model_len, *limits])) < capacity.max_model_len:
         logger.warning(
@@ -103,18 +103,14 @@ def share_blocks(
     full = sum(cost for cost, window in zip(costs, windows, strict=True) if window is None)
     if not (full and (windowed := sum(costs) - full)):
         return [equal] * len(costs)
-    held = capacity.slots * _window_blocks(max(filter(None, windows)))
-    context = -(-capacity.max_model_len // BLOCK_SIZE)
+    held = capacity.slots * window_blocks(max(filter(None, windows)))
+    context = blocks_for(capacity.max_model_len)
     few = min(
         equal,
         held + 2 * capacity.step_tokens // BLOCK_SIZE,
         max(spare - context * full, spare // 2) // windowed,
     )
     return [few if window else (spare - few * windowed) // full for window in windows]
-
-
-def _window_blocks(window: int) -> int:
-    return -(-(window - 1) // BLOCK_SIZE) + 1
 
 
 def _agreed(model: Model, number: int) -> int:

@@ -85,7 +85,7 @@ class Weights:
     ) -> Norm:
         name, eps, offset = f"{module}.weight", self.config.norm_eps, self.config.centered_norms
         # In 16 bits, the offset or the factor would be rounded. Queries and keys need one type.
-        if offset or self.config.attention_scale:
+        if offset or factor != 1 or self.config.attention_scale:
             gain = self.floats(name, (width,), lambda given: (given[order] + offset) * factor)
             return Norm(gain, eps, self.dtype)
         gain = torch.empty(width, device=self.device, dtype=self.dtype)

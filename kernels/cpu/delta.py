@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.compiler import jit
 from headrace.kernels.cpu.launching import empty, launch, real
-from headrace.kernels.cpu.layers import gate, operand_dtype
+from headrace.kernels.cpu.layers import operand_dtype, silu_gate
 from headrace.kernels.cpu.pointwise import sigmoid
 from headrace.kernels.cpu.vectors import LANES, at, fma, load, splat, stack, store, total
 from headrace.kernels.interface import Recur
@@ -88,7 +88,7 @@ def _recur(
         for column in range(0, value_dim, LANES):
             count, here = value_dim - column, head * value_dim + column
             normed = load(result, column, count) * scale * load(gain, column, count)
-            gated = gate(load(z, token * z_stride + here, count), normed)
+            gated = silu_gate(load(z, token * z_stride + here, count), normed)
             store(out, token * heads * value_dim + here, count, gated)
 
 

@@ -77,7 +77,7 @@ def _as_operand(x: Tensor) -> Tensor:
 
 
 @jit
-def gate(gates, values):
+def silu_gate(gates, values):
     return gates * values / (splat(1) + exp(splat(0) - gates))
 
 
@@ -106,7 +106,7 @@ def multiply_panel(
             right = fma(load(sums, token * PANEL + LANES, LANES), high_scale, high_bias)
             line = at(out, (start + token) * width)
             if gated and width == outputs:
-                store(line, low, low_count, gate(left, right))
+                store(line, low, low_count, silu_gate(left, right))
             else:
                 store(line, low, low_count, left)
                 store(line, high, high_count, right)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.compiler import jit
 from headrace.kernels.cpu.launching import empty, launch
-from headrace.kernels.cpu.layers import gate, operand_dtype
+from headrace.kernels.cpu.layers import operand_dtype, silu_gate
 from headrace.kernels.cpu.vectors import LANES, at, fma, load, splat, stack, store, total
 from headrace.kernels.interface import Adapt
 from headrace.kernels.state import FACTOR_UNIT, Adapters, Batch, Linear
@@ -53,7 +53,7 @@ def _adapt(
     if gated is not None:
         for column in range(0, first, LANES):
             count = first - column
-            result = gate(load(line, column, count), load(line, first + column, count))
+            result = silu_gate(load(line, column, count), load(line, first + column, count))
             store(gated, token * first + column, count, result)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.compiler import jit
 from headrace.kernels.cpu.launching import empty, launch, real
-from headrace.kernels.cpu.layers import operand_dtype
+from headrace.kernels.cpu.layers import operand_dtype, silu_gate
 from headrace.kernels.cpu.vectors import LANES, at, exp, get, load, splat, store
 from headrace.kernels.state import Activation
 
@@ -34,13 +34,14 @@ def gate_line(gates, values, out, width, activation, one_gate):
     for column in range(0, width, LANES):
         count = width - column
         x = splat(get(gates, 0)) if one_gate else load(gates, column, count)
+        y = load(values, column, count)
         if activation == 0:
-            x = x * sigmoid(x)
+            y = silu_gate(x, y)
         elif activation == 1:
-            x = x * sigmoid(splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
+            y = x * sigmoid(splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x)) * y
         else:
-            x = sigmoid(x)
-        store(out, column, count, x * load(values, column, count))
+            y = sigmoid(x) * y
+        store(out, column, count, y)
 
 
 def _gate(token, tokens, gates, values, out, gate_stride, stride, width, activation, one_gate):
