@@ -21,6 +21,7 @@ _GEMMA: Settings = {
     "tie_word_embeddings": True,
     "sliding_window_pattern": 6,
 }
+_GEMMA4 = _GEMMA | {"global_head_dim": 512, "hidden_size_per_layer_input": 0}
 # By model_type: the class, and what transformers assumes where config.json is silent.
 _FAMILIES: dict[str, tuple[str, Settings]] = {
     "llama": ("Llama", {"max_position_embeddings": 2048}),
@@ -40,8 +41,11 @@ _FAMILIES: dict[str, tuple[str, Settings]] = {
     ),
     "gemma4_text": (
         "Gemma4",
-        _GEMMA
-        | {"sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256},
+        _GEMMA4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
+    ),
+    "gemma4_unified_text": (
+        "Gemma4Unified",
+        _GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262144},
     ),
 }
 # Settings that transformers passes over, though the model was trained with them.
@@ -80,7 +84,8 @@ def check_settings(raw: Settings) -> None:
 
 def describe(raw: Settings) -> Settings:
     check_settings(raw)
-    family, raw = _family(raw), _text_settings(raw)
+    raw = _text_settings(raw)
+    family = raw["model_type"]
     hybrid, gemma = family.startswith("qwen3_5"), family.startswith("gemma")
     layers = [_layer(raw, index, kind) for index, kind in enumerate(_layer_types(raw))]
     ropes = [layer["attention"]["rope"] for layer in layers if layer["attention"]]
@@ -128,7 +133,8 @@ def _text_settings(raw: Settings) -> Settings:
         outer = ("tie_word_embeddings", "quantization_config")
         text = {name: raw[name] for name in outer if name in raw}
         text = (raw.get("text_config") or {}) | text
-    return _FAMILIES[family][1] | text | {"model_type": family}
+    # A unified Gemma 4 differs only in its towers.
+    return _FAMILIES[family][1] | text | {"model_type": family.replace("_unified", "")}
 
 
 def _layer_types(raw: Settings) -> list[str]:

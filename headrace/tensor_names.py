@@ -5,7 +5,8 @@ import re
 # A table that config.json gives too, towers, and draft heads.
 _UNREAD = re.compile(
     r".*\.rotary_emb\.inv_freq"
-    r"|(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\..*"
+    r"|(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)"
+    r"|multi_modal_projector|mtp)\..*"
 )
 TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
 """What stands for `model.` beside a tower."""
