@@ -89,17 +89,17 @@ class Dialect:
     def _find_opening(self, tags: ThinkTags, chat: Chat, prompt: str) -> bool | None:
         """Whether the prompt opens a think block; None if the reply cannot have one."""
         ending = prompt.rstrip()
-        if ending.endswith(tags.start):
+        if ending.endswith(tags.opening):
             return True
         if chat.continue_final_message:
             last = chat.messages[-1] | {"role": "assistant"}
             begun = read_message(last, "the last message", ROLES)["content"]
             if begun.strip():
-                return True if begun.rfind(tags.start) > begun.rfind(tags.end) else None
+                return True if begun.rfind(tags.opening) > begun.rfind(tags.end) else None
         template = self._template
         # If the template's switch is what opens the block, then here it is off.
         switched = "enable_thinking" in template.source
-        if switched and template.thinking_prompt.rstrip().endswith(tags.start):
+        if switched and template.thinking_prompt.rstrip().endswith(tags.opening):
             return None
         refused = switched and template.variables(chat).get("enable_thinking") is False
         return None if refused or ending.endswith(tags.end) else False

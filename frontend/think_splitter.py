@@ -38,7 +38,7 @@ class ThinkSplitter:
 
     def _decide(self, text: str) -> str:
         self._held += text
-        head, start = self._held.lstrip(THINKING_SPACE), self._tags.start
+        head, start = self._held.lstrip(THINKING_SPACE), self._tags.opening
         if head.startswith(start):
             self.push, self._held = self._think, head[len(start) :]
             return self._split()

@@ -14,25 +14,36 @@ class ThinkTags(Struct, frozen=True):
     end: str
     gap: str
     """What such models write between the closing tag and the answer."""
+    label: str = ""
+    """Ordinary text that must follow `start`."""
+
+    @property
+    def opening(self) -> str:
+        return self.start + self.label
 
 
 _ANGLED = ThinkTags("<think>", "</think>", "\n\n")
-_MISTRAL = ThinkTags("[THINK]", "[/THINK]", "")
+_BY_PARSER: dict[ReasoningParser, ThinkTags] = {
+    "qwen3": _ANGLED,
+    "deepseek_r1": _ANGLED,
+    "mistral": ThinkTags("[THINK]", "[/THINK]", ""),
+    "gemma4": ThinkTags("<|channel>", "<channel|>", "", "thought"),
+}
 
 
 def find_think_tags(parser: ReasoningParser, template: str) -> ThinkTags | None:
     """The tags that the flag names, or else those in the template's source."""
     if parser != "auto":
-        return {"none": None, "mistral": _MISTRAL}.get(parser, _ANGLED)
-    shown = (tags for tags in (_ANGLED, _MISTRAL) if tags.start in template or tags.end in template)
+        return _BY_PARSER.get(parser)
+    shown = (tags for tags in _BY_PARSER.values() if tags.start in template or tags.end in template)
     return next(shown, None)
 
 
 def build_thinking(tags: ThinkTags, vocabulary: Vocabulary) -> Thinking:
     """Reads the whole vocabulary."""
-    start, end, gap = tags.start.encode(), tags.end.encode(), tags.gap.encode()
+    start, end, gap = tags.opening.encode(), tags.end.encode(), tags.gap.encode()
     opening, closing = start + gap[:1], end + gap
-    letters = frozenset(tags.start + tags.end + tags.gap)
+    letters = frozenset(tags.opening + tags.end + tags.gap)
     controls = vocabulary.controls
     near = {
         token: vocabulary.bytes_of(token)
@@ -45,7 +56,7 @@ def build_thinking(tags: ThinkTags, vocabulary: Vocabulary) -> Thinking:
         return [token for token, data in near.items() if test(data)]
 
     def openers(matched: int) -> list[int]:
-        if tags.start in controls:
+        if tags.start in controls and matched < len(tags.start):
             return [] if matched else [controls[tags.start]]
         return matching(opening[matched:].startswith)
 

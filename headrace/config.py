@@ -15,7 +15,7 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "fp8"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 ToolCallParser = Literal["auto", "hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
-ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"]
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4"]
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

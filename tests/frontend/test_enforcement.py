@@ -12,7 +12,7 @@ from headrace.frontend.tools.toolset import MAX_TOOLS
 from headrace.protocol import Admission
 from headrace.worker.grammar import GrammarCompiler, Grammars
 from tests.frontend.pipeline import EOS, HELLO
-from tests.support.templates import BELL, FORMATS, LAMP, MAY_THINK, THINK, TOOLS, tool
+from tests.support.templates import BELL, CHANNELS, FORMATS, LAMP, MAY_THINK, THINK, TOOLS, tool
 
 NOTE = tool(
     "note",
@@ -37,6 +37,7 @@ SCHEMAS = {
 PHRASES = [
     *("<think>", "</think>", "</think>\n\n", '</think>"', "</think>{", "</th", "<", "\n", " "),
     *("[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
+    *("<|channel>thought\n", "<|channel>", "<channel|>"),
     *("\n</parameter>", "</parameter>", '"', "}", "]", '{"', "; ", "null", "🦜", "<|im_start|>"),
 ]
 
@@ -173,12 +174,15 @@ THINKERS = [
     (THINK, "auto"),
     (MAY_THINK, "auto"),
     (FORMATS["mistral"], "mistral"),
+    (CHANNELS, "auto"),
 ]
 THINKING = Chat(HELLO, chat_template_kwargs={"enable_thinking": True})
 
 
 @pytest.mark.parametrize("budget", [None, 0, 5])
-@pytest.mark.parametrize(("template", "parser"), THINKERS, ids=["opened", "unopened", "mistral"])
+@pytest.mark.parametrize(
+    ("template", "parser"), THINKERS, ids=["opened", "unopened", "mistral", "gemma"]
+)
 def test_a_grammar_binds_exactly_the_answer(walker, template, parser, budget):
     answers = ["\n up", "<thin", "[TH", '"down"']
     constraint = StructuredOutputs(choice=answers)

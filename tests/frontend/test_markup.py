@@ -9,7 +9,7 @@ import pytest
 from headrace import Chat, Completion, StructuredOutputs
 from headrace.frontend.markup import MarkupParser
 from tests.frontend.pipeline import EOS, HELLO
-from tests.support.templates import BELL, FORMATS, LAMP, MAY_THINK, THINK, TOOLS, tool
+from tests.support.templates import BELL, CHANNELS, FORMATS, LAMP, MAY_THINK, THINK, TOOLS, tool
 
 STRING = {"type": "string"}
 SAY = tool("say", text=STRING, times={"type": "integer"}, to={"anyOf": [STRING, {"type": "null"}]})
@@ -172,7 +172,15 @@ def test_think_blocks(spelt, template, reply, reasoning, text):
     assert however_cut(spelt.job(template, THINKING), reply) == (reasoning, text, [])
 
 
-@pytest.mark.parametrize("template", [THINK, MAY_THINK])
+def test_a_block_that_opens_with_a_tag_and_a_word(pipeline):
+    job, text = pipeline.job(CHANNELS, THINKING), "<|channel>thought\nA thought\n<channel|>Yes"
+    assert however_cut(job, text) == ("A thought", "Yes", [])
+    reply = pipeline.complete(job, [*pipeline.encode(text), EOS])
+    assert (reply.reasoning, reply.text) == ("A thought", "Yes")
+    assert pipeline.job(CHANNELS, Chat(HELLO)).markup is None
+
+
+@pytest.mark.parametrize("template", [THINK, MAY_THINK, CHANNELS])
 def test_with_thinking_off_all_is_answer(spelt, template):
     chat = Chat(HELLO, chat_template_kwargs={"enable_thinking": False})
     job = spelt.job(template, chat, structured_outputs=StructuredOutputs(regex=".*"))

@@ -28,6 +28,8 @@ THINK = _chatml(_JSON_CALL, "{% if enable_thinking %}<think>\n{% endif %}")
 """Its switch opens the block in the prompt."""
 MAY_THINK = _chatml(_JSON_CALL, "{% if enable_thinking is false %}<think></think>\n\n{% endif %}")
 """The model opens the block, unless the switch closes it first."""
+CHANNELS = _chatml("", "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}")
+"""As Gemma 4's: the block opens with a tag and a word."""
 FORMATS = {
     "hermes": TOOLS,
     "xml": _chatml(
@@ -44,6 +46,7 @@ FORMATS = {
 
 ADDED_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SPECIAL_TAGS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
+SPECIAL_TAGS += ["<|channel>", "<channel|>"]
 
 
 def with_tag_tokens(folder):
