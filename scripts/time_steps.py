@@ -20,6 +20,11 @@ from headrace.worker.runner import Runner
 from headrace.worker.startup import start_runner
 
 SHAPES = ["1x256", "4x256", "32x768", "128x512", "256x900", "31x768+640", "0x0+8192"]
+# The kernels that read each kind of bytes. cuBLAS has many names for its own.
+READERS = {
+    "weights": re.compile("_matvec|_narrow|_wide|_grouped|.*(nvjet|gemm|cutlass|cublas)"),
+    "memory": re.compile("_decode|_prefill|_merge|_delta|_solve_chunks|_convolve"),
+}
 
 
 def milliseconds(work: Callable[[], object], repeats: int = 9) -> float:
@@ -66,7 +71,31 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
     return replay
 
 
-def print_kernels(replay: Callable[[], None]) -> None:
+def weight_bytes(runner: Runner, tokens: int, quantized: bool) -> float:
+    model, itemsize = runner.model.config, runner.model.dtype.itemsize
+    weights: float = sum(part.height * len(part.inputs) for part in runner.model.modules)
+    if experts := model.experts:  # As many as are reached if tokens choose at random.
+        reached = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
+        sparse = sum(layer.sparse for layer in model.layers)
+        weights += sparse * reached * 3 * experts.size * model.hidden_size
+    head = model.vocab_size * model.hidden_size * itemsize
+    return weights * (1 if quantized or model.fp8 else itemsize) + head
+
+
+def memory_bytes(runner: Runner, decodes: int, context: int, prefill: int) -> float:
+    """KV, and recurrent state, which is also written."""
+    cache = runner.forward.cache
+    return 2 * decodes * runner.forward.states.entry_bytes + sum(
+        (decodes * min(context, group.window or context) + prefill) * size / BLOCK_SIZE
+        for group, size in zip(cache.groups, cache.block_bytes, strict=True)
+    )
+
+
+def print_share(name: str, spent: float, floor: float) -> None:
+    print(f"{name:>12}: {spent:7.3f} ms, reading alone {floor:7.3f} ms ({floor / spent:.0%})")
+
+
+def print_kernels(replay: Callable[[], None], floors: dict[str, float]) -> None:
     """Kernels overlap, so each is charged from the end of the one before it to its own end."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         replay()
@@ -77,6 +106,9 @@ def print_kernels(replay: Callable[[], None]) -> None:
     for previous, kernel in pairwise(kernels[1:]):
         elapsed = kernel.time_range.end - previous.time_range.end
         spent.setdefault(kernel.name[:44], []).append(elapsed)
+    for kind, readers in READERS.items():
+        total = sum(sum(times) for name, times in spent.items() if readers.match(name))
+        print_share(kind, total / 1000, floors[kind])
     for name, times in sorted(spent.items(), key=lambda item: -sum(item[1])):
         print(
             f"    {name:44} {len(times):4} x {statistics.mean(times):7.1f} = {sum(times):8.0f} us"
@@ -88,38 +120,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("shapes", nargs="*", default=SHAPES)
-    parser.add_argument("--kernels", action="store_true", help="also list each kernel's time")
+    parser.add_argument("--kernels", action="store_true", help="also time each kernel")
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-tokens", type=int)
     args = parser.parse_intermixed_args()
 
     bandwidth, model = read_bandwidth(), read_model_config(args.folder)
     config = ServerConfig(
-        device="cuda", deterministic=args.deterministic, quantization=args.quantization
+        device="cuda",
+        deterministic=args.deterministic,
+        quantization=args.quantization,
+        kv_cache_tokens=args.kv_cache_tokens,
     )
     runner, _ = start_runner(config, model, GrammarCompiler(model))
     for pool in runner.forward.cache.pools:  # Zeros would run faster than real data does.
         pool.normal_()
-    matrices = sum(part.height * len(part.inputs) for part in runner.model.modules)
-    itemsize = 1 if args.quantization else runner.model.dtype.itemsize
-    head_bytes = model.vocab_size * model.hidden_size * runner.model.dtype.itemsize
-    sparse, experts = sum(layer.sparse for layer in model.layers), model.experts
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e9:.2f} TB/s")
     for shape in args.shapes:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])
         replay = prepare_step(runner, decodes, context, prefill)
-        weights: float = matrices
-        if experts:  # As many as are reached if tokens choose at random.
-            reached = experts.count * (
-                1 - (1 - experts.chosen / experts.count) ** (decodes + prefill)
-            )
-            weights += sparse * reached * 3 * experts.size * model.hidden_size
-        read = weights * itemsize + head_bytes + 2 * decodes * runner.forward.states.entry_bytes
-        read += (decodes * context + prefill) * sum(runner.forward.cache.block_bytes) / BLOCK_SIZE
-        floor, spent = read / bandwidth, milliseconds(replay)
-        print(f"{shape:>12}: {spent:7.3f} ms, reading alone {floor:7.3f} ms ({floor / spent:.0%})")
+        floors = {
+            "weights": weight_bytes(runner, decodes + prefill, bool(args.quantization)) / bandwidth,
+            "memory": memory_bytes(runner, decodes, context, prefill) / bandwidth,
+        }
+        print_share(shape, milliseconds(replay), sum(floors.values()))
         if args.kernels:
-            print_kernels(replay)
+            print_kernels(replay, floors)
 
 
 if __name__ == "__main__":
