@@ -109,6 +109,7 @@ class Weights:
 
     def plain(self, *parts: Part) -> Linear:
         """A matrix that is never quantized, for `ops.logits`."""
+        self.widens |= any(self.checkpoint.in_fp8(part.name) for part in parts)
         self._fill(linear := self._new(parts, None), parts)
         return linear
 

@@ -26,7 +26,7 @@ def find_chunk(item, chunk_ends, widths, slot_ends, SLOTS: tl.constexpr, CHUNK: 
 @triton.jit
 def _inputs(x, recent, step, width, stride, kept, inside, TAPS: tl.constexpr, CHANNELS):
     """A slot's inputs at `step` [tokens, 1], which may lie before it. `kept` is 0 in a new row."""
-    new = tl.load(x + step * stride, inside & (step >= 0) & (step < width), other=0.0)
+    new = tl.load(x + step.to(tl.int64) * stride, inside & (step >= 0) & (step < width), other=0.0)
     old = tl.load(recent + (step + TAPS - 1) * CHANNELS, inside & (step * kept < 0), other=0.0)
     return new.to(tl.float32) + old
 

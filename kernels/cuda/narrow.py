@@ -121,7 +121,7 @@ def _narrow(
     first, end = part_of(inputs, part, tl.num_programs(2))
     lines = weight + line.to(tl.int64) * inputs
     # Padding is masked. Repeating the last token instead makes every program queue for its lines.
-    vectors, real = x + token[None, :] * x_stride, token[None, :] < tokens
+    vectors, real = x + token[None, :].to(tl.int64) * x_stride, token[None, :] < tokens
     if EARLY:
         PIECES: tl.constexpr = _THREADS // LINES
         piece = first + tl.arange(0, PIECES)[None, :] * (_PREFETCHED // PIECES)

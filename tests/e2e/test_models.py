@@ -14,10 +14,11 @@ from headrace import (
     StartupError,
     launch,
 )
-from tests.support.adapters import adapted_oracle, make_adapter
-from tests.support.checkpoints import gpt2_folder
+from tests.support.adapters import adapted_oracle, make_adapter, perturbed
+from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
 from tests.support.clusters import served
-from tests.support.families import family_checkpoint, with_vision_tower
+from tests.support.families import family_checkpoint, mean_error, with_vision_tower
+from tests.support.fp8 import in_fp8
 from tests.support.oracle import (
     DEVICE,
     PASSAGE,
@@ -72,6 +73,32 @@ def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
         assert status()["accepted_tokens"] > 0
         with pytest.raises(InvalidRequestError, match="prompt_embeds"):
             client.generate([PromptEmbeds(save({"x": torch.ones(3, 64)}))])
+
+
+@pytest.mark.parametrize("block", [None, [128, 128]], ids=["by line", "by block"])
+def test_an_fp8_checkpoint_on_two_ranks(block, tmp_path):
+    """Each rank's lines and columns begin at a block, so a GPU keeps them in FP8."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+    base = seeded_checkpoint(tmp_path / "base", "qwen3", initializer_range=0.08, **sizes)
+    fp8, wide = in_fp8(base, tmp_path, block)
+    with served(fp8, **TWO_RANKS | {"dtype": "bfloat16"}) as (client, _):
+        params = SamplingParams(max_tokens=30, seed=0, logprobs=3, ignore_eos=True)
+        completions = client.generate([PASSAGE, *real_prompts(3)], params)
+    results = [(done.prompt_token_ids + done.token_ids, done.logprobs) for done in completions]
+    oracle, rival = load_oracle(wide), load_oracle(wide, torch.bfloat16)
+    assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, rival)
+
+
+def test_gemma_with_experts_as_a_draft_model(tmp_path):
+    folder = family_checkpoint(tmp_path / "model", "gemma4_moe", vocab_size=49152)
+    flags = {"speculative": str(perturbed(folder, tmp_path / "draft", 0.003)), "max_num_seqs": 4}
+    greedy = SamplingParams(temperature=0, max_tokens=60, logprobs=2, ignore_eos=True)
+    with served(folder, max_num_batched_tokens=48, num_speculative_tokens=3, **flags) as (
+        client,
+        status,
+    ):
+        assert_agrees(client.generate([PASSAGE], greedy)[0], load_oracle(folder))
+        assert status()["accepted_tokens"] > 0
 
 
 def test_gpt2_runs_through_transformers_code(capfd):

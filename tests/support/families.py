@@ -50,6 +50,10 @@ FAMILIES = {
         | {"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0}
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...}),
     "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1, "head_dim": ...}),
@@ -68,6 +72,8 @@ def with_vision_tower(folder, name, **more):
     text = SMALL | settings | {"vocab_size": 49152} | more
     tower = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     tower |= {"depth": 1, "out_hidden_size": 64} if "qwen" in name else {"num_hidden_layers": 1}
+    if "unified" in name:
+        tower = {"mm_embed_dim": 32, "output_proj_dims": 32, "patch_size": 2}
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         model_type.removesuffix("_text"), text_config=text, vision_config=tower

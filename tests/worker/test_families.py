@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 from headrace import StartupError
 from headrace.frontend.adapter_reader import read_adapter
 from headrace.model_config import read_model_config
 from headrace.protocol import Sampling
-from tests.support.checkpoints import copy_model, seeded_checkpoint
+from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine, make_runner, run_alone
 from tests.support.families import (
     CRAMPED,
@@ -22,6 +22,7 @@ from tests.support.families import (
     trial,
     with_vision_tower,
 )
+from tests.support.fp8 import in_fp8, rounded_oracle
 from tests.support.oracle import DEVICE, assert_logprobs_agree, load_oracle, logprobs_of
 
 SCORING = Sampling(max_tokens=1, logprobs=3, prompt_logprobs=3)
@@ -48,7 +49,7 @@ def test_bfloat16_is_about_as_close_as_transformers_own(name, tmp_path):
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4_unified", "qwen3_5"])
 def test_a_checkpoint_with_a_vision_tower_loads_as_a_text_model(name, tmp_path):
     sizes = {"vocab_size": VOCAB, "final_logit_softcapping": None}
     folder, prompt = with_vision_tower(tmp_path, name, **sizes), list(range(3, 50))
@@ -94,35 +95,6 @@ def test_experts_and_gemma_are_deterministic(tmp_path):
     assert first == second
 
 
-def in_fp8(source, folder, block):
-    """A quantized copy, and one that holds the same numbers in float32."""
-    narrow, wide = {}, {}
-    for name, tensor in load_file(source / "model.safetensors").items():
-        narrow[name] = wide[name] = tensor
-        if name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
-            lines, columns = block or (1, tensor.shape[1])
-            largest = torch.max_pool2d(tensor.abs()[None], (lines, columns), ceil_mode=True)[0]
-            scales = largest / 448 * (1 + torch.rand_like(largest))
-            spread = torch.kron(scales, torch.ones(lines, columns))[
-                : len(tensor), : tensor.shape[1]
-            ]
-            narrow[name] = (tensor / spread).to(torch.float8_e4m3fn)
-            narrow[name + ("_scale_inv" if block else "_scale")] = scales
-            wide[name] = narrow[name].float() * spread
-    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
-    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
-    settings["config_groups"] = {"0": {"weights": weights, "input_activations": {"dynamic": True}}}
-    if block:
-        settings = {"quant_method": "fp8", "weight_block_size": block}
-    for name, tensors, config in (
-        ("fp8", narrow, {"quantization_config": settings}),
-        ("wide", wide, {}),
-    ):
-        (copy_model(source, folder / name, config=config) / "model.safetensors").unlink()
-        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
-    return folder / "fp8", folder / "wide"
-
-
 @pytest.mark.parametrize("block", [None, [128, 128]], ids=["by line", "by block"])
 def test_an_fp8_checkpoint_gives_what_its_numbers_do(block, tmp_path):
     sizes = {"hidden_size": 272, "moe_intermediate_size": 144, "initializer_range": 0.08}
@@ -134,6 +106,18 @@ def test_an_fp8_checkpoint_gives_what_its_numbers_do(block, tmp_path):
     engine, oracle = Engine(fp8, dtype="bfloat16", **CRAMPED), load_oracle(wide)
     results, rival = trial(engine), load_oracle(wide, torch.bfloat16)
     assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, rival)
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "qwen3_5_moe", "olmo"])
+def test_the_fp8_flags_cost_no_more_than_their_rounding(name, tmp_path):
+    folder = family_checkpoint(tmp_path, name, initializer_range=0.08)
+    flags = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
+    flags |= {} if name == "olmo" else {"quantization": "fp8"}
+    results, oracle = trial(Engine(folder, **CRAMPED | flags)), load_oracle(folder)
+    ours = mean_error(results, oracle)
+    theirs = mean_error(results, oracle, rounded_oracle(folder, "quantization" in flags))
+    print(f"{name} in FP8: mean logprob error {ours:.4f}, and {theirs:.4f} in transformers")
+    assert 0.5 * theirs < ours < 1.5 * theirs
 
 
 @pytest.mark.parametrize(
