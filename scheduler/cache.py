@@ -54,6 +54,12 @@ class Cache:
                 )
 
     @property
+    def tokens(self) -> int:
+        """Its size. Windowed groups hold only the ends of requests, so count only if all are."""
+        whole = [group for group in self.groups if group.window is None]
+        return min(group.pool.size for group in whole or self.groups) * BLOCK_SIZE
+
+    @property
     def available(self) -> int:
         """How many more table entries can be filled in every group."""
         return min(group.pool.available for group in self.groups)

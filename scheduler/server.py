@@ -16,7 +16,6 @@ import zmq
 from headrace.curve import secure_server
 from headrace.process import keep_alive, make_lossless, report, watch_disconnects
 from headrace.protocol import (
-    BLOCK_SIZE,
     Abort,
     Adapter,
     AskStats,
@@ -97,7 +96,7 @@ class Server:
             device=ready.device,
             dtype=ready.dtype,
             max_model_len=ready.max_model_len,
-            kv_cache_tokens=min(group.blocks for group in ready.groups) * BLOCK_SIZE,
+            kv_cache_tokens=self._scheduler.cache.tokens,
             processes=[
                 Process("scheduler", os.getpid()),
                 *(Process("worker", pid) for pid in ready.pids),

@@ -5,7 +5,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from headrace.protocol import CacheGroup
 from headrace.scheduler.blocks import BlockPool
+from headrace.scheduler.cache import Cache
 
 SIZE = 5
 digests = st.sampled_from([bytes([number]) for number in range(7)])
@@ -86,3 +88,8 @@ def test_a_huge_pool_costs_nothing_until_it_is_used():
         tracemalloc.stop()
     assert pool.available == 10_000_000
     assert peak < 100_000
+
+
+def test_the_caches_size_is_that_of_the_groups_that_hold_whole_requests():
+    sliding, whole = CacheGroup(window=20, blocks=4), CacheGroup(window=None, blocks=50)
+    assert [Cache(groups, 100).tokens for groups in ([sliding, whole], [sliding])] == [800, 64]

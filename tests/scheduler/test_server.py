@@ -119,7 +119,7 @@ def test_hello_describes_the_engine(cluster):
         protocol.Process("worker", READY.pids[0]),
     ]
     restarts = {"worker": 0, "scheduler": 0}
-    assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 30 * 16, processes, restarts)
+    assert cluster.info == protocol.EngineInfo("cpu", "float32", 256, 40 * 16, processes, restarts)
 
 
 def test_two_frontends_get_their_own_tokens(cluster):
