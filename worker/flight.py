@@ -76,26 +76,25 @@ class Flight:
 
     def constrain(self, constraints: dict[int, Constraint]) -> list[int]:
         """Returns each draw's mask."""
-        self.constraints = constraints
-        self._masked = [draw for index in constraints for draw in self._draws_of(index)]
+        self.constraints, self._masked = constraints, list(constraints)
+        if self._drafts:
+            self._masked = [draw for index in constraints for draw in self._draws_of(index)]
         masks = [-1] * self.draws if constraints else []
         for mask, draw in enumerate(self._masked):
             masks[draw] = mask
         return masks
 
     def upload_masks(self, grammars: Grammars, sampler: Sampler) -> None:
-        masks, given = self.buffers.masks[: len(self._masked)], []
+        masks, drafts = self.buffers.masks[: len(self._masked)], dict[int, int]()
+        constraints = dict(enumerate(self.constraints.values()))
         if self._drafts:
             self.buffers.wait()
-            given = self.buffers.drafts.tolist()
-        work = [
-            (
-                constraint,
-                given[(first := self.firsts[index] + 1) : first + self._drafts.get(index, 0)],
-            )
-            for index, constraint in self.constraints.items()
-        ]
-        errors = grammars.fill_masks(work, masks.numpy())
+            given, constraints, mask = self.buffers.drafts.tolist(), {}, 0
+            for index, constraint in self.constraints.items():
+                constraints[mask], draws = constraint, self._draws_of(index)
+                drafts |= dict(enumerate(given[draws.start + 1 : draws.stop], mask))
+                mask += len(draws)
+        errors = grammars.fill_masks(constraints, drafts, masks.numpy())
         self._grammar_errors = {self._masked[mask]: error for mask, error in errors.items()}
         sampler.masks[: len(masks)].copy_(masks, non_blocking=True)
 
@@ -118,7 +117,7 @@ class Flight:
             found = zip(slots, map(failures.get, firsts), strict=True)
             result.failures = {slot: failure for slot, failure in found if failure}
         for index, constraint in self.constraints.items():
-            constraint.add(max(result.tokens[index], 0))
+            constraint.add(token if (token := result.tokens[index]) > 0 else 0)
         for index in self._drafts:
             result.verified[index] = self._verify(index, tokens, logprobs, failures)
         result.prompt_logprobs = {scores.slot: scores.read() for scores in self.scores}

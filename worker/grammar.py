@@ -110,18 +110,12 @@ class Grammars:
         return {draw: by_row[row] for draw, row in enumerate(draw_rows) if row in by_row}
 
     def fill_masks(
-        self, work: list[tuple[Constraint, list[int]]], masks: np.ndarray
+        self, constraints: dict[int, Constraint], drafts: dict[int, int], masks: np.ndarray
     ) -> dict[int, str]:
-        """Each constraint takes a mask, and one more after each of its drafts.
+        """All go by mask: a constraint by its first, and a draft by the one that must allow it.
 
-        Those after a draft that is not allowed are left as they are. Returns the errors, by mask.
+        A mask after a draft that is not allowed is left as it is. Returns the errors.
         """
-        constraints, count = {}, 0
-        drafts: dict[int, int] = {}
-        for constraint, tokens in work:
-            constraints[count] = constraint
-            drafts.update(enumerate(tokens, count))  # By the mask that must allow it.
-            count += 1 + len(tokens)
         errors, forked = self._fill(constraints, masks), False
         while drafts and constraints:
             constraints = {
@@ -137,6 +131,12 @@ class Grammars:
     def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
         matchers = []
         for index, constraint in constraints.items():
+            if constraint.thought is None and (matcher := constraint.matcher) is not None:
+                # The usual case is kept short, since a small model's GPU waits for it.
+                while constraint.unread:
+                    matcher.consume_token(constraint.unread.pop(0))
+                matchers.append((matcher, index))
+                continue
             constraint.consume(constraint.unread)
             constraint.unread.clear()
             if constraint.thought is not None:

@@ -82,7 +82,7 @@ class Walker:
     def _mask(self):
         self._masks[:] = -1
         if constraints := self._grammars.constraints([1]):
-            assert self._grammars.fill_masks([(constraints[0], [])], self._masks) == {}
+            assert self._grammars.fill_masks(constraints, {}, self._masks) == {}
         bits = np.unpackbits(self._masks.view(np.uint8), bitorder="little")
         return bits[: self.pipeline.model.token_count].view(bool)
 
