@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.state import Order, Rows
-from headrace.protocol import BLOCK_SIZE, MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS
+from headrace.protocol import MAX_BAN_TOKENS, MAX_BANS, MAX_LOGIT_BIAS, blocks_for
 from headrace.worker.capacity import Capacity
 
 _REALS = {"temperature", "top_p", "min_p", "bias_values"} | {
@@ -44,11 +44,7 @@ class Arena:
             "bias_values": (rows, MAX_LOGIT_BIAS),
             "ban_bounds": (rows, MAX_BANS + 1),
             "ban_tokens": (rows, MAX_BAN_TOKENS),
-            "block_tables": (
-                groups,
-                rows,
-                _aligned(math.ceil(capacity.max_model_len / BLOCK_SIZE)),
-            ),
+            "block_tables": (groups, rows, _aligned(blocks_for(capacity.max_model_len))),
             "step": (8 if capacity.drafting_tokens else 6, _aligned(slots)),
             "draft_length": (rows,),
         }
