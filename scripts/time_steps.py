@@ -15,7 +15,7 @@ import torch
 from headrace.config import ServerConfig
 from headrace.model_config import read_model_config
 from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Sampling, Step
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.runner import Runner
 from headrace.worker.startup import start_runner
 

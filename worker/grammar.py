@@ -3,51 +3,17 @@
 llguidance reports a failure only through `is_error()`, and then allows nothing but EOS.
 """
 
-import functools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from headrace.model_config import ModelConfig
-from headrace.protocol import Admission, GrammarCompiled, Sampling
+from headrace.protocol import Admission, Sampling
+from headrace.worker.grammar_compiler import LANES, GrammarCompiler
 from headrace.worker.grammar_thinking import Stage, Thought, allows, forbid
-from headrace.worker.grammar_tokenizer import load_tokenizer
-
-CACHED_GRAMMARS = 128
-
-
-class GrammarCompiler:
-    """Compiles on a thread of its own, where llguidance releases the GIL."""
-
-    def __init__(self, model: ModelConfig) -> None:
-        self._thread = ThreadPoolExecutor(1, "grammar")
-        self._tokenizer = self._thread.submit(load_tokenizer, model)
-        self._compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile_now)
-
-    def compile_soon(self, grammar: str, notify: Callable[[GrammarCompiled], None]) -> None:
-        def work() -> None:
-            try:
-                error = self._compile(grammar).get_error() or None
-            except Exception as failure:  # Requests wait for this answer, whatever it is.
-                error = f"structured output does not work with this tokenizer: {failure}"
-            notify(GrammarCompiled(grammar, error))
-
-        self._thread.submit(work)
-
-    def matcher(self, grammar: str) -> LLMatcher:
-        return self._compile(grammar).deep_copy()
-
-    def tokenizer(self) -> LLTokenizer:
-        return self._tokenizer.result()
-
-    def _compile_now(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self.tokenizer(), grammar, log_level=0, limits=limits)
 
 
 @dataclass
@@ -85,8 +51,7 @@ class Constraint:
 class Grammars:
     def __init__(self, compiler: GrammarCompiler) -> None:
         self._compiler = compiler
-        # Matchers of one grammar share a lexer and take turns with it, so more threads would wait.
-        self._executor = LLExecutor(min(os.cpu_count() or 1, 4))
+        self._executor = LLExecutor(LANES)
         self._by_row: dict[int, Constraint] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -94,7 +59,8 @@ class Grammars:
         self._by_row.pop(row, None)
         if not (sampling.grammar or sampling.thinking):
             return
-        matcher = self._compiler.matcher(sampling.grammar) if sampling.grammar else None
+        grammar = sampling.grammar
+        matcher = self._compiler.matcher(grammar, row % LANES) if grammar else None
         output = admission.tokens[admission.prompt_length :]
         self._by_row[row] = constraint = Constraint(row, matcher, sampling, len(output))
         if sampling.thinking is not None:
@@ -129,25 +95,25 @@ class Grammars:
         return errors
 
     def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
-        matchers = []
+        lanes: list[list[tuple[LLMatcher, int]]] = [[] for _ in range(LANES)]
         for index, constraint in constraints.items():
             if constraint.thought is None and (matcher := constraint.matcher) is not None:
                 # The usual case is kept short, since a small model's GPU waits for it.
                 while constraint.unread:
                     matcher.consume_token(constraint.unread.pop(0))
-                matchers.append((matcher, index))
+                lanes[constraint.row % LANES].append((matcher, index))
                 continue
             constraint.consume(constraint.unread)
             constraint.unread.clear()
             if constraint.thought is not None:
                 constraint.thought.fill_mask(masks[index])
             elif constraint.matcher is not None:
-                matchers.append((constraint.matcher, index))
+                lanes[constraint.row % LANES].append((constraint.matcher, index))
             else:  # Only the thinking was bounded, so later steps need not wait for this row.
                 masks[index] = -1
                 if self._by_row.get(constraint.row) is constraint:
                     del self._by_row[constraint.row]
-        if matchers:
+        if matchers := list(chain(*lanes)):  # Each thread takes a run of them.
             fill_next_token_bitmask_par(self._executor, matchers, masks)
         errors = {}
         for index, constraint in constraints.items():

@@ -15,7 +15,8 @@ from headrace.worker.drafting.ngram import NgramDrafter
 from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.flight import Buffers, Flight
 from headrace.worker.forward import Forward
-from headrace.worker.grammar import GrammarCompiler, Grammars
+from headrace.worker.grammar import Grammars
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.graphs import Graphs, buckets
 from headrace.worker.layout import lay_out
 from headrace.worker.models.model import Model

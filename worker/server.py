@@ -22,7 +22,7 @@ from headrace.protocol import (
     WorkerReady,
 )
 from headrace.worker.capacity import Capacity, choose_device
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, apply, follow
 from headrace.worker.runner import Runner

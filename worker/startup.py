@@ -17,7 +17,7 @@ from headrace.worker import memory, warmup
 from headrace.worker.capacity import Capacity, choose_capacity, choose_device, reads_fp8
 from headrace.worker.cpus import usable_cpus
 from headrace.worker.drafting.draft_model import fit_to_target
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.model import Model
 from headrace.worker.ranks import Ranks

@@ -10,7 +10,8 @@ import pytest
 from headrace import Chat, InvalidRequestError, StructuredOutputs
 from headrace.frontend.tools.toolset import MAX_TOOLS
 from headrace.protocol import Admission
-from headrace.worker.grammar import GrammarCompiler, Grammars
+from headrace.worker.grammar import Grammars
+from headrace.worker.grammar_compiler import GrammarCompiler
 from tests.frontend.pipeline import EOS, HELLO
 from tests.support.templates import BELL, CHANNELS, FORMATS, LAMP, MAY_THINK, THINK, TOOLS, tool
 

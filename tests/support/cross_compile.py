@@ -19,7 +19,7 @@ from headrace.kernels.interface import ops_for
 from headrace.model_config import read_model_config
 from headrace.parallelism import Share
 from headrace.worker.capacity import choose_capacity
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
 from headrace.worker.warmup import compile_kernels

@@ -6,7 +6,7 @@ from headrace.config import ServerConfig
 from headrace.model_config import read_model_config
 from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Step, Submit
 from headrace.scheduler.scheduler import Scheduler
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.server import describe
 from headrace.worker.startup import start_runner
 

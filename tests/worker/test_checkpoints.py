@@ -11,7 +11,7 @@ from headrace import StartupError
 from headrace.config import ServerConfig
 from headrace.model_config import read_model_config
 from headrace.protocol import Admission, NewBlocks, Sampling, Step
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.startup import start_runner
 from tests.support.checkpoints import copy_model, seeded_checkpoint
 from tests.support.engine import make_runner, run_alone

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from headrace import StructuredOutputs
 from headrace.frontend.grammar import build_grammar
 from headrace.model_config import read_model_config
-from headrace.worker.grammar import GrammarCompiler
+from headrace.worker.grammar_compiler import GrammarCompiler
 from tests.support.checkpoints import copy_model, smol_folder
 
 
