@@ -3,6 +3,7 @@
 llguidance reports a failure only through `is_error()`, and then allows nothing but EOS.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -15,14 +16,16 @@ from headrace.protocol import Admission, Sampling
 from headrace.worker.grammar_compiler import LANES, GrammarCompiler
 from headrace.worker.grammar_thinking import Stage, Thought, allows, forbid
 
+RENEWAL_SECONDS = 1.0  # Of one step. After that, rows fail rather than hold up the batch.
+
 
 @dataclass
 class Constraint:
     row: int
-    matcher: LLMatcher | None
-    """None if there is only a thinking budget."""
     sampling: Sampling
-    generated: int
+    output: list[int]
+    matcher: LLMatcher | None = None
+    """None if there is only a thinking budget."""
     thought: Thought | None = None
     """Until the answer begins."""
     error: str | None = None
@@ -31,12 +34,12 @@ class Constraint:
 
     def add(self, token: int) -> None:
         self.unread.append(token)
-        self.generated += 1
+        self.output.append(token)
 
     def fork(self) -> "Constraint":
         matcher = None if self.matcher is None else self.matcher.deep_copy()
         thought = None if self.thought is None else self.thought.fork(matcher)
-        return replace(self, matcher=matcher, thought=thought, unread=[])
+        return replace(self, output=[*self.output], matcher=matcher, thought=thought, unread=[])
 
     def consume(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -57,18 +60,10 @@ class Grammars:
     def admit(self, admission: Admission) -> None:
         row, sampling = admission.row, admission.sampling
         self._by_row.pop(row, None)
-        if not (sampling.grammar or sampling.thinking):
-            return
-        grammar = sampling.grammar
-        matcher = self._compiler.matcher(grammar, row % LANES) if grammar else None
-        output = admission.tokens[admission.prompt_length :]
-        self._by_row[row] = constraint = Constraint(row, matcher, sampling, len(output))
-        if sampling.thinking is not None:
-            try:
-                constraint.thought = Thought(sampling.thinking, self._compiler.tokenizer(), matcher)
-            except Exception as failure:  # With no grammar to compile, nothing has tried it yet.
-                constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
-        constraint.consume(output)
+        if sampling.grammar or sampling.thinking:
+            output = admission.tokens[admission.prompt_length :]
+            self._by_row[row] = constraint = Constraint(row, sampling, output)
+            self._replay(constraint)
 
     def constraints(self, draw_rows: Sequence[int]) -> dict[int, Constraint]:
         """By index in `draw_rows`."""
@@ -94,7 +89,40 @@ class Grammars:
             errors, forked = errors | self._fill(constraints, masks), True
         return errors
 
+    def _replay(self, constraint: Constraint) -> None:
+        """Begin with a new matcher, and consume the output so far."""
+        sampling = constraint.sampling
+        if sampling.grammar:
+            constraint.matcher = self._compiler.matcher(sampling.grammar, constraint.row % LANES)
+        if sampling.thinking is not None:
+            try:
+                tokenizer = self._compiler.tokenizer()
+                constraint.thought = Thought(sampling.thinking, tokenizer, constraint.matcher)
+            except Exception as failure:  # With no grammar to compile, nothing has tried it yet.
+                constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
+        constraint.consume(constraint.output)
+
     def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
+        """A lexer that meets a limit fails all who share it, for good. So each tries again alone.
+
+        It tries its lane, which may have been renewed since, and then a new lexer.
+        """
+        errors = self._compute(constraints, masks)
+        deadline = time.monotonic() + RENEWAL_SECONDS
+        for index in list(errors):
+            constraint = constraints[index]
+            for renew in (False, True):
+                grammar = constraint.sampling.grammar
+                if not grammar or "lexer error" not in errors.get(index, ""):
+                    break
+                if renew and time.monotonic() < deadline:
+                    self._compiler.renew(grammar, constraint.row % LANES)
+                self._replay(constraint)
+                del errors[index]
+                errors |= self._compute({index: constraint}, masks)
+        return errors
+
+    def _compute(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
         lanes: list[list[tuple[LLMatcher, int]]] = [[] for _ in range(LANES)]
         for index, constraint in constraints.items():
             if constraint.thought is None and (matcher := constraint.matcher) is not None:
@@ -122,7 +150,7 @@ class Grammars:
                     errors[index] = constraint.error
             elif matcher.is_error():
                 errors[index] = matcher.get_error().removesuffix("<non-verbose/>").strip()
-            elif constraint.generated < constraint.sampling.min_tokens:
+            elif len(constraint.output) < constraint.sampling.min_tokens:
                 _postpone_stop(masks[index], constraint.sampling.stop_token_ids)
         return errors
 

@@ -53,6 +53,10 @@ class GrammarCompiler:
             self._thread.submit(self._fill_lanes, grammar, compiled)
         return compiled.by_lane[lane].deep_copy()
 
+    def renew(self, grammar: str, lane: int) -> None:
+        """Give the lane's next matchers a new lexer."""
+        self._compiled(grammar).by_lane[lane] = self._compile(grammar)
+
     def tokenizer(self) -> LLTokenizer:
         return self._tokenizer.result()
 

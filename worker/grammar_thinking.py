@@ -70,9 +70,9 @@ class Thought:
             mask[:] = -1
             forbid(mask, self._tokenizer.eos_tokens + rules.overruns[self._matched])
         else:
-            mask[:] = 0
-            if self._answer_fits:
-                mask[:] = np.frombuffer(matcher.compute_bitmask(), np.int32, len(mask))
+            # Computed either way, since the answer may seem unfit only because its lexer failed.
+            answers = np.frombuffer(matcher.compute_bitmask(), np.int32, len(mask))
+            mask[:] = answers if self._answer_fits else 0
             allow(mask, rules.openers[self._matched])
 
     @property

@@ -20,7 +20,7 @@ import zmq
 from msgspec import Raw
 from safetensors.torch import save
 
-from headrace import Client, SamplingParams, launch
+from headrace import Client, GenerationError, SamplingParams, StructuredOutputs, launch
 from headrace.frontend.api.console import FILES
 from headrace.frontend.decoding import MAX_REQUEST_BYTES
 from headrace.protocol import Failure, Pieces, Pong, ToClient
@@ -405,3 +405,17 @@ def test_mangled_frames(cluster, seed):
     for frames in ([b""], [b"hello"], [b"", ping], [ping, ping], [mangler.rng.randbytes(999)]):
         assert exchange(cluster, frames).kind == "invalid", frames
     assert isinstance(exchange(cluster, [ping]), Pong)
+
+
+def test_a_grammar_outlives_a_reply_that_was_too_much_for_it(client):
+    def write(tokens):
+        words = StructuredOutputs(regex=r"(\w+\W*){1,300}")
+        params = SamplingParams(
+            max_tokens=tokens, min_tokens=tokens, seed=0, structured_outputs=words
+        )
+        return client.generate("Once upon a time", params, progress=False)[0].text
+
+    before = write(3)
+    with pytest.raises(GenerationError, match="lexer error"):
+        write(300)
+    assert write(3) == before

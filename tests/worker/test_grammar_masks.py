@@ -5,13 +5,17 @@ import random
 import numpy as np
 import pytest
 from llguidance import LLMatcher
+from tokenizers import Tokenizer
 
 from headrace import StructuredOutputs
 from headrace.frontend.grammar import build_grammar
+from headrace.frontend.think_tags import build_thinking, find_think_tags
+from headrace.frontend.vocabulary import Vocabulary
 from headrace.model_config import read_model_config
 from headrace.protocol import Admission, Sampling
-from headrace.worker import grammar_compiler
+from headrace.worker import grammar, grammar_compiler
 from headrace.worker.grammar import Grammars
+from headrace.worker.grammar_thinking import allows
 from tests.support.checkpoints import smol_folder
 
 
@@ -42,3 +46,85 @@ def test_rows_of_one_grammar_each_get_their_own_masks(monkeypatch, quick):
 
     lexers = set(map(id, compiler._compiled(text).by_lane))
     assert len(lexers) == (grammar_compiler.LANES if quick else 1)
+
+
+class Shared:
+    """Row 1 writes at length. Beside it, on its lexer, are rows that have only just begun."""
+
+    def __init__(self, regex):
+        model = read_model_config(smol_folder())
+        self.compiler = grammar_compiler.GrammarCompiler(model)
+        self.grammars, self.tokenizer = Grammars(self.compiler), self.compiler.tokenizer()
+        self.text = build_grammar(StructuredOutputs(regex=regex), "field")
+        self.words = self.tokenizer.tokenize_str("Once upon a time nobody in an odd village slept")
+        self.masks = np.zeros((4, model.vocab_size // 32), np.int32)
+        self.writer, self.rng = self.admit(1), random.Random(0)
+
+    def admit(self, row, thinking=None, output=None):
+        sampling = Sampling(max_tokens=9999, grammar=self.text, thinking=thinking)
+        self.grammars.admit(Admission(row, [5, output or self.words[0]], 1, 0, sampling))
+        return self.grammars.constraints([row])[0]
+
+    def step(self):
+        """The writer has masks 0 and 1, as it has a draft."""
+        others = {index: self.admit(index) for index in (2, 3)}
+        draft = self.rng.choice(self.words)
+        errors = self.grammars.fill_masks({0: self.writer} | others, {0: draft}, self.masks)
+        assert 0 in errors or allows(self.masks[0], draft)
+        self.writer.add(draft)
+        return errors
+
+    def masks_are_right(self, *indices):
+        outputs = [self.writer.output[:-1], self.writer.output, self.words[:1], self.words[:1]]
+        for index in indices:
+            alone = LLMatcher(self.tokenizer, self.text)
+            assert alone.consume_tokens(outputs[index])
+            if not alone.compute_bitmask().startswith(self.masks[index].tobytes()):
+                return False
+        return True
+
+
+@pytest.fixture(autouse=True)
+def _untimed(monkeypatch):
+    monkeypatch.setattr(grammar, "RENEWAL_SECONDS", math.inf)
+    monkeypatch.setattr(grammar_compiler, "QUICK_SECONDS", 0)
+
+
+def test_a_reply_that_is_too_much_for_a_lexer_fails_alone():
+    shared = Shared(r"(\w+\W*){1,300}")
+    errors = next(filter(None, (shared.step() for _ in range(250))))
+    assert errors.keys() <= {0, 1} and all("lexer error" in each for each in errors.values())
+    assert shared.masks_are_right(2, 3)
+
+    shared.writer = shared.admit(1)
+    assert shared.step() == {} and shared.masks_are_right(0, 1, 2, 3)
+
+
+def test_a_lexer_that_has_filled_up_is_replaced():
+    shared = Shared(".*[aeiou].{30}")
+    first = shared.compiler.matcher(shared.text)
+    while not first.is_error():
+        assert shared.step() == {} and len(shared.writer.output) < 9999
+        first.compute_bitmask()
+    assert shared.masks_are_right(0, 1, 2, 3)
+
+
+def test_a_step_that_is_out_of_time_compiles_no_more(monkeypatch):
+    monkeypatch.setattr(grammar, "RENEWAL_SECONDS", 0)
+    shared = Shared(r"(\w+\W*){1,300}")
+    assert any(shared.step().keys() >= {2, 3} for _ in range(250))
+
+    monkeypatch.setattr(grammar, "RENEWAL_SECONDS", math.inf)
+    shared.writer = shared.admit(1)
+    assert shared.step() == {} and shared.masks_are_right(0, 1, 2, 3)
+
+
+def test_a_failed_lexer_does_not_force_a_reply_to_think():
+    shared = Shared(r"\s*(\w+\W*){1,300}")
+    assert any(shared.step() for _ in range(250))
+    tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
+    vocabulary = Vocabulary(tokenizer, tokenizer.get_vocab_size())
+    thinking = build_thinking(find_think_tags("qwen3", ""), vocabulary)
+    constraint = shared.admit(1, thinking, *tokenizer.encode("\n").ids)
+    assert shared.grammars.fill_masks({0: constraint}, {}, shared.masks) == {}
+    assert allows(shared.masks[0], shared.words[0])
