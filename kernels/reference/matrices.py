@@ -6,6 +6,7 @@ from torch import Tensor
 from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear, Storage
 
 _STRETCHES = [2 ** (step / 4) for step in range(4)]
+_QUANTIZED_AT_ONCE = 1 << 24  # weights; the search for scales takes 13 bytes for each
 
 
 def new_linear(
@@ -28,9 +29,13 @@ def new_linear(
 def load_lines(
     linear: Linear, first: int, lines: Tensor, gated: bool = False, scales: Tensor | None = None
 ) -> None:
-    if linear.scales is not None:
-        if scales is None:
-            lines, scales = quantize(lines.to(linear.weight.device), FP8)
+    if linear.scales is not None and scales is None:
+        for part in lines.split(max(_QUANTIZED_AT_ONCE // lines.shape[1], 1)):
+            rounded, found = quantize(part.to(linear.weight.device), FP8)
+            load_lines(linear, first, rounded, gated, found)
+            first += len(part)
+        return
+    if linear.scales is not None and scales is not None:
         linear.scales[first : first + len(lines)].copy_(scales)
     linear.weight[first : first + len(lines)].copy_(lines)
 

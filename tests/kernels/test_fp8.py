@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from headrace.kernels.reference import matrices
 from headrace.kernels.reference.matrices import quantize, widen
 from headrace.kernels.state import FP8, LayerCache, Norm
 from tests.support.paged import paged_step
@@ -46,6 +47,14 @@ def test_each_line_is_rounded_at_least_as_well_as_under_the_tightest_scale():
     ours = (widen(*quantize(lines, FP8)) - lines).norm(dim=1)
     assert (ours <= 1.001 * plain).all() and ours.sum() < 0.97 * plain.sum()
     assert not ours[:2].any()
+
+
+def test_a_large_matrix_is_rounded_in_parts_as_it_would_be_whole(monkeypatch):
+    monkeypatch.setattr(matrices, "_QUANTIZED_AT_ONCE", 1000)
+    lines = randn(64, 96) * randn(64, 1).exp()
+    linear = cuda.new_linear((70, 96), DTYPE, DEVICE, False, "fp8")
+    cuda.load_lines(linear, 6, lines)
+    assert torch.equal(widen(linear.weight[6:], linear.scales[6:]), widen(*quantize(lines, FP8)))
 
 
 def test_two_planes_are_about_as_exact_as_bfloat16():
