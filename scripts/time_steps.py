@@ -14,7 +14,7 @@ import torch
 
 from headrace.config import ServerConfig
 from headrace.model_config import read_model_config
-from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Sampling, Step
+from headrace.protocol import BLOCK_SIZE, Admission, NewBlocks, Sampling, Step, blocks_for
 from headrace.worker.grammar_compiler import GrammarCompiler
 from headrace.worker.runner import Runner
 from headrace.worker.startup import start_runner
@@ -48,15 +48,16 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
     sampling = Sampling(max_tokens=1, temperature=0.7, top_p=0.9)
     spans = [(context, 1)] * decodes + [(prefill, prefill)] * bool(prefill)
     rows, widths = list(range(1, len(spans) + 1)), [width for _, width in spans]
-    free = (torch.randperm(runner.forward.cache.groups[0].blocks) + 1).tolist()
+    groups = runner.forward.cache.groups
+    free = [(torch.randperm(group.blocks) + 1).tolist() for group in groups]
     admissions, tables = [], []
     for row, (length, width) in zip(rows, spans, strict=True):
         tokens = torch.randint(runner.model.config.token_count, (length,)).tolist()
         admissions.append(Admission(row, tokens, length, length - width, sampling))
-        blocks = [free.pop() for _ in range(length // BLOCK_SIZE + 1)]
-        tables += [
-            NewBlocks(row, group, 0, blocks) for group in range(len(runner.forward.cache.groups))
-        ]
+        for index, group in enumerate(groups):  # A window needs only its newest blocks.
+            first = max(length - width - (group.window or length) + 1, 0) // BLOCK_SIZE
+            blocks = [free[index].pop() for _ in range(first, blocks_for(length))]
+            tables.append(NewBlocks(row, index, first, blocks))
     step = Step(rows, widths, decodes, [decodes] * bool(prefill), admissions, tables)
     [*runner.run(step), *runner.flush()]
     lengths = runner.arena.rows.kv_length
@@ -72,6 +73,7 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
 
 
 def weight_bytes(runner: Runner, tokens: int, quantized: bool) -> float:
+    """Projections, experts and the head. Routers and per-layer embeddings are left out."""
     model, itemsize = runner.model.config, runner.model.dtype.itemsize
     weights: float = sum(part.height * len(part.inputs) for part in runner.model.modules)
     if experts := model.experts:  # As many as are reached if tokens choose at random.
@@ -83,12 +85,14 @@ def weight_bytes(runner: Runner, tokens: int, quantized: bool) -> float:
 
 
 def memory_bytes(runner: Runner, decodes: int, context: int, prefill: int) -> float:
-    """KV, and recurrent state, which is also written."""
-    cache = runner.forward.cache
-    return 2 * decodes * runner.forward.states.entry_bytes + sum(
-        (decodes * min(context, group.window or context) + prefill) * size / BLOCK_SIZE
-        for group, size in zip(cache.groups, cache.block_bytes, strict=True)
-    )
+    """KV, once for each layer that reads it, and recurrent state, which is also written."""
+    total = 2 * decodes * runner.forward.states.entry_bytes
+    for layer in runner.model.config.layers:
+        if group := layer.attention:
+            tokens = decodes * min(context, group.window or context) + prefill
+            itemsize = runner.forward.cache.pools[0].itemsize
+            total += tokens * 2 * group.kv_heads * group.head_dim * itemsize
+    return total
 
 
 def print_share(name: str, spent: float, floor: float) -> None:
