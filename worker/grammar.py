@@ -16,7 +16,8 @@ from headrace.protocol import Admission, Sampling
 from headrace.worker.grammar_compiler import LANES, GrammarCompiler
 from headrace.worker.grammar_thinking import Stage, Thought, allows, forbid
 
-RENEWAL_SECONDS = 1.0  # Of one step. After that, rows fail rather than hold up the batch.
+REPLAYED_AT_ONCE = 64
+RENEWAL_SECONDS = 3.0  # Once a step's masks have taken so long, a failed row stays failed.
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Constraint:
     output: list[int]
     matcher: LLMatcher | None = None
     """None if there is only a thinking budget."""
+    origin: LLMatcher | None = None
+    """What the matcher was copied from. It has the same lexer, and consumes nothing."""
     thought: Thought | None = None
     """Until the answer begins."""
     error: str | None = None
@@ -40,6 +43,12 @@ class Constraint:
         matcher = None if self.matcher is None else self.matcher.deep_copy()
         thought = None if self.thought is None else self.thought.fork(matcher)
         return replace(self, output=[*self.output], matcher=matcher, thought=thought, unread=[])
+
+    def lexer_failed(self) -> bool:
+        """The matcher's own error does not tell: it may blame the token that it was consuming."""
+        assert self.origin is not None
+        (probe := self.origin.deep_copy()).compute_bitmask()
+        return probe.is_error()
 
     def consume(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -77,7 +86,8 @@ class Grammars:
 
         A mask after a draft that is not allowed is left as it is. Returns the errors.
         """
-        errors, forked = self._fill(constraints, masks), False
+        deadline = time.monotonic() + RENEWAL_SECONDS
+        errors, forked = self._fill(constraints, masks, deadline), False
         while drafts and constraints:
             constraints = {
                 index + 1: constraint if forked else constraint.fork()
@@ -86,36 +96,42 @@ class Grammars:
             }
             for index, constraint in constraints.items():
                 constraint.add(drafts[index - 1])
-            errors, forked = errors | self._fill(constraints, masks), True
+            errors, forked = errors | self._fill(constraints, masks, deadline), True
         return errors
 
     def _replay(self, constraint: Constraint) -> None:
         """Begin with a new matcher, and consume the output so far."""
         sampling = constraint.sampling
         if sampling.grammar:
-            constraint.matcher = self._compiler.matcher(sampling.grammar, constraint.row % LANES)
+            constraint.origin = self._compiler.matcher(sampling.grammar, constraint.row % LANES)
+            constraint.matcher = constraint.origin.deep_copy()
         if sampling.thinking is not None:
             try:
                 tokenizer = self._compiler.tokenizer()
                 constraint.thought = Thought(sampling.thinking, tokenizer, constraint.matcher)
             except Exception as failure:  # With no grammar to compile, nothing has tried it yet.
                 constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
-        constraint.consume(constraint.output)
+        for start in range(0, len(constraint.output), REPLAYED_AT_ONCE):
+            if start and constraint.matcher is not None:
+                constraint.matcher.compute_bitmask()  # Only this resets the lexer's limit on work.
+            constraint.consume(constraint.output[start : start + REPLAYED_AT_ONCE])
 
-    def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
+    def _fill(
+        self, constraints: dict[int, Constraint], masks: np.ndarray, deadline: float
+    ) -> dict[int, str]:
         """A lexer that meets a limit fails all who share it, for good. So each tries again alone.
 
         It tries its lane, which may have been renewed since, and then a new lexer.
         """
         errors = self._compute(constraints, masks)
-        deadline = time.monotonic() + RENEWAL_SECONDS
         for index in list(errors):
             constraint = constraints[index]
+            grammar = constraint.sampling.grammar
             for renew in (False, True):
-                grammar = constraint.sampling.grammar
-                if not grammar or "lexer error" not in errors.get(index, ""):
+                late = time.monotonic() >= deadline
+                if late or not (grammar and index in errors and constraint.lexer_failed()):
                     break
-                if renew and time.monotonic() < deadline:
+                if renew:
                     self._compiler.renew(grammar, constraint.row % LANES)
                 self._replay(constraint)
                 del errors[index]

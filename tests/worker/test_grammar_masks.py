@@ -128,3 +128,26 @@ def test_a_failed_lexer_does_not_force_a_reply_to_think():
     constraint = shared.admit(1, thinking, *tokenizer.encode("\n").ids)
     assert shared.grammars.fill_masks({0: constraint}, {}, shared.masks) == {}
     assert allows(shared.masks[0], shared.words[0])
+
+
+@pytest.mark.parametrize("admitted", [8000, 0])
+def test_a_lexer_that_fails_on_consuming_a_token_fails_nobody(admitted):
+    shared = Shared(".*[aeiou].{30}")
+    first, sampling = shared.compiler.matcher(shared.text), shared.writer.sampling
+    words = [t for t in range(1000, 9000) if shared.tokenizer.decode_str([t]).strip(" ").isalpha()]
+    while not first.is_error():
+        output = shared.rng.choices(words, k=8000)
+        shared.grammars.admit(Admission(1, [5, *output[:admitted]], 1, 0, sampling))
+        constraints = shared.grammars.constraints([1])
+        for token in output[admitted:]:
+            constraints[0].add(token)
+        assert shared.grammars.fill_masks(constraints, {}, shared.masks) == {}
+        first.compute_bitmask()
+
+
+def test_a_wrong_token_compiles_nothing():
+    shared = Shared("Once [0-9]+")
+    before = shared.compiler._compiled(shared.text).by_lane[:]
+    shared.writer.add(shared.words[1])
+    assert "doesn't satisfy" in shared.grammars.fill_masks({0: shared.writer}, {}, shared.masks)[0]
+    assert shared.compiler._compiled(shared.text).by_lane == before
