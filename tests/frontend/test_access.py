@@ -9,7 +9,7 @@ from headrace import Client, SamplingParams, ServerUnavailableError, StartupErro
 from headrace.curve import derive_keys
 from headrace.frontend.decoding import MAX_REQUEST_BYTES
 from headrace.frontend.generation import MAX_UNREAD
-from headrace.protocol import Abort, Generate, Output, Ping, Submit
+from headrace.protocol import Abort, AskStats, Generate, Output, Ping, Stats, Submit
 from headrace.results import Logprobs
 from tests.frontend.scripted import RawClient, ScriptedFrontend
 from tests.support.checkpoints import copy_model, seeded_checkpoint, smol_folder
@@ -114,14 +114,21 @@ def test_a_grammar_that_explodes_is_refused_and_the_next_is_served(frontend):
         assert reply.status_code == 400 and words in reply.text
 
 
-def test_a_reader_that_falls_too_far_behind_loses_its_stream(frontend):
+def test_a_reader_that_falls_too_far_behind_loses_its_stream(frontend, background):
     body = b'{"prompt": [5], "stream": true, "logprobs": 127, "max_tokens": 200}'
     entry = Logprobs(6, -1.0, 1, list(range(300, 427)), [-1.0] * 127)
     with post_head(frontend, len(body)) as connection:
         connection.sendall(body)
         id = frontend.expect(Submit).id
-        for _ in range(2 * MAX_UNREAD // 128 // 100):
+        half = MAX_UNREAD // 128 // 100
+        for sent in range(2 * half + 1):
             frontend.emit(*[Output(id, 0, [6], logprobs=[entry])] * 100)
+            # Fill the socket in small pieces. One that is being written does not count as unread.
+            if sent < half and sent % 10 == 0:
+                status = background(frontend.http.get, "/status")
+                frontend.expect(AskStats)
+                frontend.send(Stats(**dict.fromkeys(Stats.__struct_fields__, 0) | {"slots": []}))
+                assert status.result().is_success
         assert frontend.receive() == Abort([id])
         assert any(b"tokens unread" in line for line in connection.makefile("rb"))
 
