@@ -21,6 +21,8 @@ from headrace.kernels.state import (
     DeltaNetState,
     DeltaNetWeights,
     Experts,
+    GroupedWeights,
+    GroupFormat,
     LayerCache,
     Linear,
     LoraWeights,
@@ -103,6 +105,30 @@ class Ops(Protocol):
         If the weights are already quantized as the matrix stores them, `scales` [channels, blocks]
         comes with them. Otherwise a quantized matrix quantizes them here. A matrix that is loaded
         as `gated` may be laid out differently, and can only be used by `norm_gated_linear`.
+        """
+
+    def new_grouped(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        biased: bool,
+        storage: GroupFormat,
+    ) -> Linear | None:
+        """Like `new_linear`, allocates a matrix in a grouped format, for `load_grouped` to fill.
+
+        Every op that multiplies takes such a matrix, but `embed` does not. The caller sets its
+        `order`. A backend that has no kernel for this format and shape returns None, and the
+        caller then dequantizes the weights into a matrix from `new_linear`.
+        """
+
+    def load_grouped(
+        self, linear: Linear, first: int, lines: GroupedWeights, gated: bool = False
+    ) -> None:
+        """Like `load_channels`, repacks `lines` into the output channels from `first` on.
+
+        `lines` has the matrix's format and device. Several threads may load one matrix at once,
+        each with its own channels, which may start and end anywhere.
         """
 
     # Inputs

@@ -4,8 +4,8 @@ Unless a comment says otherwise, request state is int32 or float32. Row 0 and KV
 no request. Padding points at them, so an op can treat padding like any other token.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,13 +31,50 @@ FP8_MAX = 448.0
 SCALE_COLUMNS = 128
 
 WeightFormat = Literal["int8", "fp8", "fp8_blocks", "fp8_tiles"]
-"""How quantized weights are stored.
+"""How weights are stored in the 8-bit formats that are not a `GroupFormat`.
 
 "int8" and "fp8" have one scale for each output channel. "fp8_blocks" has one for every
 SCALE_COLUMNS input features of each output channel. "fp8_tiles" has one for each square of
 SCALE_COLUMNS channels by SCALE_COLUMNS features, as block-scaled checkpoints do. It is the faster
 of the two, but only fits a matrix whose channels have kept their places in those squares.
 """
+
+FP4_VALUES = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+GROUP_SIZES = (16, 32, 64, 128)
+
+
+@dataclass(frozen=True)
+class GroupFormat:
+    """Weights as codes, with a scale for each group of a channel's adjacent input features.
+
+    "int4", "int8"   (code - zero point) * scale, where the scale may be negative
+    "nvfp4"          FP4_VALUES[code] * scale * the channel's factor
+    "mxfp4"          FP4_VALUES[code] * 2 ** (scale - 127)
+    """
+
+    codes: Literal["int4", "int8", "nvfp4", "mxfp4"]
+    group_size: int  # in a `Linear`, one of GROUP_SIZES that divides its in_features
+    # FP8 for "nvfp4" and uint8 for "mxfp4". For integers it is float16, bfloat16 or float32,
+    # whatever the model's type.
+    scale_dtype: torch.dtype
+    zero_points: bool = False  # Without them, integers have the zero point 8 or 128.
+    reordered: bool = False  # whether the matrix has a `Linear.order`
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.codes == "int8" else 4
+
+
+@dataclass(frozen=True)
+class GroupedWeights:
+    """Some output channels of a matrix, in the one layout that every backend loads from."""
+
+    format: GroupFormat
+    codes: Tensor  # [channels, in_features], uint8: a whole byte for each code
+    scales: Tensor  # [channels, groups]
+    zero_points: Tensor | None = None  # [channels, groups], uint8
+    factors: Tensor | None = None  # [channels], float32; only for "nvfp4"
+
 
 Activation = Literal["silu", "gelu", "sigmoid"]
 """The activation of a gate. "gelu" is the tanh approximation."""
@@ -167,12 +204,26 @@ class Linear:
     # of which has its own LoRA weights.
     first_module: int = 0  # the first one's index in `LoraWeights.table`; the others follow it
     output_sizes: tuple[int, ...] = ()  # each one's out_features
+    format: WeightFormat | GroupFormat | None = None  # None if the weights are not quantized
+    shape: tuple[int, ...] = ()  # [out_features, in_features], however the backend packs them
+    # The rest is for a `GroupFormat`. The backend chooses the layout of the first two.
+    zero_points: Tensor | None = None
+    factors: Tensor | None = None
+    # [in_features], int32. If it is set, the matrix multiplies `x[:, order]`, although LoRA still
+    # takes `x`. An index may occur twice, so in_features may be more than the width of `x`.
+    order: Tensor | None = None
+
+    @property
+    def grouped(self) -> GroupFormat | None:
+        """The format, if the matrix came from `new_grouped`."""
+        return self.format if isinstance(self.format, GroupFormat) else None
 
     def member(self, index: int) -> "Linear":
         """Returns a view of one matrix of a stack."""
-        bias = None if self.bias is None else self.bias[index]
-        scales = None if self.scales is None else self.scales[index]
-        return Linear(self.weight[index], bias, scales)
+        tensors: dict[str, Any] = {
+            name: value[index] for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, shape=self.shape[1:], **tensors)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ from headrace.kernels.cpu.runtime.launching import record, use_threads
 from headrace.kernels.cpu.runtime.packing import embed, load_channels, new_linear
 from headrace.kernels.cpu.sampling import find_cutoffs, sample
 from headrace.kernels.cpu.scoring import copy_logits, logprobs
+from headrace.kernels.reference.grouped import load_grouped
+from headrace.kernels.reference.grouped import no_grouped as new_grouped
 
 __all__ = [
     "add",
@@ -52,10 +54,12 @@ __all__ = [
     "gate",
     "linear",
     "load_channels",
+    "load_grouped",
     "logits",
     "logprobs",
     "mask_logits",
     "match_ngrams",
+    "new_grouped",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",

@@ -38,6 +38,8 @@ from headrace.kernels.cuda.sampling.drafts import match_ngrams, store_drafts
 from headrace.kernels.cuda.sampling.gumbel import sample
 from headrace.kernels.cuda.sampling.scoring import copy_logits, logprobs
 from headrace.kernels.reference.controls import ban_padding
+from headrace.kernels.reference.grouped import load_grouped
+from headrace.kernels.reference.grouped import no_grouped as new_grouped
 from headrace.kernels.reference.inputs import select
 from headrace.kernels.reference.layers import cap_logits
 from headrace.kernels.reference.matrices import load_channels, new_linear
@@ -57,10 +59,12 @@ __all__ = [
     "gate",
     "linear",
     "load_channels",
+    "load_grouped",
     "logits",
     "logprobs",
     "mask_logits",
     "match_ngrams",
+    "new_grouped",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",

@@ -11,6 +11,7 @@ from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_
 from headrace.kernels.reference.delta import plan_delta
 from headrace.kernels.reference.drafts import match_ngrams, store_drafts
 from headrace.kernels.reference.experts import plan_experts
+from headrace.kernels.reference.grouped import load_grouped, new_grouped
 from headrace.kernels.reference.inputs import (
     append_tokens,
     apply_writes,
@@ -51,10 +52,12 @@ __all__ = [
     "gate",
     "linear",
     "load_channels",
+    "load_grouped",
     "logits",
     "logprobs",
     "mask_logits",
     "match_ngrams",
+    "new_grouped",
     "new_linear",
     "norm_gated_linear",
     "norm_linear",

@@ -38,10 +38,15 @@ def gate(gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dty
     return (activate(gates, activation) * values).to(dtype)
 
 
+def _multiply(x: Tensor, linear: Linear, bias: Tensor | None = None) -> Tensor:
+    in_order = x if linear.order is None else x[:, linear.order]
+    return functional.linear(in_order, dense(linear, x.dtype), bias)
+
+
 def linear(
     x: Tensor, linear: Linear, apply_lora: LoraFn | None = None, gated: bool = False
 ) -> Tensor:
-    out = functional.linear(x, dense(linear, x.dtype), linear.bias)
+    out = _multiply(x, linear, linear.bias)
     if apply_lora:
         return apply_lora(x, out, linear, gated)
     return gate_halves(out) if gated else out
@@ -73,7 +78,7 @@ def norm_gated_linear(
 
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
-    return functional.linear(hidden, head.weight).float()
+    return _multiply(hidden, head).float()
 
 
 def cap_logits(logits: Tensor, cap: float) -> None:

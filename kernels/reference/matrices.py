@@ -8,6 +8,7 @@ each row of scales serves SCALE_COLUMNS channels.
 import torch
 from torch import Tensor
 
+from headrace.kernels.reference.grouped import dequantize_groups, unpack
 from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear, WeightFormat
 
 # FP8 quantization tries these multiples of a channel's smallest scale. Doubling a scale would only
@@ -29,6 +30,8 @@ def new_linear(
         torch.empty(shape, dtype=FP8 if storage else dtype, device=device),
         torch.empty(shape[:-1], dtype=dtype, device=device) if biased else None,
         _new_scales(shape, device, storage) if storage else None,
+        format=storage,
+        shape=shape,
     )
 
 
@@ -91,6 +94,8 @@ def dequantize(weight: Tensor, scales: Tensor, columns: int = SCALE_COLUMNS) -> 
 
 def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
     """Returns the matrix's weights, dequantized to `dtype` if they are quantized."""
+    if linear.grouped:
+        return dequantize_groups(unpack(linear)).to(dtype)
     if linear.scales is None:
         return linear.weight
     scales = linear.scales.repeat_interleave(len(linear.weight) // len(linear.scales), 0)

@@ -60,7 +60,8 @@ def new_linear(
     words = math.ceil(in_features / INPUT_MULTIPLE) * INPUT_MULTIPLE * dtype.itemsize // 4
     packed_shape = *stack, math.ceil(out_features / PANEL), words, PANEL, 4 // dtype.itemsize
     weight = _Slab.zeros(math.prod(packed_shape) * dtype.itemsize).view(dtype).view(packed_shape)
-    return Linear(weight, torch.zeros(*stack, out_features), torch.ones(*stack, out_features))
+    bias, scales = torch.zeros(*stack, out_features), torch.ones(*stack, out_features)
+    return Linear(weight, bias, scales, format=storage, shape=shape)
 
 
 @jit
