@@ -5,7 +5,9 @@ warning. All tensor-parallel ranks arrive at the same sizes, since they use the 
 """
 
 import logging
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -23,6 +25,7 @@ DRIVER_BYTES = 1 << 30
 _ROW_STATE_FRACTION = 0.5  # The most of the available memory that the rows' state may take.
 _SNAPSHOT_FRACTION = 0.25  # The most that snapshots may take of what is left after that.
 _SNAPSHOTS_PER_SLOT = 4
+_MEMINFO = Path("/proc/meminfo")
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +36,7 @@ def cache_bytes(config: ServerConfig, model: Model, working_bytes: int = 0) -> i
     if wanted is None:
         return _available_bytes(config, model) - working_bytes
     if model.device.type == "cuda":
-        torch.cuda.empty_cache()
-        spare = torch.cuda.mem_get_info()[0] - DRIVER_BYTES - working_bytes
+        spare = _gpu_memory(model.device)[0] - DRIVER_BYTES - working_bytes
         if wanted > spare:
             raise StartupError(
                 f"--kv-cache-memory-bytes {wanted} is more than the {max(spare, 0)} that are left "
@@ -54,9 +56,22 @@ def _available_bytes(config: ServerConfig, model: Model) -> int:
     num_gpus = torch.cuda.device_count() - int(config.device.partition(":")[2] or 0)
     workers_per_gpu = -(-config.workers_per_machine // num_gpus)
     share = config.gpu_memory_utilization / workers_per_gpu
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
+    free, total = _gpu_memory(model.device)
     return min(int(total * share) - torch.cuda.memory_reserved(), free - DRIVER_BYTES)
+
+
+def _gpu_memory(device: torch.device) -> tuple[int, int]:
+    """Returns the GPU's free and total bytes.
+
+    A GPU such as the GB10 shares the host's memory. CUDA there counts the page cache as used, which
+    after reading the weights is most of it, although Linux gives those pages up on demand.
+    """
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        [kibibytes] = re.findall(r"MemAvailable: +(\d+) kB", _MEMINFO.read_text())
+        free = int(kibibytes) << 10
+    return free, total
 
 
 def fit_slots(config: ServerConfig, model: Model, capacity: Capacity) -> Capacity:
