@@ -1,9 +1,12 @@
-"""Reports to the launcher when a replica comes up, and when its scheduler hangs.
+"""Tells the launcher that this frontend runs, when a replica comes up, and if a scheduler hangs.
 
-`server.py` runs both coroutines for each replica, for as long as the frontend serves.
+`server.py` runs the coroutines for as long as the frontend serves.
 """
 
 import asyncio
+import faulthandler
+import os
+import signal
 from contextlib import suppress
 
 from headrace.errors import ServerUnavailableError
@@ -11,9 +14,29 @@ from headrace.frontend.engine.replica import Replica
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig, ReplicaReady
 from headrace.ipc.process import report
 
+SHUTTING_DOWN = "the server is shutting down"
+_HEARTBEAT_SECONDS = 2
 _QUIET_SECONDS = 15  # A scheduler that has work and is silent for this long gets a probe.
 # Probes are counted, not seconds, so that a pause of the frontend is not blamed on the scheduler.
 _MAX_MISSED_PROBES = 2
+
+
+async def send_heartbeats(process_config: ProcessConfig) -> None:
+    """Shows the launcher that the event loop is running. Without that, it stops the server."""
+    faulthandler.register(signal.SIGUSR2)  # The launcher sends this to a frontend that hangs.
+    while process_config.launcher_fd is not None:
+        with suppress(OSError):  # The socket fills up while the launcher is stopped by Ctrl-Z.
+            os.write(process_config.launcher_fd, b".")
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
+
+
+def stop_reason(process_config: ProcessConfig) -> str:
+    """Returns what to tell clients at shutdown, with the cause if the launcher has given up."""
+    with suppress(OSError):  # There is nothing to read after an ordinary stop.
+        if process_config.launcher_fd is not None:
+            cause = os.read(process_config.launcher_fd, 4096).decode()
+            return f"{SHUTTING_DOWN} after a failure: {cause}"
+    return SHUTTING_DOWN
 
 
 async def report_when_ready(

@@ -25,7 +25,13 @@ from headrace.frontend.api.responses.shared_store import SharedStore
 from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import Defaults, read_defaults
-from headrace.frontend.lifecycle import report_when_ready, watch_scheduler
+from headrace.frontend.lifecycle import (
+    SHUTTING_DOWN,
+    report_when_ready,
+    send_heartbeats,
+    stop_reason,
+    watch_scheduler,
+)
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.server import ClientServer
 from headrace.frontend.text.tokenizer import Tokenizer
@@ -34,7 +40,6 @@ from headrace.ipc.launcher_messages import ProcessConfig
 # This must exceed clients' own idle limits, or they may send on a connection that is closing.
 KEEP_ALIVE_SECONDS = 600
 BACKLOG = 4096  # Connections that may wait to be accepted.
-_SHUTTING_DOWN = "the server is shutting down"
 
 
 class HttpServer(uvicorn.Server):
@@ -113,13 +118,13 @@ async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: 
     http = HttpServer(build_app(process_config, processor, store, refusals), config, refusals, stop)
 
     def shut_down() -> None:
-        engine.fail_all(_SHUTTING_DOWN)
+        engine.fail_all(stop_reason(process_config))
         stop.set()
 
     async def drain() -> None:
         """After SIGUSR1, refuses new requests and gives open ones time to finish."""
         await draining.wait()
-        engine.stop_admitting(_SHUTTING_DOWN)
+        engine.stop_admitting(SHUTTING_DOWN)
         deadline = loop.time() + config.shutdown_timeout
         while (http.server_state.tasks or (clients and clients.busy)) and loop.time() < deadline:
             await asyncio.sleep(0.05)
@@ -129,6 +134,7 @@ async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: 
     loop.add_signal_handler(signal.SIGUSR1, draining.set)
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(drain()), tasks.create_task(store.serve())]
+        background.append(tasks.create_task(send_heartbeats(process_config)))
         for replica in engine.replicas:
             reporter = report_when_ready(replica, process_config, http.listening)
             background.append(tasks.create_task(reporter))

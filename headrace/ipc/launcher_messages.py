@@ -43,6 +43,8 @@ class ProcessConfig(Struct):
     """These are the pids of the replica's workers, or of all the frontends, in order of rank."""
     restarts: int = 0
     """The launcher has replaced the processes of this role and replica this many times."""
+    launcher_fd: int | None = None
+    """A frontend sends heartbeats on this inherited socket, and reads from it why it must stop."""
 
 
 class WorkerLoaded(Struct, tag=True):

@@ -13,17 +13,20 @@ from contextlib import suppress
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace.bootstrap import python_command
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.scheduler_messages import Role
+from headrace.launcher.frontend_link import HUNG_SECONDS, FrontendLink
+from headrace.launcher.stopwatch import Stopwatch
 
 _GRACE_SECONDS = 2.0  # Between SIGTERM and SIGKILL.
 _KILL_WAIT_SECONDS = 60.0  # A process inside a hung GPU driver may not die even of SIGKILL.
 
 
 class Child:
-    """One child process. Its methods mean the same as those of `ChildGroup`."""
+    """One child process. Its methods mean the same as those of `LocalGroup`."""
 
     def __init__(self, role: Role, fds: Sequence[int] = ()) -> None:
         """Starts the process, which inherits the file descriptors `fds`.
@@ -31,11 +34,12 @@ class Child:
         Call this on the main thread: Linux kills the child when the thread that started it ends.
         """
         self.role = role
-        self._frozen_since: float | None = None
+        self._frozen: Stopwatch | None = None
+        self._link = FrontendLink() if role == "frontend" else None
         self._process = subprocess.Popen(
             python_command(f"headrace.{role}"),
             stdin=subprocess.PIPE,
-            pass_fds=fds,
+            pass_fds=[*fds, self._link.frontend_fd] if self._link else fds,
             start_new_session=True,  # Ctrl-C must reach the launcher alone.
         )
 
@@ -53,6 +57,8 @@ class Child:
 
     def configure(self, process_config: ProcessConfig) -> None:
         assert self._process.stdin is not None
+        if self._link:
+            process_config = replace(process_config, launcher_fd=self._link.frontend_fd)
         with suppress(BrokenPipeError):  # The child has died already, which `failure` will report.
             self._process.stdin.write(msgspec.json.encode(process_config) + b"\n")
             self._process.stdin.flush()
@@ -67,9 +73,16 @@ class Child:
             return f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
         if code is not None:
             return f"{name} exited with status {code}"
-        if self._frozen_since and time.monotonic() - self._frozen_since > frozen_seconds:
+        if self._frozen and self._frozen.read() > frozen_seconds:
             return f"{name} has been stopped by a signal for {frozen_seconds:g} s"
+        if self._link and self._link.is_hung():
+            self.signal(signal.SIGUSR2)  # The frontend then logs where its threads are.
+            return f"{name} hangs: its event loop has not run for {HUNG_SECONDS} s"
         return None
+
+    def explain_stop(self, reason: str) -> None:
+        if self._link:
+            self._link.explain_stop(reason)
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -83,6 +96,8 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=_KILL_WAIT_SECONDS)
+        if self._link:
+            self._link.close()
 
     def _poll(self) -> None:
         """Does what `Popen.poll` does, and also notes when a signal stops or resumes the child."""
@@ -91,7 +106,7 @@ class Child:
         pid, status = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if pid == 0:
             return
-        self._frozen_since = time.monotonic() if os.WIFSTOPPED(status) else None
+        self._frozen = Stopwatch() if os.WIFSTOPPED(status) else None
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
             self._process.returncode = os.waitstatus_to_exitcode(status)
 
@@ -103,7 +118,7 @@ class ChildGroup(Protocol):
         """Sends the processes their configuration, for which they have been waiting."""
 
     def failure(self, frozen_seconds: float) -> str | None:
-        """Describes what happened, if a process has died or been frozen for `frozen_seconds`."""
+        """Says what happened, if a process died, hangs or is frozen for `frozen_seconds`."""
 
     def signal(self, number: int) -> None:
         """Sends a signal to every process."""
@@ -130,13 +145,18 @@ class LocalGroup:
     def configure(self, process_config: ProcessConfig) -> None:
         pids = [child.pid for child in self._children]
         for rank, child in enumerate(self._children):
-            child.configure(msgspec.structs.replace(process_config, rank=rank, peer_pids=pids))
+            child.configure(replace(process_config, rank=rank, peer_pids=pids))
 
     def drain(self) -> None:
         """Asks the frontends to finish their requests and exit. A clean exit is then no failure."""
         if not self._draining:
             self._draining = True
             self.signal(signal.SIGUSR1)
+
+    def explain_stop(self, reason: str) -> None:
+        """Tells the frontends why they are about to be stopped, so that they tell their clients."""
+        for child in self._children:
+            child.explain_stop(reason)
 
     def failure(self, frozen_seconds: float) -> str | None:
         failures = []

@@ -96,14 +96,18 @@ class Supervisor:
     def run(self, reports: zmq.Socket[bytes], on_ready: Callable[[EngineInfo], None]) -> None:
         """Supervises until a drain ends, and calls `on_ready` once, when start-up is over.
 
-        Raises StartupError if the server cannot go on.
+        Raises StartupError if the server cannot go on. The frontends are then told the cause.
         """
         frontends = self._groups["frontend", 0]
         assert isinstance(frontends, LocalGroup)
-        while time.monotonic() < self._stop_deadline and not frontends.drained:
-            if self.draining:
-                frontends.drain()
-            self.check(reports, on_ready)
+        try:
+            while time.monotonic() < self._stop_deadline and not frontends.drained:
+                if self.draining:
+                    frontends.drain()
+                self.check(reports, on_ready)
+        except StartupError as error:
+            frontends.explain_stop(str(error))
+            raise
 
     def check(self, reports: zmq.Socket[bytes], on_ready: Callable[[EngineInfo], None]) -> None:
         """Checks every group, waits briefly for one report, and makes the restarts that are due."""

@@ -1,6 +1,7 @@
 """Open requests survive processes that die or hang, and a server can stop gracefully."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -123,10 +124,21 @@ def test_a_hang_meets_the_deadline_and_a_poisonous_request_fails_alone(
         assert httpx.get(f"{cluster.url}/status").json()["worker_restarts"] == before + 1 <= 6
 
 
-def test_no_stream_resumes_on_other_weights(tmp_path):
-    with launch(short_vocab_checkpoint(tmp_path), **FLAGS) as cluster:
+def test_no_stream_resumes_on_other_weights_and_each_is_told_why(tmp_path):
+    model = short_vocab_checkpoint(tmp_path, max_position_embeddings=32768)
+    body = {"prompt": "Hello", "stream": True, "max_tokens": 30000, "ignore_eos": True}
+    with (
+        launch(model, **FLAGS) as cluster,
+        Client(cluster.socket) as client,
+        httpx.stream("POST", f"{cluster.url}/v1/completions", json=body, timeout=60) as reply,
+    ):
+        next(stream := client.stream("Hello", ENDLESS))
         os.utime(tmp_path / "model.safetensors")
         process(cluster, "worker").kill()
+        cause = "after a failure: the worker .* was killed .* no longer those it served"
+        with pytest.raises(ServerUnavailableError, match=cause):
+            list(stream)
+        assert re.search(cause, reply.read().decode())
         assert psutil.Process(cluster.pid).wait(10) == 1
 
 
