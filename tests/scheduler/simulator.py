@@ -90,7 +90,7 @@ class Simulation:
         self.windows = [group.window for group in self.ready.groups]
         self.max_in_flight = rng.choice([1, 2, 2, 3])
         self.scheduler = Scheduler(self.ready, self.max_in_flight, prefix_caching=bool(seed % 10))
-        self.slots = self.scheduler.slots = WatchedSlots(self.seen)
+        self.slots = self.scheduler.planner.slots = WatchedSlots(self.seen)
         self.worker = FakeWorker(self.ready)
         self.queued_steps, self.results, self.compiling = deque(), deque(), []
         self.compiled = set()
@@ -258,18 +258,16 @@ class Simulation:
         self.seen["scored"] += scored
 
     def check_nothing_leaked(self):
-        scheduler, stats = self.scheduler, self.scheduler.stats()
+        planner, stats = self.scheduler.planner, self.scheduler.stats()
         assert (stats.running, stats.waiting, stats.kv_blocks_used) == (0, 0, 0)
         assert stats.failed_requests == self.seen["error"]
-        assert not scheduler.slots.rows and not scheduler._by_row and not scheduler._waiting
-        assert sorted(scheduler._free_rows) == list(range(1, self.ready.rows + 1))
-        assert (
-            not scheduler._pending_prefixes._producers and not scheduler._pending_prefixes._waiters
-        )
-        assert not scheduler._lora_pool._parked
-        assert not any(entry.users or entry.claimant for entry in scheduler._lora_pool._entries)
+        assert not planner.slots.rows and not planner.by_row and not planner.waiting
+        assert sorted(planner._free_rows) == list(range(1, self.ready.rows + 1))
+        assert not planner._pending_prefixes._producers and not planner._pending_prefixes._waiters
+        assert not planner._lora_pool._parked
+        assert not any(entry.users or entry.claimant for entry in planner._lora_pool._entries)
         self.seen["accepted drafts"] += stats.accepted_tokens
-        for group in filter(None, [*scheduler.cache.groups, scheduler.cache.snapshots]):
+        for group in filter(None, [*planner.cache.groups, planner.cache.snapshots]):
             pool = group.pool
             assert sorted(pool.allocate() for _ in range(pool.size)) == [*range(1, pool.size + 1)]
             assert not pool.cached

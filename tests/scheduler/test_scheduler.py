@@ -324,7 +324,7 @@ def test_aborted_requests_do_not_pile_up_behind_the_queue():
         engine.scheduler.abort(FRONTEND, [engine.add(prompt(3))])
     stats = engine.scheduler.stats()
     assert (stats.running, stats.waiting) == (1, 1)
-    assert len(engine.scheduler._waiting) <= 4
+    assert len(engine.scheduler.planner.waiting) <= 4
 
 
 # Grammars
