@@ -1,0 +1,298 @@
+"""Decides what each step computes: who is admitted, who gets tokens, and who is preempted.
+
+`Scheduler` owns a `Planner`, queues requests in it, and tells it what each step's result changed.
+Finishing, aborting and preempting all go through `unschedule`, and release a row and its blocks
+only once no step in flight names the row.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from headrace.config.limits import BLOCK_SIZE
+from headrace.ipc.worker_messages import Admission, NewBlocks, Step, WorkerReady
+from headrace.scheduler.cache.kv_cache import KvCacheManager
+from headrace.scheduler.cache.prefix import PendingPrefixes, reusable_hashes
+from headrace.scheduler.lora_pool import LoraPool
+from headrace.scheduler.pacing import token_budget
+from headrace.scheduler.request import Request
+from headrace.scheduler.slots import SlotTable
+from headrace.scheduler.totals import Totals
+from headrace.scheduler.waiting import WaitingQueue
+
+_priority_key = attrgetter("priority_key")
+
+
+@dataclass(slots=True)
+class _Plan:
+    """A step while it is being put together."""
+
+    budget: int
+    """The tokens that are still free for prefills."""
+    chunks: dict[int, int] = field(default_factory=dict)
+    """The query length of each prefill that gets tokens, by row."""
+    saves: dict[int, int] = field(default_factory=dict)
+    """The snapshots that take recurrent state after the step, by row."""
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
+
+
+class Planner:
+    """Holds the queue, the batch and the KV cache, and plans steps ahead of their results."""
+
+    def __init__(
+        self, worker: WorkerReady, max_in_flight: int, prefix_caching: bool, totals: Totals
+    ) -> None:
+        self.slots = SlotTable()
+        snapshots = worker.snapshots if prefix_caching else 0
+        self.cache = KvCacheManager(worker.groups, worker.max_model_len, snapshots)
+        self.waiting = WaitingQueue()
+        self.in_flight: deque[tuple[Step, list[Request]]] = deque()
+        """The steps that are planned but not committed, oldest first, with each slot's request."""
+        self.by_row: dict[int, Request] = {}
+        """The requests in the slot table, and those that drain."""
+        self.newly_admitted: list[Request] = []
+        """The requests admitted for the first time, until `Scheduler.take_outputs` clears this."""
+        self.arrivals = 0
+        """The `Request.arrival` of the newest request."""
+        self._worker = worker
+        self._max_in_flight = max_in_flight
+        self._prefix_caching = prefix_caching
+        self._totals = totals
+
+        self._pending_prefixes = PendingPrefixes()
+        self._lora_pool = LoraPool(worker.max_loras)
+        # The head of the queue, if it did not fit in the KV cache and nothing has made room since.
+        self._blocked_head: Request | None = None
+
+        self._free_rows = list(range(worker.rows, 0, -1))
+        # Requests that have left the slot table, each with the value of `_steps` that frees it.
+        self._draining: deque[tuple[int, Request]] = deque()
+        self._steps = 0  # The steps that this worker has run and that are committed.
+
+    def plan(self) -> Step | None:
+        """Returns the next step, or None if there is none until another message arrives."""
+        if len(self.in_flight) == self._max_in_flight:
+            return None
+        while (step := self._try_plan()) is None:
+            # When blocks run out, the steps in flight are committed before anyone is preempted.
+            # That may free some blocks, and a victim's blocks could not be reused any sooner.
+            if self.in_flight or not self.slots:
+                return None
+            self._preempt(max(self.by_row.values(), key=_priority_key))
+        return step
+
+    def _try_plan(self) -> Step | None:
+        """Plans a step from the blocks that are available. If it returns None, it has used none."""
+        by_row, num_decodes = self.by_row, self.slots.decodes
+        requests = [by_row[row] for row in self.slots.rows]
+        decodes, prefills = requests[:num_decodes], requests[num_decodes:]
+
+        # Every decode gets its token, or there is no step. Prefills share the rest of the budget.
+        need_block = [each for each in decodes if each.planned_length == each.allocated_length]
+        if need_block and len(need_block) > self.cache.available:
+            return None
+        limit = self._worker.max_num_batched_tokens
+        plan = _Plan(token_budget(limit, num_decodes, self._backlog(prefills)) - num_decodes)
+        for request in need_block:
+            plan.new_blocks += self.cache.allocate(request, 1)
+        self._plan_prefills(plan, prefills)
+        if not decodes and not plan.chunks:
+            return None
+        requests += [by_row[admission.row] for admission in plan.admissions]
+
+        # Find the prefills that sample their first token, and the requests that reach max_tokens.
+        query_lens = [1] * num_decodes
+        finishing, in_last_step = [], []
+        for request in decodes:
+            request.planned_length += 1
+            if request.planned_length + 1 == request.max_length and not request.unverified_drafts:
+                in_last_step.append(request)
+        for slot, request in enumerate(requests[num_decodes:], num_decodes):
+            query_lens.append(plan.chunks.get(request.row, 0))
+            if request.planned_length == len(request.tokens):
+                if request.planned_length < request.max_length:  # Not so if max_tokens is 0.
+                    finishing.append(slot)
+                if request.planned_length + 1 >= request.max_length:
+                    in_last_step.append(request)
+
+        drafts = self._plan_drafts(plan, decodes, self._worker.drafting_tokens - sum(query_lens))
+        rows = self.slots.rows[:]
+        saves = {rows.index(row): snapshot for row, snapshot in plan.saves.items()}
+        step = Step(
+            rows,
+            query_lens,
+            num_decodes,
+            finishing,
+            plan.admissions,
+            plan.new_blocks,
+            drafts,
+            saves,
+        )
+        self.in_flight.append((step, requests))
+
+        # Update the slot table now, so that the next step need not wait for this one's result.
+        for slot in finishing:
+            self.slots.promote(rows[slot])
+        for request in in_last_step:
+            self.unschedule(request)
+        return step
+
+    def _plan_drafts(self, plan: _Plan, decodes: list[Request], spare_tokens: int) -> list[int]:
+        """Returns how many drafts each decode may have, and allocates blocks for them.
+
+        Drafts are allowed only while blocks are plentiful, two for each running request, so that
+        they take none that a request is about to need. The worker decides how many it uses.
+        """
+        if spare_tokens <= 0 or self.cache.available < 2 * len(self.slots):
+            return []
+        drafts = []
+        for request in decodes:
+            # Even if every draft is accepted, each step that is planned before that is known must
+            # still have a token to sample within max_tokens.
+            tokens_left = request.max_length - request.planned_length - self._max_in_flight
+            count = max(min(self._worker.max_drafts, spare_tokens, tokens_left), 0)
+            drafts.append(count)
+            plan.new_blocks += self.cache.allocate(request, count)
+            request.planned_length += count
+            request.unverified_drafts += count
+        return drafts
+
+    def _backlog(self, prefills: list[Request]) -> int:
+        """Estimates the prompt tokens that could be computed now, if the budget had no limit.
+
+        Each waiting request that has a free slot is taken to be as long as the head of the queue.
+        """
+        backlog = sum(len(request.tokens) - request.planned_length for request in prefills)
+        head = self.waiting.peek()
+        if head is not None and head is not self._blocked_head:
+            free_slots = self._worker.max_num_seqs - len(self.slots)
+            backlog += len(head.tokens) * min(len(self.waiting), free_slots)
+        return backlog
+
+    def _plan_prefills(self, plan: _Plan, prefills: list[Request]) -> None:
+        """Spends the budget on running prefills and waiting requests alike, by priority."""
+        prefills.sort(key=_priority_key, reverse=True)  # The next to be served comes last.
+        admitting = True
+        while plan.budget:
+            head = self.waiting.peek() if admitting else None
+            if head is not None and (not prefills or head.priority_key < prefills[-1].priority_key):
+                admitting = self._try_admit(plan, head)
+            elif prefills:
+                # Admission stops at a prefill that is left unfinished, since a newcomer could take
+                # the blocks that the rest of its prompt needs.
+                admitting &= self._plan_chunk(plan, prefills.pop())
+            else:
+                return
+
+    def _try_admit(self, plan: _Plan, request: Request) -> bool:
+        """Admits or parks the head of the queue if it can. Returns whether the next may follow."""
+        batch_is_full = len(self.slots) == self._worker.max_num_seqs or not self._free_rows
+        if batch_is_full or request is self._blocked_head:
+            return False
+        if self._lora_pool.park(request):
+            self.waiting.pop()
+            return True
+        hashes = reusable_hashes(request) if self._prefix_caching else []
+        hit_blocks = self.cache.longest_hit(hashes)
+        if self._pending_prefixes.park(request, hashes[hit_blocks:]):
+            self.waiting.pop()
+            return True
+        # Without a spare block for each running request, the newcomer would soon be preempted.
+        if not self.cache.admit(request, hit_blocks, spare_blocks=len(self.slots)):
+            self._blocked_head = request
+            return False
+        self.waiting.pop()
+        plan.admissions.append(self._assign_row(request, hashes))
+        return self._plan_chunk(plan, request, just_admitted=True)
+
+    def _assign_row(self, request: Request, hashes: list[bytes]) -> Admission:
+        """Starts a request that the cache has admitted, and returns the worker's message for it."""
+        self._pending_prefixes.register(request)
+        request.row = self._free_rows.pop()
+        self.by_row[request.row] = request
+        self.slots.add(request.row)
+        if request.cached_tokens is None:  # A preempted request is not counted a second time.
+            request.cached_tokens = min(request.kv_length, request.prompt_length)
+            self._totals.cached_tokens += request.cached_tokens
+            self._totals.prompt_tokens += request.prompt_length
+            self.newly_admitted.append(request)
+        if score_prompt := request.score_prompt:
+            request.prompt_logprobs = []  # Scoring starts over after a preemption.
+        snapshot = 0
+        if snapshots := self.cache.snapshots:
+            snapshot = snapshots.admit(request, self.cache.longest_hit(hashes, kv_only=True))
+        return Admission(
+            row=request.row,
+            tokens=request.tokens[:],
+            prompt_length=request.prompt_length,
+            kv_length=request.kv_length,
+            sampling=request.sampling,
+            score_prompt=score_prompt,
+            embeds=request.embeds,
+            adapter=request.adapter,
+            lora_index=self._lora_pool.acquire(request, self.arrivals),
+            snapshot=snapshot,
+        )
+
+    def _plan_chunk(self, plan: _Plan, request: Request, *, just_admitted: bool = False) -> bool:
+        """Gives a prefill as many tokens as fit. Returns whether it has blocks for all the rest."""
+        remaining = len(request.tokens) - request.planned_length
+        if fitting := min(remaining, plan.budget, self.cache.max_query_len(request)):
+            plan.new_blocks += self.cache.allocate(request, fitting, just_admitted=just_admitted)
+            query_len = fitting
+            if snapshots := self.cache.snapshots:
+                if self.slots.decodes:  # One more step with a prefill would slow them all.
+                    snapshots.move_to_chunk_end(request, fitting)
+                query_len, snapshot = snapshots.plan_chunk(request, fitting)
+                if snapshot:
+                    plan.saves[request.row] = snapshot
+            plan.chunks[request.row] = query_len
+            plan.budget -= query_len
+            request.planned_length += query_len
+        return fitting == remaining
+
+    # Following the steps' results
+
+    def pop_step(self) -> tuple[Step, list[Request]]:
+        """Returns the oldest step in flight, whose result is being committed."""
+        self._steps += 1
+        return self.in_flight.popleft()
+
+    def chunk_committed(self, request: Request, published: list[bytes]) -> None:
+        """Wakes the requests that waited for the blocks that a prefill has just published."""
+        self.waiting.extend(self._pending_prefixes.resolve(request, published))
+        self._blocked_head = None
+
+    def drop(self, request: Request) -> None:
+        """Stops planning for a request that is done."""
+        self.waiting.extend(self._lora_pool.cancel_claim(request))
+        if request.row in self.slots:
+            self.unschedule(request)
+
+    def _preempt(self, request: Request) -> None:
+        """Frees a request's blocks and queues it again. It keeps its tokens and its priority."""
+        self._totals.preemptions += 1
+        self.unschedule(request)
+        self.release_drained()
+
+    def unschedule(self, request: Request) -> None:
+        """Frees a request's slot. Its row then drains, as every step in flight may name it."""
+        self.slots.remove(request.row)
+        self._draining.append((self._steps + len(self.in_flight), request))
+        self._blocked_head = None
+
+    def release_drained(self) -> None:
+        """Frees the row, blocks and adapter of each request that no step in flight names."""
+        while self._draining and self._draining[0][0] <= self._steps:
+            _, request = self._draining.popleft()
+            unpublished = request.hashes[request.kv_length // BLOCK_SIZE :]
+            self.waiting.extend(self._pending_prefixes.resolve(request, unpublished))
+            self.waiting.extend(self._lora_pool.release(request))
+            self.cache.release(request)
+            del self.by_row[request.row]
+            self._free_rows.append(request.row)
+            request.row = 0
+            self._blocked_head = None
+            if not request.done:  # It was preempted.
+                self.waiting.extend([request])
