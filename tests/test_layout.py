@@ -142,8 +142,10 @@ def test_a_wheel_holds_every_source_file(tmp_path):
     }
     assert {name for name in held if name.endswith(".py")} == expected
     assert "headrace/py.typed" in held
-    console = {f"headrace/frontend/console/{path.name}" for path in ROOT.glob("frontend/console/*")}
-    assert "headrace/frontend/console/index.html" in console and console <= held
+    console = {
+        f"headrace/{path.relative_to(ROOT)}" for path in ROOT.glob("frontend/console/**/*.*")
+    }
+    assert "headrace/frontend/console/vendor/LICENSE.txt" in console and console <= held
     assert wheel.name.startswith(f"headrace-{VERSION}-")
 
 

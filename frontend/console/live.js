@@ -1,17 +1,11 @@
-// Runs the console's live view: polls /status, and draws the throughput, the load and the batch.
-// Polling stops while the page is hidden.
+// Draws the console's live view from the server's status: the throughput, the load and the batch.
 
-import { fetchWithKey } from "./key.js";
+import { byId, show } from "./dom.js";
 
-const BUSY_POLL_MS = 250;
-const IDLE_POLL_MS = 1000;
-const TIMEOUT_MS = 8000;
 const CHART_SECONDS = 60;
 const RATE_SECONDS = 2; // The throughput is averaged over this long.
 const MIN_GRID_CELLS = 32;
 
-const byId = (id) => document.getElementById(id);
-const show = (id, text) => byId(id).textContent === text || (byId(id).textContent = text);
 const count = (value) => Math.round(value).toLocaleString("en");
 const rate = (value) => (value > 0 && value < 100 ? value.toFixed(1) : count(value));
 const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
@@ -90,44 +84,13 @@ function drawSlots(slots) {
   show("prefills", count(slots.length - decodes));
 }
 
-function setState(text, down) {
-  show("state", text);
-  document.body.classList.toggle("down", down);
-}
-
-/** Polls /status and redraws. Returns whether the engine is active, and so worth polling fast. */
-async function refresh() {
-  let response, status;
-  try {
-    response = await fetchWithKey("status", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
-    status = await response.json();
-  } catch {
-    setState("No connection", true);
-    return false;
-  }
-  if (!response.ok) {
-    setState(response.status === 401 ? "Needs its key" : "Not ready", true);
-    return false;
-  }
-  const busy = status.running + status.waiting > 0;
-  setState(busy ? "Busy" : "Idle", false);
-  show("model", `${status.model} · ${status.device} · ${status.dtype}`);
+/** Draws a reply of /status. Returns whether the figures are still moving. */
+export function drawStatus(status) {
   record(status);
   drawSpeed();
   drawLoad(status);
   drawSlots(status.slots);
-  return busy || samples.at(-1).speed > 0;
-}
-
-/** Waits for this long, or while the page is hidden. Showing the page or submitting a form ends it. */
-function pause(milliseconds) {
-  const over = new AbortController();
-  return new Promise((resolve) => {
-    if (!document.hidden) setTimeout(resolve, milliseconds);
-    document.addEventListener("visibilitychange", resolve, { signal: over.signal });
-    document.addEventListener("submit", () => setTimeout(resolve, 50), { signal: over.signal });
-  }).finally(() => over.abort());
+  return samples.at(-1).speed > 0;
 }
 
 drawGrid();
-for (;;) await pause((await refresh()) ? BUSY_POLL_MS : IDLE_POLL_MS);

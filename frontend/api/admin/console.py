@@ -1,6 +1,7 @@
 """Serves the static files of the web console, which are in frontend/console.
 
-The content security policy lets the page reach nothing but this server.
+The content security policy lets the page reach nothing but this server, and forbids its scripts to
+turn a string into HTML.
 """
 
 from functools import partial
@@ -12,17 +13,19 @@ from starlette.routing import Route
 from headrace.frontend.api.endpoint import Endpoint, HttpRequest
 
 _FOLDER = Path(__file__).parents[2] / "console"
+_SCRIPTS = [*sorted(path.name for path in _FOLDER.glob("*.js")), "vendor/markdown-it.esm.min.mjs"]
 # Each URL path's file and media type. These paths need no API key, so the page can ask for one.
 FILES = {
     "/": ("index.html", "text/html"),
     "/console/style.css": ("style.css", "text/css"),
-    "/console/chat.js": ("chat.js", "text/javascript"),
-    "/console/key.js": ("key.js", "text/javascript"),
-    "/console/live.js": ("live.js", "text/javascript"),
     "/console/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{f"/console/{name}": (name, "text/javascript") for name in _SCRIPTS},
 }
 _HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }

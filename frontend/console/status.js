@@ -1,0 +1,82 @@
+// Polls the server, says what state it is in, and passes its figures to the live view.
+// Figures that the latest poll did not bring are marked stale. Polling stops while the page is hidden.
+
+import { show } from "./dom.js";
+import { fetchWithKey } from "./key.js";
+import { drawStatus } from "./live.js";
+
+const BUSY_POLL_MS = 250;
+const IDLE_POLL_MS = 1000;
+const LATE_MS = 2000;
+const TIMEOUT_MS = 8000;
+// For the words in a 503's message: the state's name, and what it means for the chat.
+const OUTAGES = [
+  ["shutting down", "Shutting down", "The server is shutting down, and takes no new messages."],
+  ["restarting", "Restarting", "The engine is restarting. An open reply goes on when it is back."],
+  ["still loading", "Loading", "The model is still loading."],
+];
+
+export let contextLength = Infinity; // The server's, once it has answered.
+let updatedAt = null;
+
+function showState(name, { notice = "", stale = true } = {}) {
+  show("state", name);
+  show("notice", notice);
+  show("stale", stale && updatedAt ? `These figures are stale. They are from ${updatedAt.toLocaleTimeString()}.` : "");
+  document.body.classList.toggle("down", stale);
+}
+
+async function showRefusal(response) {
+  if (response.status === 401) return showState("Needs its key");
+  const message = (await response.json().catch(() => null))?.error?.message;
+  if (!message) return showState(`No connection (${response.status})`); // A proxy has answered.
+  const outage = OUTAGES.find(([words]) => message.includes(words));
+  showState(outage?.[1] ?? "Not ready", { notice: outage?.[2] ?? message });
+}
+
+/** Shows a reply of /status. Returns whether the engine is active, and so worth polling fast. */
+function showStatus(status) {
+  const busy = status.running + status.waiting > 0;
+  const down = status.replicas.filter((replica) => !replica.ready).length;
+  const notice = down ? `Replicas that are restarting or silent: ${down} of ${status.replicas.length}.` : "";
+  contextLength = status.max_model_len;
+  updatedAt = new Date();
+  showState(busy ? "Busy" : "Idle", { notice, stale: false });
+  show("model", `${status.model} · ${status.device} · ${status.dtype}`);
+  return drawStatus(status) || busy;
+}
+
+/** Polls once. Returns whether the engine is active. */
+async function refresh() {
+  const request = { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) };
+  // The launcher keeps the port open after the frontend has gone, and a poll then hangs.
+  const late = setTimeout(() => document.body.matches(".down") || showState("No answer"), LATE_MS);
+  try {
+    // Only /health tells of a shutdown, because /status answers until the open requests have ended.
+    let response = await fetch("health", request);
+    if (response.ok) response = await fetchWithKey("status", request);
+    if (response.ok) return showStatus(await response.json());
+    await showRefusal(response);
+  } catch {
+    showState("No connection");
+  } finally {
+    clearTimeout(late);
+  }
+  return false;
+}
+
+/** Waits for this long, or while the page is hidden. Showing the page or submitting a form ends it. */
+function pause(milliseconds) {
+  const over = new AbortController();
+  return new Promise((resolve) => {
+    if (!document.hidden) setTimeout(resolve, milliseconds);
+    document.addEventListener("visibilitychange", resolve, { signal: over.signal });
+    document.addEventListener("submit", () => setTimeout(resolve, 50), { signal: over.signal });
+  }).finally(() => over.abort());
+}
+
+async function poll() {
+  for (;;) await pause((await refresh()) ? BUSY_POLL_MS : IDLE_POLL_MS);
+}
+
+poll();
