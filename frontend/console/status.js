@@ -9,12 +9,12 @@ const BUSY_POLL_MS = 250;
 const IDLE_POLL_MS = 1000;
 const LATE_MS = 2000;
 const TIMEOUT_MS = 8000;
-// For the words in a 503's message: the state's name, and what it means for the chat.
-const OUTAGES = [
-  ["shutting down", "Shutting down", "The server is shutting down, and takes no new messages."],
-  ["restarting", "Restarting", "The engine is restarting. An open reply goes on when it is back."],
-  ["still loading", "Loading", "The model is still loading."],
-];
+// For a 503's message: the state's name, and what it means for the chat. Any other is shown as it is.
+const OUTAGES = new Map([
+  ["the model is still loading", ["Loading", "The model is still loading."]],
+  ["the engine is restarting", ["Restarting", "The engine is restarting. An open reply goes on when it is back."]],
+  ["the server is shutting down", ["Shutting down", "The server is shutting down, and takes no new messages."]],
+]);
 
 export let contextLength = Infinity; // The server's, once it has answered.
 let updatedAt = null;
@@ -30,8 +30,8 @@ async function showRefusal(response) {
   if (response.status === 401) return showState("Needs its key");
   const message = (await response.json().catch(() => null))?.error?.message;
   if (!message) return showState(`No connection (${response.status})`); // A proxy has answered.
-  const outage = OUTAGES.find(([words]) => message.includes(words));
-  showState(outage?.[1] ?? "Not ready", { notice: outage?.[2] ?? message });
+  const [name, notice] = OUTAGES.get(message) ?? ["Not ready", message];
+  showState(name, { notice });
 }
 
 /** Shows a reply of /status. Returns whether the engine is active, and so worth polling fast. */
@@ -49,7 +49,7 @@ function showStatus(status) {
 /** Polls once. Returns whether the engine is active. */
 async function refresh() {
   const request = { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) };
-  // The launcher keeps the port open after the frontend has gone, and a poll then hangs.
+  // A poll can hang, and the figures must not pass for current meanwhile.
   const late = setTimeout(() => document.body.matches(".down") || showState("No answer"), LATE_MS);
   try {
     // Only /health tells of a shutdown, because /status answers until the open requests have ended.

@@ -7,6 +7,7 @@ that a reply says what a test needs, and pauses where it needs.
 import json
 import os
 import queue
+import random
 import shutil
 import signal
 import threading
@@ -274,6 +275,18 @@ def test_a_restart_is_explained_and_the_reply_goes_on(page, server):
     expect(page.locator("#stale")).to_be_hidden()
 
 
+def test_a_replica_that_is_down_and_a_poll_that_hangs_are_reported(page, server):
+    status = server.http.get("/status", headers={"x-api-key": KEY}).json()
+    status["replicas"].append({"ready": False})
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    expect(page.locator("#notice")).to_contain_text("1 of 2")
+    held = []
+    page.route("**/health", lambda route: held.append(route))
+    expect(page.locator("#state")).to_have_text("No answer")
+    expect(page.locator("#stale")).to_be_visible()
+    held[0].abort()
+
+
 def test_a_shutdown_marks_the_figures_stale_and_a_cut_stream_keeps_its_text(tab):
     with Server() as server, console(tab, server.url, KEY) as page:
         say(page, "Count")
@@ -348,6 +361,37 @@ def test_a_reply_is_markdown_whose_code_can_be_copied_while_it_streams(page, ser
     server.write("\n```\nDone.", "stop")
     expect(last_reply(page).locator(".text > p").last).to_have_text("Done.")
     assert page.evaluate("getSelection().toString()").strip() == CODE
+
+
+def test_markdown_that_arrives_in_pieces_looks_as_if_it_came_whole(page):
+    marks = [
+        "\n",
+        "\n\n",
+        "```",
+        "`",
+        "*",
+        "**",
+        "- ",
+        "1. ",
+        "> ",
+        "# ",
+        "|",
+        "|-|",
+        "---",
+        "    ",
+    ]
+    marks += ["[", "![", "]", "](http://a.invalid)", "]()", "<b>", "&lt;", "\\", "word ", HEBREW]
+    texts = [random.Random(seed).choices(marks, k=30) for seed in range(100)]
+    differing = """async (texts) => {
+        const { showMarkdown } = await import("./console/markdown.js");
+        return texts.filter((pieces) => {
+            const [grown, whole] = [0, 1].map(() => document.createElement("div"));
+            pieces.forEach((_, i) => showMarkdown(grown, pieces.slice(0, i + 1).join("")));
+            showMarkdown(whole, pieces.join(""));
+            return !whole.hasChildNodes() || !grown.isEqualNode(whole);
+        });
+    }"""
+    assert page.evaluate(differing, texts) == []
 
 
 def test_no_text_becomes_html_a_script_link_or_an_image(page, server):
