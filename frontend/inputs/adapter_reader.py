@@ -2,15 +2,22 @@
 
 The adapter is refused unless its tensors are exactly those that its config targets in this model,
 with the right shapes and finite values. No tensor of the text model is ever silently ignored.
+A tensor is read only after its shape is checked, so the memory used is bounded by the rank's limit.
 """
 
+from functools import partial
 from hashlib import sha256
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
-import safetensors
-
-from headrace.checkpoint.adapter_config import CONFIG, PEFT, WEIGHTS, projections, read_targets
+from headrace.checkpoint.adapter_config import (
+    CONFIG,
+    PEFT,
+    StoredTensor,
+    open_weights,
+    projections,
+    read_targets,
+)
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.tensor_names import text_name
 from headrace.config.flags import flag_name
@@ -25,30 +32,23 @@ _NAMES_SHOWN = 4  # In an error message.
 def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
     """Returns the adapter with a digest of its contents. Raises `StartupError` if it is unfit."""
     targets, shapes = read_targets(folder, model), projections(model)
-    try:
-        stored = safetensors.deserialize((folder / WEIGHTS).read_bytes())
-    except FileNotFoundError:
-        raise StartupError(f"{folder} has no {WEIGHTS}; only safetensors is supported") from None
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"cannot read {folder / WEIGHTS}: {error}") from None
-    tensors = {
-        name: tensor for stored_name, tensor in stored if (name := _text_model_name(stored_name))
-    }
-    _check_names(tensors, [_tensor_name(module, side) for module in targets for side in "AB"])
-
     modules, digest = [], sha256()
-    for module, (rank, scale) in targets.items():
-        if rank > max_rank:
-            raise StartupError(
-                f"{module} has rank {rank}, but {flag_name('max_lora_rank')} is {max_rank}"
-            )
-        out_features, in_features = shapes[module]
-        lora_a = _read_matrix(tensors, _tensor_name(module, "A"), [rank, in_features])
-        lora_b = _read_matrix(tensors, _tensor_name(module, "B"), [out_features, rank], scale)
-        modules.append(LoraModule(module, rank, scale, lora_a, lora_b))
-        digest.update(repr((module, rank, scale, lora_a.dtype, lora_b.dtype)).encode())
-        digest.update(lora_a.data)
-        digest.update(lora_b.data)
+    with open_weights(folder) as (file, stored):
+        tensors = {name: entry for key, entry in stored.items() if (name := _text_model_name(key))}
+        _check_names(tensors, [_tensor_name(module, side) for module in targets for side in "AB"])
+        read_matrix = partial(_read_matrix, file, file.tell(), tensors)
+        for module, (rank, scale) in targets.items():
+            if rank > max_rank:
+                raise StartupError(
+                    f"{module} has rank {rank}, but {flag_name('max_lora_rank')} is {max_rank}"
+                )
+            out_features, in_features = shapes[module]
+            lora_a = read_matrix(_tensor_name(module, "A"), [rank, in_features])
+            lora_b = read_matrix(_tensor_name(module, "B"), [out_features, rank], scale)
+            modules.append(LoraModule(module, rank, scale, lora_a, lora_b))
+            digest.update(repr((module, rank, scale, lora_a.dtype, lora_b.dtype)).encode())
+            digest.update(lora_a.data)
+            digest.update(lora_b.data)
     return Adapter(digest.hexdigest(), modules)
 
 
@@ -65,7 +65,7 @@ def _tensor_name(module: str, side: str) -> str:
     return f"{PEFT}{module}.lora_{side}.weight"
 
 
-def _check_names(tensors: dict[str, Any], expected: list[str]) -> None:
+def _check_names(tensors: dict[str, StoredTensor], expected: list[str]) -> None:
     """Refuses an adapter that has unused tensors, lacks some, or targets no module."""
     unused = sorted(tensors.keys() - expected)
     missing = [name for name in expected if name not in tensors]
@@ -82,17 +82,26 @@ def _check_names(tensors: dict[str, Any], expected: list[str]) -> None:
 
 
 def _read_matrix(
-    tensors: dict[str, Any], name: str, shape: list[int], scale: float = 1
+    file: BufferedReader,
+    data_start: int,
+    tensors: dict[str, StoredTensor],
+    name: str,
+    shape: list[int],
+    scale: float = 1,
 ) -> LoraMatrix:
     """Returns one matrix, after checking its shape, its dtype and that it fits float16 scaled."""
     tensor = tensors[name]
-    if list(tensor["shape"]) != shape:
+    if tensor.shape != shape:
         raise StartupError(
-            f"{name} has shape {list(tensor['shape'])}, but the model and {CONFIG} imply {shape}"
+            f"{name} has shape {tensor.shape}, but the model and {CONFIG} imply {shape}"
         )
-    if tensor["dtype"] not in DTYPES:
-        raise StartupError(f"{name} is {tensor['dtype']}, which is not supported")
-    matrix = LoraMatrix(DTYPES[tensor["dtype"]], memoryview(tensor["data"]))
+    if tensor.dtype not in DTYPES:
+        raise StartupError(f"{name} is {tensor.dtype}, which is not supported")
+    begin, end = tensor.data_offsets
+    matrix = LoraMatrix(DTYPES[tensor.dtype], memoryview(bytearray(end - begin)))
+    file.seek(data_start + begin)
+    if file.readinto(matrix.data) != end - begin:
+        raise StartupError(f"the file was cut short while {name} was being read")
     # The comparison is negated so that NaN fails it too.
     if not max_magnitude(matrix.data, matrix.dtype) * abs(scale) <= _FLOAT16_MAX:
         raise StartupError(f"{name} holds NaN or infinity, or once scaled exceeds {_FLOAT16_MAX}")

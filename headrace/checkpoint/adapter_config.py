@@ -1,11 +1,14 @@
 """Reads a PEFT adapter_config.json: which projections an adapter changes, at what rank and scale.
 
 Every option is either applied as PEFT applies it, known to change nothing, or refused by name.
+A client may name the folder, so no file or pattern in it can take unbounded time or memory.
 """
 
 import math
-import re
-from contextlib import suppress
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Annotated
 
@@ -13,12 +16,14 @@ import msgspec
 from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
+from headrace.checkpoint.adapter_patterns import first_matches
 from headrace.checkpoint.model_config import ModelConfig, read_json
 from headrace.checkpoint.tensor_names import TEXT_PREFIXES
 from headrace.errors import StartupError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PEFT = "base_model.model."  # PEFT puts this before the name of each of an adapter's tensors.
+_MAX_JSON_BYTES = 8 << 20  # In the configuration, and in the header of the weights.
 
 # These change nothing: they are labels, training settings, or details of options that are refused.
 _IGNORED = {
@@ -46,12 +51,20 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 _Rank = Annotated[int, Meta(ge=1)]
 
 
+class StoredTensor(Struct):
+    """A tensor's entry in a safetensors header. The offsets count from the end of that header."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
 class _Options(Struct):
     """The options that are applied, with PEFT's names and defaults."""
 
-    target_modules: str | list[str] = msgspec.field(default_factory=lambda: ["q_proj", "v_proj"])
-    exclude_modules: str | list[str] = []
-    layers_to_transform: int | list[int] = []
+    target_modules: str | set[str] = msgspec.field(default_factory=lambda: {"q_proj", "v_proj"})
+    exclude_modules: str | set[str] = set()
+    layers_to_transform: int | set[int] = set()
     layers_pattern: str | list[str] = []
     r: _Rank = 8
     lora_alpha: float = 8
@@ -59,22 +72,31 @@ class _Options(Struct):
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
 
-    def targets(self, module: str) -> bool:
-        """Whether the adapter changes the module of this name."""
-        if _matches(self.exclude_modules, module):
-            return False
+    def targets(self, modules: list[str]) -> list[str]:
+        """Returns those of these modules that the adapter changes."""
         targets, layers = self.target_modules, self.layers_to_transform
         if isinstance(targets, str):
-            return targets.lower() == "all-linear" or _matches(targets, module)
-        layer = int(module.split(".")[-3])  # As in "model.layers.7.mlp.up_proj".
-        in_layers = layer == layers if isinstance(layers, int) else not layers or layer in layers
-        # A module that is listed by its full name is adapted whatever `layers_to_transform` says.
-        return module in targets or (in_layers and _matches(targets, module))
+            is_all = targets.lower() == "all-linear"
+            chosen = set(modules) if is_all else _select("target_modules", targets, modules)
+        else:
+            layers = {layers} if isinstance(layers, int) else layers
+            # A name ends like "layers.7.mlp.up_proj". One that is listed in full is always adapted.
+            chosen = {
+                module
+                for module in _select("target_modules", targets, modules)
+                if module in targets or not layers or int(module.split(".")[-3]) in layers
+            }
+        chosen -= _select("exclude_modules", self.exclude_modules, modules)
+        return [module for module in modules if module in chosen]
 
-    def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank = int(_by_pattern(self.rank_pattern, module, self.r))
-        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
-        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+    def ranks_and_scales(self, modules: list[str]) -> dict[str, tuple[int, float]]:
+        ranks = _by_pattern("rank_pattern", self.rank_pattern, modules)
+        alphas = _by_pattern("alpha_pattern", self.alpha_pattern, modules)
+        results = {}
+        for module in modules:
+            rank, alpha = int(ranks.get(module, self.r)), alphas.get(module, self.lora_alpha)
+            results[module] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return results
 
 
 def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
@@ -101,8 +123,8 @@ def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
 
 def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:
     """Returns the rank and the scale of each module that the adapter in `folder` changes."""
-    prefix = _text_model_prefix(folder)
-    peft_names = {module: prefix + module.removeprefix("model.") for module in projections(model)}
+    if _file_size(folder / CONFIG) > _MAX_JSON_BYTES:
+        raise StartupError(f"{folder / CONFIG} is larger than {_MAX_JSON_BYTES >> 20} MiB")
     stored = read_json(folder / CONFIG)
     settings = {name: value for name, value in stored.items() if value is not None}
     for name, value in settings.items():
@@ -111,37 +133,77 @@ def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float
         if value not in _ALLOWED.get(name, (False, [], {})):  # An unknown option must be off.
             shown = msgspec.json.encode(value).decode()[:80]
             raise StartupError(f"{CONFIG} sets {name} to {shown}, which is not supported")
+    # The tensors' names have another prefix if the adapter was trained on a multimodal model.
+    with open_weights(folder) as (_, tensors):
+        names = " ".join(tensors)
+    prefix = next((prefix for prefix in TEXT_PREFIXES if f"{PEFT}{prefix}" in names), "model.")
+    by_peft_name = {prefix + module.removeprefix("model."): module for module in projections(model)}
     try:
         options = msgspec.convert(settings, _Options)
-        return {
-            module: options.rank_and_scale(name)
-            for module, name in peft_names.items()
-            if options.targets(name)
-        }
-    except (msgspec.ValidationError, re.error, OverflowError) as error:
+        targets = options.ranks_and_scales(options.targets(list(by_peft_name)))
+    except (msgspec.ValidationError, OverflowError) as error:
         raise StartupError(f"{CONFIG} is not valid: {error}") from None
+    return {by_peft_name[name]: target for name, target in targets.items()}
 
 
-def _text_model_prefix(folder: Path) -> str:
-    """Returns what the adapter's tensor names have in place of "model.".
+@contextmanager
+def open_weights(folder: Path) -> Iterator[tuple[BufferedReader, dict[str, StoredTensor]]]:
+    """Yields the open file of weights, at the start of its data, and its tensors by name.
 
-    That differs if it was trained on a multimodal model. A broken weights file is not an error
-    here, because the code that reads its tensors reports that.
+    Without torch, the safetensors library can read bfloat16 only by copying a whole file while it
+    holds the GIL. So here it only validates the file.
     """
-    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "numpy") as file:
-        names = " ".join(file.offset_keys())
-        return next((prefix for prefix in TEXT_PREFIXES if f"{PEFT}{prefix}" in names), "model.")
-    return "model."
+    path = folder / WEIGHTS
+    _file_size(path)
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_JSON_BYTES:
+                raise OSError(
+                    f"it has no safetensors header of {_MAX_JSON_BYTES >> 20} MiB or less"
+                )
+            with safe_open(path, "numpy"):
+                header = msgspec.json.decode(file.read(length), type=dict)
+            header.pop("__metadata__", None)
+            yield file, msgspec.convert(header, dict[str, StoredTensor])
+    except (OSError, SafetensorError, msgspec.DecodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
 
 
-def _matches(names: str | list[str], module: str) -> bool:
+def _file_size(path: Path) -> int:
+    """Returns a file's size. Refuses a pipe, a device or a kernel's file, which may never end."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        hint = "; only safetensors is supported" if path.name == WEIGHTS else ""
+        raise StartupError(f"{path.parent} has no {path.name}{hint}") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+    if not (stat.S_ISREG(status.st_mode) and status.st_size):  # Files in /proc have size 0.
+        raise StartupError(f"cannot read {path}: it is empty, or not a regular file")
+    return status.st_size
+
+
+def _select(option: str, names: str | set[str], modules: list[str]) -> set[str]:
     """Matches as PEFT does: a string is a regular expression, and a list holds name suffixes."""
     if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
-    return any(f".{module}".endswith(f".{name}") for name in names)
+        return set(_first_matches(option, [names], modules))
+    return {
+        module
+        for module in modules
+        if any(module.split(".", dots)[-1] in names for dots in range(module.count(".") + 1))
+    }
 
 
-def _by_pattern(values: dict[str, int] | dict[str, float], module: str, default: float) -> float:
-    """Returns the value of the first regular expression that matches the end of `module`."""
-    found = (value for key, value in values.items() if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(found, default)
+def _by_pattern(option: str, values: Mapping[str, float], modules: list[str]) -> dict[str, float]:
+    """Gives each module the value of the first regular expression that matches its name's end."""
+    keys = list(values)
+    matches = _first_matches(option, [rf"(.*\.)?({key})" for key in keys], modules)
+    return {module: values[keys[index]] for module, index in matches.items()}
+
+
+def _first_matches(option: str, patterns: list[str], modules: list[str]) -> dict[str, int]:
+    try:
+        return first_matches(patterns, modules)
+    except ValueError as error:
+        raise StartupError(f"{option} in {CONFIG} is not valid: {error}") from None
