@@ -38,11 +38,11 @@ spec:
           resources:
             requests: { cpu: "4", memory: 16Gi }
             limits: { nvidia.com/gpu: 1 }
-          # Nothing answers while the model downloads. This allows an hour for that.
+          # /live answers within seconds, also while the model downloads.
           startupProbe:
             httpGet: { path: /live, port: http }
             periodSeconds: 5
-            failureThreshold: 720
+            failureThreshold: 60
           # Not /health, which fails while Headrace replaces a worker and keeps its streams open.
           livenessProbe:
             httpGet: { path: /live, port: http }

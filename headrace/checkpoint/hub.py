@@ -1,16 +1,24 @@
 """Downloads models and adapters from the Hugging Face hub, or finds them in its cache when offline.
 
 All of a repository's files come from one commit, even if it is updated during the download.
+The hub's library does the retrying, and removes a partial file when it is interrupted.
 """
 
 import logging
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    model_info,
+    try_to_load_from_cache,
+)
 
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
+
+_BUSY = (429, 500, 502, 503, 504)
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +43,16 @@ class Repository:
         self._token = config.hf_token
         self._cache = config.download_dir and Path(config.download_dir).expanduser().absolute()
         self._config_file = config_file
-        self._offline_reason: str | None = None  # Why the hub did not answer, if it did not.
-        try:
+        self._hub_error: Exception | None = None  # Why the cached copy is used, if it is.
+        try:  # This call is not retried, so that a cached model starts at once if the hub is down.
             info = model_info(name, revision=revision, timeout=10, token=self._token)
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
-            self._offline_reason = self._explain(error)
-            self.folder = self._cached_folder()
-            self.files = [path.name for path in self.folder.iterdir()]
-            logger.info("the hub does not answer for %s, so its cached copy is used", name)
+            self._hub_error = error
+            if folder := self._cached_folder():
+                self.folder, self.files = folder, [path.name for path in folder.iterdir()]
+                logger.info("the hub does not answer for %s, so its cached copy is used", name)
+            else:
+                self._wait_for_hub(revision)
         else:
             self.files = [file.rfilename for file in info.siblings or []]
             self.folder = self._download(config_file, revision).parent
@@ -54,27 +64,39 @@ class Repository:
             return
         self.require_online(missing[0])
         logger.info("downloading %s from %s", ", ".join(missing), self._name)
-        # Unlike an executor's, these threads are daemons, so Ctrl-C need not wait for a download.
-        with ThreadPool(4) as pool:
-            commit = self.folder.name
-            for _ in pool.imap_unordered(lambda file: self._download(file, commit), missing):
-                pass
+        # Ctrl-C interrupts only this thread, so another would leave its partial file behind. The
+        # hub's Xet storage fetches each file over many connections anyway.
+        for file in missing:
+            self._download(file, self.folder.name)
 
     def require_online(self, file: str) -> None:
-        """Raises if the hub is out of reach, saying that `file` is missing from the cache."""
-        if self._offline_reason:
-            raise StartupError(f"the cached copy lacks {file}, and {self._offline_reason}")
+        """Makes `files` the hub's own list, or raises, saying that the cache lacks `file`."""
+        try:
+            self._wait_for_hub(self.folder.name)
+        except StartupError as error:
+            raise StartupError(f"the cached copy lacks {file}, and {error}") from None
 
-    def _cached_folder(self) -> Path:
+    def _wait_for_hub(self, revision: str | None) -> None:
+        """Lists the files if the hub was only busy, through calls that the library retries."""
+        if self._hub_error is None:
+            return
+        if _status(self._hub_error) not in _BUSY:
+            raise StartupError(self._explain(self._hub_error)) from None
+        self.folder = self._download(self._config_file, revision).parent
+        try:
+            self.files = list_repo_files(self._name, revision=self.folder.name, token=self._token)
+        except Exception as error:
+            raise StartupError(self._explain(error)) from None
+        self._hub_error = None
+
+    def _cached_folder(self) -> Path | None:
         try:
             config = try_to_load_from_cache(
                 self._name, self._config_file, self._cache, self._revision
             )
         except errors.HFValidationError:
-            config = None
-        if not isinstance(config, str):
-            raise StartupError(self._offline_reason) from None
-        return Path(config).parent
+            return None
+        return Path(config).parent if isinstance(config, str) else None
 
     def _download(self, file: str, revision: str | None) -> Path:
         try:
@@ -87,7 +109,7 @@ class Repository:
             raise StartupError(self._explain(error)) from None
         return Path(path)
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: BaseException) -> str:
         """Turns an error from the hub's client into a message that tells the user what to do."""
         if isinstance(error, errors.GatedRepoError):
             return (
@@ -96,11 +118,17 @@ class Repository:
             )
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{self._name} has no branch, tag or commit {self._revision!r}"
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             return (
                 f"{self._name} is neither a folder nor a model that the hub shows; check the name, "
                 "and for a private model run `hf auth login` or set HF_TOKEN"
             )
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__  # Its own message blames the connection, whatever the cause.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         return f"{self._name} is not a folder, and cannot be fetched from the hub: {reason}"
+
+
+def _status(error: BaseException) -> int | None:
+    """Returns the HTTP status that caused an error, if one did."""
+    return getattr(getattr(error, "response", None), "status_code", None)

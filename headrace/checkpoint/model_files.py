@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
@@ -53,7 +55,10 @@ def resolve_model(config: ServerConfig, scratch: Path | None = None) -> ModelCon
 
 
 def resolve_draft_model(
-    config: ServerConfig, target: ModelConfig, scratch: Path | None = None
+    config: ServerConfig,
+    target: ModelConfig,
+    scratch: Path | None = None,
+    revision: str | None = None,
 ) -> ModelConfig | None:
     """Does the same for the model that `--speculative` names, or returns None if it names none."""
     if config.speculative is None and config.num_speculative_tokens:
@@ -62,7 +67,10 @@ def resolve_draft_model(
         return None
     try:
         draft_config = ServerConfig(
-            model=config.speculative, hf_token=config.hf_token, download_dir=config.download_dir
+            model=config.speculative,
+            revision=revision,
+            hf_token=config.hf_token,
+            download_dir=config.download_dir,
         )
         draft = resolve_model(draft_config, scratch)
         if draft.delta or not draft.native:
@@ -78,6 +86,20 @@ def resolve_draft_model(
             f"--speculative takes ngram or a draft model, and {config.speculative} is none: {error}"
         ) from None
     return draft
+
+
+def hub_commit(name: str, folder: str) -> str | None:
+    """Returns the commit that `name` resolved to as `folder`, or None if it is not on the hub."""
+    return None if local_folder(name, "config.json") else Path(folder).name
+
+
+def pin_commits(config: ServerConfig, model: ModelConfig) -> ServerConfig:
+    """Returns `config` with the commits that `model` came from in place of branches and tags."""
+    tokenizer_commit = None
+    if _has_separate_tokenizer(config):
+        tokenizer_commit = hub_commit(config.tokenizer or config.model, model.tokenizer_folder)
+    commit = hub_commit(config.model, model.folder)
+    return replace(config, revision=commit, tokenizer_revision=tokenizer_commit)
 
 
 def local_folder(name: str, config_file: str) -> Path | None:
@@ -102,8 +124,9 @@ def _download(config: ServerConfig, scratch: Path | None) -> ModelConfig:
 
     repository = Repository(config.model, config, config.revision)
     check_architecture(repository.folder, config.hf_overrides)
-    if _WEIGHTS not in repository.files and _INDEX not in repository.files:
-        repository.require_online(_WEIGHTS)
+    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
+        repository.require_online(_WEIGHTS)  # The list may be that of an unfinished download.
+    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
         _require_safetensors(config.model, repository.files)
         raise StartupError(f"{config.model} has neither {_WEIGHTS} nor {_INDEX}")
     if _GENERATION_CONFIG in repository.files:

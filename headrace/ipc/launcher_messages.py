@@ -47,6 +47,18 @@ class ProcessConfig(Struct):
     """A frontend sends heartbeats on this inherited socket, and reads from it why it must stop."""
 
 
+class Downloading(Struct, tag=True):
+    """From a Ray node to the launcher, before and after the node fetches the model from the hub.
+
+    The time between the two messages does not count against the start-up deadline.
+    """
+
+    replica: int
+    restarts: int
+    """This is the worker's `ProcessConfig.restarts`, so a replaced worker's report is ignored."""
+    done: bool
+
+
 class WorkerLoaded(Struct, tag=True):
     """From a rank 0 worker to the launcher, once its model is loaded and it can take steps.
 
@@ -84,4 +96,4 @@ class ChildFailed(Struct, tag=True):
     message: str
 
 
-ToLauncher = WorkerLoaded | ReplicaReady | ChildFailed
+ToLauncher = Downloading | WorkerLoaded | ReplicaReady | ChildFailed

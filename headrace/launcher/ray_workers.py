@@ -21,10 +21,16 @@ import zmq
 from msgspec.structs import replace
 
 from headrace.checkpoint.model_config import ModelConfig
-from headrace.checkpoint.model_files import local_folder, resolve_draft_model, resolve_model
+from headrace.checkpoint.model_files import (
+    hub_commit,
+    local_folder,
+    pin_commits,
+    resolve_draft_model,
+    resolve_model,
+)
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
-from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig, WorkerLoaded
+from headrace.ipc.launcher_messages import ChildFailed, Downloading, ProcessConfig, WorkerLoaded
 from headrace.ipc.process import report
 from headrace.launcher import listeners
 from headrace.launcher.children import LocalGroup, choose_cause
@@ -39,6 +45,11 @@ except ImportError:
 
 _PLACEMENT_SECONDS = 60  # How long start-up waits for the cluster to have room.
 _POLL_MILLISECONDS = 200
+# An actor inherits the environment of `ray start`. These variables follow the launcher's instead.
+_FORWARDED_PREFIXES = ("HF_", "HUGGING_FACE_", "HUGGINGFACE_", "NCCL_", "TORCH_NCCL_")
+
+_Event = Downloading | WorkerLoaded | str
+"""What an actor tells the launcher: a report to pass on, or the cause of a failure."""
 
 
 class RayCluster:
@@ -104,36 +115,41 @@ class RayGroup:
         self._actor = actor
         self._replica = replica
         self._call: Any = None  # The ObjectRef of the actor's pending `next_event`.
-        self._process_config: ProcessConfig | None = None
+        self._report_address = ""
 
     def configure(self, process_config: ProcessConfig) -> None:
+        # A branch may have moved since the launcher resolved it.
+        config = pin_commits(process_config.config, process_config.model)
         # Workers have no use for the API key, so it does not travel through Ray.
-        config = process_config.config
         config = replace(config, api_key=None, model=_absolute(config.model))
         if config.tokenizer:
             config = replace(config, tokenizer=_absolute(config.tokenizer))
         if process_config.draft_model and config.speculative:
             config = replace(config, speculative=_absolute(config.speculative))
         encoded = msgspec.json.encode(replace(process_config, config=config))
-        self._process_config = process_config
-        self._actor.start.remote(VERSION, encoded)
+        self._report_address = process_config.report_address
+        # Ray's `runtime_env` would show the token in its dashboard, and expand any "$" in a value.
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(_FORWARDED_PREFIXES)
+        }
+        self._actor.start.remote(VERSION, encoded, variables)
         self._call = self._actor.next_event.remote()
 
     def failure(self, frozen_seconds: float) -> str | None:
-        """Also passes on the worker's `WorkerLoaded`, which cannot reach this node by itself."""
+        """Also passes on the node's reports, which cannot reach this node by themselves."""
         done, _ = ray.wait([self._call], timeout=0)
         if not done:
             return None
         try:
-            failure = ray.get(self._call)
+            event = msgspec.json.decode(ray.get(self._call), type=_Event)
         except ray.exceptions.RayError as error:
             cause = " ".join(str(error).split())[-300:]  # Ray's errors run to many lines.
             return f"Ray lost the workers of replica {self._replica}: {cause}"
-        if failure is not None:
-            return f"on the node of replica {self._replica}, {failure}"
-        assert self._process_config is not None
-        loaded = WorkerLoaded(self._replica, self._process_config.restarts)
-        report(self._process_config.report_address, loaded)
+        if isinstance(event, str):
+            return f"on the node of replica {self._replica}, {event}"
+        report(self._report_address, event)
         self._call = self._actor.next_event.remote()
         return None
 
@@ -157,15 +173,18 @@ def _absolute(model: str) -> str:
 class _WorkerHost:
     """The Ray actor that stands in for the launcher on the node of one replica's workers."""
 
-    def start(self, launcher_version: str, encoded_config: bytes) -> None:
+    def start(
+        self, launcher_version: str, encoded_config: bytes, variables: dict[str, str]
+    ) -> None:
+        os.environ.update(variables)  # The hub's library reads these when it is imported, later.
         self._events = _run_workers(launcher_version, encoded_config)
 
-    def next_event(self) -> str | None:
-        """Blocks, and returns None when the workers have loaded, or the cause when one fails."""
-        return next(self._events)
+    def next_event(self) -> bytes:
+        """Blocks until there is an `_Event`, and returns it as JSON."""
+        return msgspec.json.encode(next(self._events))
 
 
-def _run_workers(launcher_version: str, encoded_config: bytes) -> Iterator[str | None]:
+def _run_workers(launcher_version: str, encoded_config: bytes) -> Iterator[_Event]:
     """Yields the results of `_WorkerHost.next_event`. The workers are gone before the last one."""
     if launcher_version != VERSION:
         yield f"Headrace is {VERSION}, but the launcher's is {launcher_version}"
@@ -174,7 +193,11 @@ def _run_workers(launcher_version: str, encoded_config: bytes) -> Iterator[str |
     failure = None
     try:
         with ExitStack() as stack:
+            if uses_hub := _uses_hub(process_config):
+                yield Downloading(process_config.replica, process_config.restarts, done=False)
             workers, reports = _start_workers(stack, process_config)
+            if uses_hub:
+                yield Downloading(process_config.replica, process_config.restarts, done=True)
             while failure is None:
                 failure = workers.failure(process_config.config.frozen_seconds)
                 if reports.poll(_POLL_MILLISECONDS):
@@ -184,7 +207,7 @@ def _run_workers(launcher_version: str, encoded_config: bytes) -> Iterator[str |
                     if isinstance(message, ChildFailed):
                         failure = choose_cause(message, failure)
                     else:
-                        yield None
+                        yield message
     except StartupError as error:
         failure = str(error)
     yield failure
@@ -209,12 +232,22 @@ def _start_workers(
         replace(
             process_config,
             model=model,
-            draft_model=resolve_draft_model(config, model, folder),
+            draft_model=resolve_draft_model(config, model, folder, _draft_commit(process_config)),
             private_folder=str(folder),
             report_address=report_address,
         )
     )
     return workers, reports
+
+
+def _uses_hub(process_config: ProcessConfig) -> bool:
+    config = process_config.config  # After `pin_commits`, only names on the hub have a revision.
+    return bool(config.revision or config.tokenizer_revision or _draft_commit(process_config))
+
+
+def _draft_commit(process_config: ProcessConfig) -> str | None:
+    name, draft = process_config.config.speculative, process_config.draft_model
+    return hub_commit(name, draft.folder) if name and draft else None
 
 
 def _without_location(model: ModelConfig) -> ModelConfig:

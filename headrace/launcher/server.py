@@ -25,6 +25,7 @@ from headrace.ipc.scheduler_messages import EngineInfo, Role
 from headrace.launcher import listeners
 from headrace.launcher.children import ChildGroup, LocalGroup, stop_all
 from headrace.launcher.compatibility import check_combinations
+from headrace.launcher.early_http import answering_probes
 from headrace.launcher.supervisor import GroupId, Supervisor
 from headrace.launcher.tls import check_tls
 
@@ -35,10 +36,6 @@ _TIMEOUT_VARIABLES = ("HEADRACE_STARTUP_TIMEOUT", "VLLM_ENGINE_READY_TIMEOUT_S")
 _REPLICA_ROLES: tuple[Role, ...] = ("worker", "scheduler")
 
 
-class _Stopped(BaseException):
-    """Raised by a signal handler. Like KeyboardInterrupt, it passes through `except Exception`."""
-
-
 def serve(config: ServerConfig, on_ready: OnReady, *, use_default_socket: bool) -> None:
     """Runs a server until a signal stops it. Raises StartupError on failure, even after start-up.
 
@@ -46,7 +43,7 @@ def serve(config: ServerConfig, on_ready: OnReady, *, use_default_socket: bool) 
     the port and socket in use. With `use_default_socket`, the server takes the socket that
     `Client()` looks for, if that is free.
     """
-    with suppress(_Stopped), ExitStack() as stack:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
         for number in _STOP_SIGNALS:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
@@ -71,6 +68,8 @@ def _run(
     port = http_sockets[0].getsockname()[1]
     config = msgspec.structs.replace(config, port=port, socket=client_address)
 
+    downloads = stack.enter_context(ExitStack())
+    downloads.enter_context(answering_probes(http_sockets, config))
     ray_cluster = None
     if config.distributed_executor_backend == "ray":
         from headrace.launcher.ray_workers import RayCluster
@@ -96,8 +95,6 @@ def _run(
     stack.callback(stop_all, groups.values())  # A live view, so it includes later replacements.
     for group_id in group_ids:
         groups[group_id] = spawn(group_id)
-    for listener in http_sockets:  # The frontends have inherited them.
-        listener.close()
 
     model = resolve_model(config, folder)
     check_combinations(config, model)
@@ -115,6 +112,9 @@ def _run(
         step_key=ray_cluster.step_key if ray_cluster else None,
         startup_seconds=startup_seconds,
     )
+    downloads.close()
+    for listener in http_sockets:  # The frontends have inherited them.
+        listener.close()
     context = stack.enter_context(zmq.Context())
     reports = stack.enter_context(context.socket(zmq.PULL))
     reports.bind(process_config.report_address)
@@ -123,7 +123,7 @@ def _run(
     def drain(number: int, frame: object) -> None:
         """Lets open requests finish. A second SIGTERM, or one during start-up, stops at once."""
         if supervisor.draining or not supervisor.has_served:
-            raise _Stopped
+            raise KeyboardInterrupt
         supervisor.drain()
 
     signal.signal(signal.SIGTERM, drain)
@@ -155,4 +155,5 @@ def _read_startup_timeout() -> float:
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stopped
+    """Makes every stop signal act like Ctrl-C, on which the hub's library cancels a download."""
+    raise KeyboardInterrupt

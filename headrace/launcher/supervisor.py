@@ -22,6 +22,7 @@ from headrace.config.flags import flag_name
 from headrace.errors import StartupError
 from headrace.ipc.launcher_messages import (
     ChildFailed,
+    Downloading,
     ProcessConfig,
     ReplicaReady,
     ToLauncher,
@@ -69,6 +70,7 @@ class Supervisor:
         self._ready_deadlines = dict.fromkeys(
             replicas, time.monotonic() + process_config.startup_seconds
         )
+        self._downloading: set[int] = set()  # The replicas whose Ray nodes are fetching the model.
         # When a replica's worker or scheduler is replaced, the other survives and must reconnect.
         # This holds, by replica, the survivor's role and the time at which it counts as hung. A
         # replica is here only while its worker has loaded.
@@ -124,6 +126,8 @@ class Supervisor:
                 group_id = report.role, report.replica
                 if report.restarts == self._restarts[group_id]:  # Or it was replaced already.
                     failures[group_id] = choose_cause(report, failures.get(group_id))
+            elif isinstance(report, Downloading):
+                self._note_downloading(report)
             elif isinstance(report, WorkerLoaded):
                 self._note_loaded(report)
             else:
@@ -134,6 +138,22 @@ class Supervisor:
         for group_id, spawn_time in list(self._spawn_times.items()):
             if time.monotonic() >= spawn_time:
                 self._respawn(group_id)
+
+    def _note_downloading(self, report: Downloading) -> None:
+        if report.restarts != self._restarts["worker", report.replica]:
+            return
+        if not report.done:
+            self._downloading.add(report.replica)
+            return
+        deadline = time.monotonic() + self._process_config.startup_seconds
+        for replica, earlier in self._ready_deadlines.items():
+            if self._waits_for_download(replica):
+                self._ready_deadlines[replica] = max(earlier, deadline)
+        self._downloading.discard(report.replica)
+
+    def _waits_for_download(self, replica: int) -> bool:
+        """Whether a replica's deadline is on hold. At first, each waits for all the others."""
+        return replica in self._downloading if self.has_served else bool(self._downloading)
 
     def _note_loaded(self, report: WorkerLoaded) -> None:
         replica = report.replica
@@ -168,7 +188,7 @@ class Supervisor:
         now = time.monotonic()
         failures: dict[GroupId, str] = {}
         for replica, deadline in self._ready_deadlines.items():
-            if now > deadline:
+            if now > deadline and not self._waits_for_download(replica):
                 failure = (
                     f"the server was not ready after {self._process_config.startup_seconds:g} s; "
                     "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
@@ -208,6 +228,8 @@ class Supervisor:
         stop_all([self._groups.pop(group_id)])
         self._restarts[group_id] += 1
         self._spawn_times[group_id] = spawn_time
+        if role == "worker":
+            self._downloading.discard(replica)
         was_rejoining = self._rejoin_deadlines.pop(replica, None) is not None
         startup_begins = spawn_time
         if role == "scheduler" and (was_rejoining or replica not in self._ready_deadlines):

@@ -1,22 +1,23 @@
 """Tests finding a model in a folder, and on a local stand-in for the hub that records downloads."""
 
-import hashlib
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from headrace import StartupError
-from headrace.checkpoint.model_files import resolve_model
+from headrace.bootstrap import python_command
+from headrace.checkpoint.model_files import pin_commits, resolve_model
 from headrace.config.server_config import ServerConfig
+from tests.support.mock_hub import COMMIT, OLD_COMMIT, MockHub
 from tests.support.paths import ROOT
 
-COMMIT, OLD_COMMIT = "c" * 40, "d" * 40
-COMMITS = {"main": COMMIT, COMMIT: COMMIT, "old": OLD_COMMIT, OLD_COMMIT: OLD_COMMIT}
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 2,
@@ -39,7 +40,8 @@ REPOSITORIES = {
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }
 RESOLVE = """
-import sys
+import sys, time
+time.sleep = lambda seconds: None  # The hub's library sleeps before each retry.
 from headrace import StartupError
 from headrace.checkpoint.model_files import resolve_model
 from headrace.config.command_line import parse_command_line
@@ -51,40 +53,6 @@ for line in sys.argv[1:]:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Answers the hub's listing and download requests from `REPOSITORIES`."""
-
-    def do_GET(self):
-        listing = self.path.startswith("/api/models/")
-        path = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
-        name, file = "/".join(path[:2]), "/".join(path[4:])
-        commit = COMMITS.get(path[3] if path[3:] else "main")
-        if name not in REPOSITORIES:
-            self.answer(404, {}, {"X-Error-Code": "RepoNotFound"})
-        elif commit is None:
-            self.answer(404, {}, {"X-Error-Code": "RevisionNotFound"})
-        elif listing:
-            files = [{"rfilename": file} for file in REPOSITORIES[name]]
-            self.answer(200, {"id": name, "sha": commit, "siblings": files}, {})
-        elif name == "org/gated" and self.headers["Authorization"] != "Bearer sesame":
-            self.answer(401, {}, {"X-Error-Code": "GatedRepo"})
-        else:
-            self.server.fetched.setdefault(name, set()).add(file)
-            self.answer(200, REPOSITORIES[name][file], {"X-Repo-Commit": commit})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, content, headers):
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        headers |= {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest()}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-
 @pytest.fixture
 def hub(tmp_path):
     """Yields the stand-in for the hub, with a method `resolve(*command_lines)`.
@@ -92,22 +60,18 @@ def hub(tmp_path):
     That method starts a new process, since the hub's client reads its settings from the environment
     when it is imported.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = {}
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with MockHub(REPOSITORIES) as server:
+        server.env = {name: value for name, value in os.environ.items() if name[:3] != "HF_"}
+        server.env |= server.variables(tmp_path)
 
         def resolve(*lines, **extra):
             command = [sys.executable, "-c", RESOLVE, *lines]
             return subprocess.check_output(
-                command, env=env | extra, cwd=ROOT, text=True
+                command, env=server.env | extra, cwd=ROOT, text=True
             ).splitlines()
 
         server.resolve = resolve
-        threading.Thread(target=server.serve_forever).start()
         yield server
-        server.shutdown()
 
 
 def write(folder, files):
@@ -158,6 +122,71 @@ def test_the_flags_choose_the_revision_the_tokenizer_the_token_and_the_cache(hub
     assert gated.endswith(COMMIT)
     assert wordless.startswith("--tokenizer cannot be loaded: org/words has no branch")
     assert hub.resolve(pinned, HF_HUB_OFFLINE="1") == [old]
+
+
+def test_a_busy_hub_is_waited_for_unless_the_model_is_cached(hub):
+    hub.errors = [429, 503, 429]
+    [single] = hub.resolve("org/single")
+    hub.errors = [503, None, None, None, 429, 503]  # The last two meet the list of files.
+    [sharded] = hub.resolve("org/sharded")
+    assert set(os.listdir(single)) == {*SETTINGS, "model.safetensors"}
+    assert set(os.listdir(sharded)) == {*SETTINGS, *INDEX, *SHARDS, "chat_template.jinja"}
+
+    hub.errors = [429] * 99
+    cached, absent = hub.resolve("org/single", "org/bin")
+    assert cached == single
+    assert "cannot be fetched from the hub" in absent and "429" in absent
+    assert len(hub.errors) >= 99 - 1 - 8  # The cached model took one request.
+
+
+def test_an_unfinished_download_is_completed_from_a_busy_hub(hub):
+    sharded, single = hub.resolve("org/sharded", "org/single")
+    complete = os.listdir(sharded), os.listdir(single)
+    os.remove(f"{sharded}/model-2.safetensors")
+    for name in ("model.safetensors", "tokenizer.json"):
+        os.remove(f"{single}/{name}")
+    hub.listing_error = 429
+    assert hub.resolve("org/sharded", "org/single") == [sharded, single]
+    assert [set(os.listdir(each)) for each in (sharded, single)] == list(map(set, complete))
+
+
+@pytest.mark.slow
+def test_a_download_is_live_and_leaves_no_partial_file_on_ctrl_c(hub, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    hub.stalled_file = "model-2.safetensors"
+    command = [*python_command("headrace"), "serve", "org/sharded", f"--port={port}"]
+    with subprocess.Popen(command, env=hub.env, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert hub.stalled.wait(60)
+            assert list(tmp_path.rglob("*.incomplete"))
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+                assert http.get("/live").json() == {"status": "ok"}
+                for reply in (http.get("/health"), http.post("/v1/completions", json={})):
+                    assert reply.status_code == 503
+                    assert reply.json()["error"]["message"] == "the model is still loading"
+        finally:
+            server.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.communicate(timeout=60)[1]
+    assert server.returncode == 0
+    assert not list(tmp_path.rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "pinned"),
+    [
+        ({}, (COMMIT, None)),
+        ({"revision": "v1", "tokenizer_revision": "v1"}, (COMMIT, None)),
+        ({"tokenizer_revision": "old"}, (COMMIT, OLD_COMMIT)),
+        ({"tokenizer": "org/words"}, (COMMIT, OLD_COMMIT)),
+        ({"tokenizer": "/"}, (COMMIT, None)),
+        ({"model": "/", "revision": "v1", "tokenizer": "org/words"}, (None, OLD_COMMIT)),
+    ],
+)
+def test_only_names_on_the_hub_are_pinned_to_their_commits(flags, pinned):
+    model = SimpleNamespace(folder=f"/cache/{COMMIT}", tokenizer_folder=f"/cache/{OLD_COMMIT}")
+    config = pin_commits(ServerConfig(**{"model": "org/single"} | flags), model)
+    assert (config.revision, config.tokenizer_revision) == pinned
 
 
 def test_the_vocabulary_is_that_of_the_chosen_tokenizer(tmp_path):

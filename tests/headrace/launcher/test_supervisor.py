@@ -8,7 +8,7 @@ import pytest
 
 from headrace import StartupError
 from headrace.config.server_config import ServerConfig
-from headrace.ipc.launcher_messages import ProcessConfig, ReplicaReady, WorkerLoaded
+from headrace.ipc.launcher_messages import Downloading, ProcessConfig, ReplicaReady, WorkerLoaded
 from headrace.ipc.scheduler_messages import EngineInfo
 from headrace.launcher import supervisor
 from headrace.launcher.supervisor import REJOIN_SECONDS, RESTART_WINDOW_SECONDS, Supervisor
@@ -29,7 +29,7 @@ class FakeGroup:
 class Server:
     """A supervisor whose replicas have all come up. The test plays its children and its clock."""
 
-    def __init__(self, monkeypatch, folder, **flags):
+    def __init__(self, monkeypatch, folder, up=True, **flags):
         self.now, self.restarted, self.warnings = 1000.0, Counter(), []
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(
@@ -40,6 +40,8 @@ class Server:
         self.groups = {(role, n): FakeGroup() for role in ("worker", "scheduler") for n in replicas}
         process_config = ProcessConfig(config, model, "", [], [], [], "")
         self.supervisor = Supervisor(self.groups, self.spawn, process_config)
+        if not up:
+            return
         for replica in replicas:
             self.check(WorkerLoaded(replica, 0))
             self.serve(replica)
@@ -159,3 +161,27 @@ def test_a_worker_that_never_greets_its_new_scheduler_is_replaced(start):
     server.wait(60)
     assert server.restarted == {("scheduler", 0): 1, ("worker", 0): 1}
     assert "the worker does not answer" in server.warnings[-1]
+
+
+def test_no_replica_is_late_while_another_downloads_at_the_first_start(start):
+    server = start(up=False, data_parallel_size=2)
+    for replica in (0, 1):
+        server.check(Downloading(replica, 0, done=False))
+    server.check(Downloading(0, 0, done=True))
+    server.serve(0)
+    server.wait(10_000)
+    server.check(Downloading(1, 0, done=True))
+    server.wait(599)
+    with pytest.raises(StartupError, match="not ready after 600 s"):
+        server.wait(2)
+
+
+def test_a_download_holds_the_deadline_only_of_the_worker_that_makes_it(start):
+    server = start()
+    server.kill("worker")
+    server.check(Downloading(0, 1, done=False))
+    server.wait(10_000)
+    server.kill("worker")
+    server.check(Downloading(0, 1, done=False))  # This one is from the worker that was replaced.
+    with pytest.raises(StartupError, match="not ready after 600 s"):
+        server.wait(601)
