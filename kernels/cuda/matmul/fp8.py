@@ -19,6 +19,8 @@ from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear
 # In a block-quantized weight, this many input features share a scale.
 SCALE_BLOCK = tl.constexpr(SCALE_COLUMNS)
 _FP8_MAX = tl.constexpr(FP8_MAX)
+# The bits of 2 ** -90. Smaller magnitudes count as this one, so that a scale has an inverse.
+_SMALLEST_BITS = tl.constexpr((127 - 90) << 23)
 # Below either of these, a matmul's time goes to reading or launching, and not to arithmetic.
 _MANY_TOKENS = 64
 _MANY_WEIGHTS = 1 << 22
@@ -74,33 +76,54 @@ def _round_to_fp8(x):
 
 
 @triton.jit
+def _magnitude_bits(x):
+    """Returns the bits of float32 `abs(x)`. They sort as the numbers do, and put NaN above all."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale_for(largest_bits):
+    """Returns the scale that takes this magnitude to the largest FP8 value. A NaN stays NaN."""
+    return tl.maximum(largest_bits, _SMALLEST_BITS).to(tl.float32, bitcast=True) / _FP8_MAX
+
+
+@triton.jit
 def store_quantized(
-    x,  # [WIDTH, padded with zeros], in float32: the activations of this program's token
+    x,  # [a power of two], in float32: features of this program's token, padded with zeros
     values,  # This and the next are the fields of `Quantized`.
     scales,
-    WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,  # the token's number of features
     NUM_TERMS: tl.constexpr,
     BLOCKWISE: tl.constexpr,  # whether each block of features has its own scale
+    start=0,  # the first feature in `x`
+    scale=None,  # the token's one scale, if `x` is not the whole token
 ):
-    """Quantizes one token, in a kernel whose grid is (tokens,)."""
+    """Quantizes features of one token, in a kernel whose grid starts with the tokens."""
     token = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, x.shape[0])
-    # The maximum ignores NaN. Adding zero times the sum carries a NaN into the scale.
+    column = start + tl.arange(0, x.shape[0])
     if BLOCKWISE:
-        block = tl.arange(0, x.shape[0] // SCALE_BLOCK)
+        block = start // SCALE_BLOCK + tl.arange(0, x.shape[0] // SCALE_BLOCK)
         blocks = tl.reshape(x, (x.shape[0] // SCALE_BLOCK, SCALE_BLOCK))
-        scale = tl.maximum(tl.max(tl.abs(blocks), 1) / _FP8_MAX, 1e-30)
+        block_scales = _scale_for(tl.max(_magnitude_bits(blocks), 1))
         scale_ptrs = scales + block * (tl.cdiv(tl.num_programs(0), 4) * 4) + token
-        tl.store(scale_ptrs, scale + 0 * tl.sum(blocks, 1), block * SCALE_BLOCK < WIDTH)
-        remainder = tl.reshape(blocks * (1 / scale)[:, None], x.shape)
+        tl.store(scale_ptrs, block_scales, block * SCALE_BLOCK < WIDTH)
+        remainder = tl.reshape(blocks * (1 / block_scales)[:, None], x.shape)
     else:
-        scale = tl.maximum(tl.max(tl.abs(x)) / _FP8_MAX, 1e-30)
-        tl.store(scales + token, scale + 0 * tl.sum(x))
+        if scale is None:
+            scale = _scale_for(tl.max(_magnitude_bits(x)))
+        tl.store(scales + token, scale)
         remainder = x * (1 / scale)
     for term in tl.static_range(NUM_TERMS):
         value_ptrs = values + (token * NUM_TERMS + term) * WIDTH + column
         tl.store(value_ptrs, _round_to_fp8(remainder).to(tl.float8e4nv), column < WIDTH)
         remainder -= _round_to_fp8(remainder)
+
+
+@triton.jit
+def _load_piece(x, start, WIDTH: tl.constexpr, PIECE: tl.constexpr):
+    """Loads PIECE features of one token in float32, with zeros beyond its end."""
+    column = start + tl.arange(0, PIECE)
+    return tl.load(x + column, column < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -112,25 +135,48 @@ def _quantize(
     NUM_TERMS: tl.constexpr,
     BLOCKWISE: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
+    PIECE: tl.constexpr,  # features per program
     USE_PDL: tl.constexpr,
 ):
-    """Quantizes `x`. Each program takes one token."""
-    column = tl.arange(0, PADDED_WIDTH)
+    """Quantizes `x`. The grid is (tokens, pieces of a token).
+
+    If a token has one scale and several pieces, each program reads all of it to find that scale.
+    """
+    x += tl.program_id(0).to(tl.int64) * x_stride
+    start = tl.program_id(1) * PIECE
     # The next matmul's programs would otherwise start during the previous matmul, and be placed
     # unevenly on whichever SMs had room.
     wait_for_inputs(USE_PDL, WAIT_FIRST=True)
-    row = tl.load(x + tl.program_id(0).to(tl.int64) * x_stride + column, column < WIDTH, other=0.0)
-    store_quantized(row.to(tl.float32), values, scales, WIDTH, NUM_TERMS, BLOCKWISE)
+    piece = _load_piece(x, start, WIDTH, PIECE)
+    scale = None
+    if PIECE < WIDTH and not BLOCKWISE:
+        largest = tl.zeros((PIECE,), tl.int32)
+        for other in tl.static_range(0, WIDTH, PIECE):
+            largest = tl.maximum(largest, _magnitude_bits(_load_piece(x, other, WIDTH, PIECE)))
+        scale = _scale_for(tl.max(largest))
+    store_quantized(piece, values, scales, WIDTH, NUM_TERMS, BLOCKWISE, start, scale)
+
+
+def _choose_piece(num_tokens: int, width: int, blockwise: bool) -> tuple[int, int]:
+    """Returns the features per program of `_quantize`, and the number of warps.
+
+    A few wide tokens would keep only a few SMs busy, so they are cut into about 256 pieces in all.
+    """
+    padded_width = triton.next_power_of_2(width)
+    if blockwise:
+        return min(padded_width, 2048), 4
+    piece = min(max(padded_width * triton.next_power_of_2(num_tokens) // 256, 4096), padded_width)
+    return piece, min(max(piece // 256, 4), 16)
 
 
 def quantize(x: Tensor, out: Quantized) -> Quantized:
     """Writes `x` to `out`, which came from `allocate`, and returns `out`."""
     num_tokens, width = x.shape
-    padded_width = triton.next_power_of_2(width)
+    blockwise = len(out.scales) > 1
+    piece, num_warps = _choose_piece(num_tokens, width, blockwise)
     launch_early(
-        _quantize, (num_tokens,), x, *out, x.stride(0), out.values.shape[1], len(out.scales) > 1,
-        width, padded_width, num_warps=min(max(padded_width // 1024, 4), 16),
+        _quantize, (num_tokens, triton.cdiv(width, piece)), x, *out, x.stride(0),
+        out.values.shape[1], blockwise, width, piece, num_warps=num_warps,
     )  # fmt: skip
     return out
 

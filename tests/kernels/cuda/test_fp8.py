@@ -87,6 +87,17 @@ def test_each_block_of_a_token_can_have_its_own_scale():
     assert errors[:4].max() < 0.04 and restored[4, 1].isnan().all()
 
 
+@pytest.mark.parametrize("num_blocks", [1, 35])
+def test_a_wide_token_is_quantized_in_pieces(num_blocks):
+    x = randn(3, 35 * 128, dtype=DTYPE)
+    x[0, 5], x[1, -1], x[2, 4100] = 900, -900, torch.nan
+    values, scales = fp8.quantize(x, fp8.allocate(x, num_terms=1, num_blocks=num_blocks))
+    blocks, scales = x.float().view(3, num_blocks, -1), scales.T[:3, :, None]
+    torch.testing.assert_close(scales, blocks.abs().amax(2, keepdim=True) / 448, equal_nan=True)
+    restored = values[:3].float().view_as(blocks) * scales
+    torch.testing.assert_close(restored[:2], blocks[:2], rtol=1 / 16, atol=2**-7)
+
+
 def test_each_channel_is_quantized_at_least_as_well_as_under_the_tightest_scale():
     weight = randn(64, 96) * randn(64, 1).exp()
     weight[0], weight[1] = 0, torch.linspace(-448, 448, 96).to(FP8).float() / 8
