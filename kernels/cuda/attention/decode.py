@@ -61,7 +61,8 @@ def choose_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     key_bytes = triton.next_power_of_2(cache.keys.shape[3]) * max(cache.keys.itemsize, 2)
     block_m = max(triton.next_power_of_2(queries_per_kv), 16)
     block_n = min(max(16384 // key_bytes, 16), 64)
-    return Tiling(block_m, block_n, programs_per_sm=3, num_warps=4, num_stages=2)
+    programs_per_sm = 3 if cache.keys.shape[3] <= 128 else 2  # Larger heads need more registers.
+    return Tiling(block_m, block_n, programs_per_sm, num_warps=4, num_stages=2)
 
 
 def choose_cascade_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
