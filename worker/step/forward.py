@@ -72,14 +72,7 @@ class ForwardPass:
         self._trim_from = _TOKENS_PER_SLOT_TO_TRIM * len(order.rows)
         if config.deterministic or not _can_trim(model):
             self._trim_from = max(prefill_sizes) + 1
-        trimmed_sizes = [size for size in prefill_sizes if size >= self._trim_from]
-        # Steps just below the threshold are padded to the first of these, so it needs both graphs.
-        only_trimmed = [size for size in trimmed_sizes[1:-1] if size % _UNTRIMMED_SIZE_STEP]
-        sizes_by_kind: dict[_StepKind, list[int]] = {
-            "prefill": [size for size in prefill_sizes if size not in only_trimmed],
-            "trimmed": trimmed_sizes,
-            "decode": decode_sizes,
-        }
+        sizes_by_kind = _graph_sizes(decode_sizes, prefill_sizes, self._trim_from)
         self.graphs = {
             (kind, lora): BucketedGraphs(partial(self._forward, kind, lora), sizes)
             for kind, sizes in sizes_by_kind.items()
@@ -142,6 +135,17 @@ class ForwardPass:
             moe=moe,
             delta_net=delta_net,
         )
+
+
+def _graph_sizes(
+    decode_sizes: list[int], prefill_sizes: list[int], trim_from: int
+) -> dict[_StepKind, list[int]]:
+    """Returns the token counts at which each kind of step gets a graph."""
+    trimmed = [size for size in prefill_sizes if size >= trim_from]
+    # Steps just below the threshold are padded to the first of these, so it needs both graphs.
+    only_trimmed = [size for size in trimmed[1:-1] if size % _UNTRIMMED_SIZE_STEP]
+    untrimmed = [size for size in prefill_sizes if size not in only_trimmed]
+    return {"prefill": untrimmed, "trimmed": trimmed, "decode": decode_sizes}
 
 
 def _can_trim(model: Model) -> bool:
