@@ -10,7 +10,7 @@ A GPU op never reads a device value on the host, so every op can be captured in 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ from headrace.kernels.state import (
     SlotOrder,
     WeightFormat,
 )
+
+Main = TypeVar("Main")
+Side = TypeVar("Side")
 
 # A `plan_*` op does once per step the work that all layers share, and returns one of these
 # functions for each layer to call.
@@ -72,6 +75,15 @@ class Ops(Protocol):
         """Returns a context in which ops may only compile their kernels, in parallel.
 
         The results of ops called in the context are garbage.
+        """
+
+    def in_parallel(
+        self, num_tokens: int, main: Callable[[], Main], side: Callable[[], Side]
+    ) -> tuple[Main, Side]:
+        """Returns the results of `main` and `side`, whose ops the backend may run at the same time.
+
+        Neither may write a tensor that the other uses, or communicate with other ranks. `side`
+        should be the shorter one, and `num_tokens` is the number of tokens that they work on.
         """
 
     # Weight matrices

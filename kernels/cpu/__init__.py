@@ -36,6 +36,7 @@ from headrace.kernels.cpu.runtime.launching import record, use_threads
 from headrace.kernels.cpu.runtime.packing import embed, load_channels, new_linear
 from headrace.kernels.cpu.sampling import find_cutoffs, sample
 from headrace.kernels.cpu.scoring import copy_logits, logprobs
+from headrace.kernels.reference.layers import in_parallel
 
 __all__ = [
     "add",
@@ -50,6 +51,7 @@ __all__ = [
     "embed",
     "find_cutoffs",
     "gate",
+    "in_parallel",
     "linear",
     "load_channels",
     "logits",

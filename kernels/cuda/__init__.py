@@ -37,6 +37,7 @@ from headrace.kernels.cuda.sampling.cutoffs import find_cutoffs
 from headrace.kernels.cuda.sampling.drafts import match_ngrams, store_drafts
 from headrace.kernels.cuda.sampling.gumbel import sample
 from headrace.kernels.cuda.sampling.scoring import copy_logits, logprobs
+from headrace.kernels.cuda.streams import in_parallel
 from headrace.kernels.reference.controls import ban_padding
 from headrace.kernels.reference.inputs import select
 from headrace.kernels.reference.layers import cap_logits
@@ -55,6 +56,7 @@ __all__ = [
     "embed",
     "find_cutoffs",
     "gate",
+    "in_parallel",
     "linear",
     "load_channels",
     "logits",

@@ -3,14 +3,22 @@
 Intermediate results are rounded to the model's type at the same points as in transformers.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.interface import LoraFn
+from headrace.kernels.interface import LoraFn, Main, Side
 from headrace.kernels.reference.activations import activate, gate_halves
 from headrace.kernels.reference.matrices import dense
 from headrace.kernels.state import Activation, Linear, Norm
+
+
+def in_parallel(
+    num_tokens: int, main: Callable[[], Main], side: Callable[[], Side]
+) -> tuple[Main, Side]:
+    return main(), side()
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -4,6 +4,8 @@ Unlike Llama, Gemma norms each sublayer's output before adding it to the residua
 experts beside the MLP and an embedding for each layer, and it scales each layer's result.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -53,9 +55,9 @@ class GemmaLayer:
         config = builder.config
         self.attention = SelfAttention(builder, index)
         self._post_attention_norm = builder.norm(index, "post_attention_layernorm")
-        self._mlp = Mlp(builder, index, builder.norm(index, "pre_feedforward_layernorm"), "gelu")
+        mlp = Mlp(builder, index, builder.norm(index, "pre_feedforward_layernorm"), "gelu")
+        self._mlp = ParallelMoe(builder, index, mlp) if config.layers[index].sparse else mlp
         self._post_mlp_norm = builder.norm(index, "post_feedforward_layernorm")
-        self._moe = ParallelMoe(builder, index) if config.layers[index].sparse else None
         self.embedding = PerLayerEmbedding(builder, index) if config.per_layer_size else None
         self._layer_scalar = None
         if config.model_type == "gemma4_text":
@@ -69,8 +71,6 @@ class GemmaLayer:
         stream.x = ops.rms_norm(stream.x, self._post_attention_norm)
         self._mlp(ctx, stream)
         assert stream.residual is not None
-        if self._moe:
-            stream.x = self._moe(ctx, stream.x, stream.residual)
         stream.x = ops.rms_norm(stream.x, self._post_mlp_norm)
         if self.embedding and per_layer_input is not None:
             stream.residual = ops.add(stream.x, stream.residual)
@@ -83,14 +83,14 @@ class GemmaLayer:
 class ParallelMoe:
     """Gemma 4's experts, which run beside the dense MLP on the same hidden state `h`.
 
-    x = norm(mlp_output) + norm(experts(norm(h), router(norm(h))))
+    x = norm(mlp(norm(h))) + norm(experts(norm(h), router(norm(h))))
     """
 
-    def __init__(self, builder: LayerBuilder, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, index: int, mlp: Mlp) -> None:
         weights, config, prefix = builder.weights, builder.config, f"model.layers.{index}"
         assert config.experts is not None
         num_experts, hidden = config.experts.count, config.hidden_size
-        self._all_reduce = builder.all_reduce
+        self._mlp, self._all_reduce = mlp, builder.all_reduce
         # The router's input is divided by sqrt(hidden), which is folded into its norm's weight.
         router_scale = weights.float32(
             f"{prefix}.router.scale", (hidden,), lambda stored: stored * hidden**-0.5
@@ -105,13 +105,21 @@ class ParallelMoe:
         self._post_mlp_norm = builder.norm(index, "post_feedforward_layernorm_1")
         self._post_moe_norm = builder.norm(index, "post_feedforward_layernorm_2")
 
-    def __call__(self, ctx: ForwardContext, mlp_output: Tensor, h: Tensor) -> Tensor:
-        ops = ctx.ops
-        assert ctx.moe is not None
-        scores = ops.logits(ops.rms_norm(h, self._router_norm), self._router)
-        x = self._all_reduce(ctx.moe(ops.rms_norm(h, self._pre_moe_norm), scores, self._experts))
-        return ops.add(
-            ops.rms_norm(mlp_output, self._post_mlp_norm), ops.rms_norm(x, self._post_moe_norm)
+    def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
+        ops, moe = ctx.ops, ctx.moe
+        assert moe is not None
+        normed, h = ops.normed_sum(stream.x, stream.residual, self._pre_moe_norm)
+
+        def routed() -> Tensor:
+            scores = ops.logits(ops.rms_norm(h, self._router_norm), self._router)
+            return moe(normed, scores, self._experts)
+
+        dense = partial(self._mlp.local_output, ctx, ResidualStream(h))
+        moe_output, mlp_output = ops.in_parallel(len(h), routed, dense)
+        stream.residual = h
+        stream.x = ops.add(
+            ops.rms_norm(self._all_reduce(mlp_output), self._post_mlp_norm),
+            ops.rms_norm(self._all_reduce(moe_output), self._post_moe_norm),
         )
 
 

@@ -186,8 +186,12 @@ class Mlp:
         self.down_proj = weights.linear(down, biased=biased)
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
+        stream.x = self._all_reduce(self.local_output(ctx, stream))
+
+    def local_output(self, ctx: ForwardContext, stream: ResidualStream) -> Tensor:
+        """Runs the MLP, and returns this rank's share of its output."""
         self.gate_up(ctx, stream)
-        stream.x = self._all_reduce(ctx.ops.linear(stream.x, self.down_proj, ctx.apply_lora))
+        return ctx.ops.linear(stream.x, self.down_proj, ctx.apply_lora)
 
     def gate_up(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         """Runs the MLP as far as the input of `down_proj`, and leaves that in `stream.x`."""

@@ -1,6 +1,9 @@
 """Assembles Llama's layers. With a few switches they also serve Mistral, Mixtral and the Qwens."""
 
 from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
 
 from headrace.worker.loading.weights import WeightSlice
 from headrace.worker.models.delta import GatedDeltaNet
@@ -74,16 +77,23 @@ class SparseMlp:
             )
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
-        ops = ctx.ops
-        assert ctx.moe is not None
-        normed, stream.residual = ops.normed_sum(stream.x, stream.residual, self._norm)
-        x = ctx.moe(normed, ops.logits(normed, self._router), self._experts)
-        if self._shared_expert:
-            shared = ResidualStream(stream.residual)
-            self._shared_expert.gate_up(ctx, shared)
+        ops, moe, dtype = ctx.ops, ctx.moe, self._norm.dtype
+        assert moe is not None
+        normed, h = ops.normed_sum(stream.x, stream.residual, self._norm)
+
+        def routed() -> Tensor:
+            return moe(normed, ops.logits(normed, self._router), self._experts)
+
+        def shared(expert: Mlp) -> Tensor:
+            inner = ResidualStream(h)
+            expert.gate_up(ctx, inner)
             # The gate is one number for each token, so it can be applied before `down_proj`.
-            gated = ops.gate(
-                ops.logits(normed, self._shared_gate), shared.x, "sigmoid", self._norm.dtype
-            )
-            x = ops.add(ops.linear(gated, self._shared_expert.down_proj), x)
-        stream.x = self._all_reduce(x)
+            gates = ops.logits(normed, self._shared_gate)
+            return ops.linear(ops.gate(gates, inner.x, "sigmoid", dtype), expert.down_proj)
+
+        if self._shared_expert:
+            x, shared_x = ops.in_parallel(len(h), routed, partial(shared, self._shared_expert))
+            x = ops.add(shared_x, x)
+        else:
+            x = routed()
+        stream.x, stream.residual = self._all_reduce(x), h

@@ -12,6 +12,7 @@ from headrace.kernels.cuda.delta.convolution import convolve_decodes, convolve_p
 from headrace.kernels.cuda.delta.decode import advance_decodes
 from headrace.kernels.cuda.delta.heads import LayerArguments
 from headrace.kernels.cuda.delta.prefill import advance_prefills, choose_chunk_size
+from headrace.kernels.cuda.streams import run_branches
 from headrace.kernels.interface import DeltaNetFn
 from headrace.kernels.state import Batch, DeltaNetState, DeltaNetWeights
 
@@ -47,11 +48,19 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
             shape=(key_heads, value_heads, key_dim, value_dim, *padded_dims),
         )
         convolution = qkvz, weights.conv_weight, state.conv_state, arguments, batch
-        convolve_decodes(*convolution, decode_programs)
-        advance_decodes(arguments, batch, decode_programs)
-        if batch.has_prefills:
+
+        def decodes() -> None:
+            convolve_decodes(*convolution, decode_programs)
+            advance_decodes(arguments, batch, decode_programs)
+
+        def prefills() -> None:
             convolve_prefills(*convolution, chunk_ends, chunk_size)
             advance_prefills(arguments, batch, chunk_ends)
+
+        if batch.has_prefills:  # Decodes are bound by memory, and short prefills by latency.
+            run_branches(prefills, decodes)
+        else:
+            decodes()
         return arguments.out
 
     return delta_net

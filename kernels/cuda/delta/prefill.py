@@ -31,8 +31,9 @@ from headrace.kernels.cuda.delta.heads import (
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch
 
-# The grid of `_delta_prefill` has programs for this many prefills. Any more wait their turn.
-_PARALLEL_PREFILLS = 8
+# The grid of `_delta_prefill` has programs for a prefill per 128 tokens, up to this many. Any
+# more prefills wait their turn, since launching idle programs takes time too.
+_MAX_PARALLEL_PREFILLS = 8
 _GATED_TOKENS = 32  # per program of `_gate_outputs`
 
 
@@ -133,7 +134,7 @@ def _delta_prefill(
 ):
     """Advances each prefill's recurrent state chunk by chunk, and writes `q @ S` to `out`.
 
-    The grid is (tiles of value dimensions, value heads, _PARALLEL_PREFILLS). One program takes its
+    The grid is (tiles of value dimensions, value heads, parallel prefills). One program takes its
     part of one head through a whole prefill, and then moves on by the grid's size until no prefill
     is left. It holds everything transposed, with value dimensions first. Each result is then the
     left operand of the next matmul, which can stay in registers.
@@ -237,8 +238,9 @@ def advance_prefills(arguments: LayerArguments, batch: Batch, chunk_ends: Tensor
         "ieee" if qkv.itemsize > 2 else "tf32",
     )  # fmt: skip
     block_v = min(padded_value_dim, 64)
+    parallel_prefills = min(max(num_tokens // 128, 2), _MAX_PARALLEL_PREFILLS)
     launch_early(
-        _delta_prefill, (padded_value_dim // block_v, value_heads, _PARALLEL_PREFILLS), qkv,
+        _delta_prefill, (padded_value_dim // block_v, value_heads, parallel_prefills), qkv,
         chunk_matrices, log_decays, states, out, order.rows, order.query_lens, batch.slot_ends,
         batch.positions, order.decodes, len(order.rows), shape, chunk_size, block_v,
         num_stages=3 if chunk_size == 64 else 1,

@@ -1,0 +1,44 @@
+"""Runs two independent chains of kernels at the same time, on two CUDA streams.
+
+A small kernel spends its time waiting for memory and for the kernel before it, and leaves most of
+the GPU idle, so a second chain beside it costs little. In a CUDA graph the chains become branches.
+
+The side stream starts after all earlier work, and all later work waits for it. Tensors can
+therefore pass between the streams without `record_stream`.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from headrace.kernels.interface import Main, Side
+
+# With more tokens, one chain fills the GPU. The side stream's tensors would also need memory of
+# their own, since torch does not reuse one stream's memory on another.
+_MAX_TOKENS = 128
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+
+
+def run_branches(main: Callable[[], Main], side: Callable[[], Side]) -> tuple[Main, Side]:
+    """Returns the results of `main` and `side`, whose kernels may overlap."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return main(), side()  # The kernels are only being interpreted or compiled.
+    current, other = torch.cuda.current_stream(), _side_stream()
+    other.wait_stream(current)
+    main_result = main()
+    with torch.cuda.stream(other):
+        side_result = side()
+    current.wait_stream(other)
+    return main_result, side_result
+
+
+def in_parallel(
+    num_tokens: int, main: Callable[[], Main], side: Callable[[], Side]
+) -> tuple[Main, Side]:
+    """Overlaps `main` and `side` in a small step, and runs them in turn in a large one."""
+    return run_branches(main, side) if num_tokens <= _MAX_TOKENS else (main(), side())
