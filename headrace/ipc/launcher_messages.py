@@ -43,6 +43,20 @@ class ProcessConfig(Struct):
     """These are the pids of the replica's workers, or of all the frontends, in order of rank."""
     restarts: int = 0
     """The launcher has replaced the processes of this role and replica this many times."""
+    launcher_fd: int | None = None
+    """A frontend sends heartbeats on this inherited socket, and reads from it why it must stop."""
+
+
+class Downloading(Struct, tag=True):
+    """From a Ray node to the launcher, before and after the node fetches the model from the hub.
+
+    The time between the two messages does not count against the start-up deadline.
+    """
+
+    replica: int
+    restarts: int
+    """This is the worker's `ProcessConfig.restarts`, so a replaced worker's report is ignored."""
+    done: bool
 
 
 class WorkerLoaded(Struct, tag=True):
@@ -82,4 +96,4 @@ class ChildFailed(Struct, tag=True):
     message: str
 
 
-ToLauncher = WorkerLoaded | ReplicaReady | ChildFailed
+ToLauncher = Downloading | WorkerLoaded | ReplicaReady | ChildFailed

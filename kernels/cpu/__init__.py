@@ -38,6 +38,7 @@ from headrace.kernels.cpu.sampling import find_cutoffs, sample
 from headrace.kernels.cpu.scoring import copy_logits, logprobs
 from headrace.kernels.reference.grouped import load_grouped
 from headrace.kernels.reference.grouped import no_grouped as new_grouped
+from headrace.kernels.reference.layers import in_parallel
 
 __all__ = [
     "add",
@@ -52,6 +53,7 @@ __all__ = [
     "embed",
     "find_cutoffs",
     "gate",
+    "in_parallel",
     "linear",
     "load_channels",
     "load_grouped",
