@@ -56,8 +56,8 @@ any gating, and may be overwritten. The function returns the adapted result, aft
 MoeFn = Callable[[Tensor, Tensor, Experts], Tensor]
 """`moe(x, scores, experts)` runs one mixture-of-experts layer.
 
-It takes `x` [tokens, hidden_size] and the router's logits [tokens, experts], and returns
-[tokens, hidden_size]: for each token, the weighted sum of the outputs of its top-k experts.
+It takes `x` [tokens, hidden_size] and the router's logits [tokens, experts] without their bias, and
+returns [tokens, hidden_size]: for each token, the weighted sum of the outputs of its top-k experts.
 """
 
 DeltaNetFn = Callable[[Tensor, Tensor, DeltaNetWeights, DeltaNetState], Tensor]

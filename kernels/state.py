@@ -5,7 +5,7 @@ no request. Padding points at them, so an op can treat padding like any other to
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -226,9 +226,24 @@ class Linear:
         return replace(self, shape=self.shape[1:], **tensors)
 
 
+class ClampedSwiglu(NamedTuple):
+    """The variant of SwiGLU that gpt-oss's experts apply.
+
+    gate, up = min(gate, limit), clamp(up, -limit, limit)
+    result = gate * sigmoid(alpha * gate) * (up + 1)
+    """
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True)
 class Experts:
-    """The experts of one mixture-of-experts layer. Each is a gated MLP without biases."""
+    """The experts of one mixture-of-experts layer. Each is a gated MLP.
+
+    Either stack may have a bias, [experts, out_features]. That of `down` is part of an expert's
+    output, so the routing weight multiplies it too.
+    """
 
     gate_up: Linear  # [experts, 2 * intermediate_size, hidden_size], the gate's channels first
     down: Linear  # [experts, hidden_size, intermediate_size]
@@ -236,6 +251,8 @@ class Experts:
     normalized: bool  # whether a token's top-k routing weights are rescaled to add up to one
     activation: Activation = "silu"
     gains: Tensor | None = None  # [experts]: a factor for each expert's routing weight
+    router_bias: Tensor | None = None  # [experts], float32: added to the router's logits
+    clamped: ClampedSwiglu | None = None  # If it is set, it takes the place of `activation`.
 
 
 @dataclass(frozen=True)

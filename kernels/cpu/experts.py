@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.layers import PREFETCH_BYTES, matmul_panel, operand_dtype
-from headrace.kernels.cpu.pointwise import activation_number, gate_token
+from headrace.kernels.cpu.pointwise import activation_number, gate_token, gate_token_clamped
 from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
 from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE, PANEL
 from headrace.kernels.cpu.runtime.vectors import LANES, at, fma, load, splat, stack_alloc, store
@@ -25,6 +25,7 @@ def _route(
     token,
     tokens,
     scores,  # [tokens, num_experts]
+    router_bias,  # [num_experts], or None
     expert_scales,  # [num_experts], or None
     expert_ids,  # [tokens, top_k], output
     weights,  # [tokens, top_k], output
@@ -33,13 +34,11 @@ def _route(
     normalized,
 ):
     """One task picks one token's top-k experts, and computes their routing weights."""
-    token_scores, taken, first = (
-        at(scores, token * num_experts),
-        stack_alloc(num_experts),
-        token * top_k,
-    )
+    token_scores, taken, first = stack_alloc(num_experts), stack_alloc(num_experts), token * top_k
     for expert in range(num_experts):
-        taken[expert] = 0
+        token_scores[expert], taken[expert] = scores[token * num_experts + expert], 0
+        if router_bias is not None:
+            token_scores[expert] += router_bias[expert]
     for choice in range(top_k):
         best = -1
         for expert in range(num_experts):
@@ -102,7 +101,7 @@ def _grouped_matmul(
     x,  # [pairs, in_features], sorted
     weight,  # packed, [experts, panels, ...]
     scales,  # [experts, out_features]
-    bias,  # zeros, so the first expert's serve for all
+    bias,  # [experts, out_features]
     out,  # [pairs, out_features], sorted
     starts,  # [experts + 1]
     in_features,
@@ -119,8 +118,8 @@ def _grouped_matmul(
             matmul_panel(
                 panel, starts[expert], starts[expert + 1], x,
                 at(weight, expert * panels * in_features * PANEL),
-                at(scales, expert * out_features), bias, out, in_features, out_features,
-                out_features, prefetch_distance, 0,
+                at(scales, expert * out_features), at(bias, expert * out_features), out,
+                in_features, out_features, out_features, prefetch_distance, 0,
             )  # fmt: skip
 
 
@@ -132,10 +131,14 @@ def _gate_halves(
     size,
     padded,
     activation,
+    clamped,  # [2]: the fields of a `ClampedSwiglu`, in place of `activation`; or None
 ):
     """One task gates one pair's second half by its first, and pads the result with zeros."""
     gates, pair_out = at(gate_up, 2 * pair * size), at(out, pair * padded)
-    gate_token(gates, at(gates, size), pair_out, size, activation, 0)
+    if clamped is None:
+        gate_token(gates, at(gates, size), pair_out, size, activation, 0)
+    else:
+        gate_token_clamped(gates, at(gates, size), pair_out, size, clamped[0], clamped[1])
     store(pair_out, size, padded - size, splat(0))
 
 
@@ -184,8 +187,8 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
         expert_ids, sorted_index = (empty(tokens, top_k, dtype=torch.int32) for _ in range(2))
         starts, weights = empty(count + 1, dtype=torch.int32), empty(tokens, top_k)
         launch(
-            _route, tokens, 1, 1, scores, experts.gains, expert_ids, weights, count, top_k,
-            experts.normalized,
+            _route, tokens, 1, 1, scores, experts.router_bias, experts.gains, expert_ids, weights,
+            count, top_k, experts.normalized,
         )  # fmt: skip
         launch(_sort, tokens, 1, ALL_TOKENS, expert_ids, starts, sorted_index, count, top_k)
         inputs = new_operand(hidden_size)
@@ -204,18 +207,11 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
         gate_up = grouped_matmul(inputs, experts.gate_up, starts)
         size = gate_up.shape[1] // 2
         intermediate = new_operand(size)
-        activation = activation_number(experts.activation)
+        clamped = torch.tensor(experts.clamped, dtype=torch.float32) if experts.clamped else None
         launch(
-            _gate_halves,
-            tokens,
-            top_k,
-            1,
-            gate_up,
-            intermediate,
-            size,
-            intermediate.shape[1],
-            activation,
-        )
+            _gate_halves, tokens, top_k, 1, gate_up, intermediate, size, intermediate.shape[1],
+            activation_number(experts.activation), clamped,
+        )  # fmt: skip
         results = grouped_matmul(intermediate, experts.down, starts)
         out = empty(tokens, hidden_size)
         launch(_sum_choices, tokens, 1, 1, results, sorted_index, weights, out, top_k, hidden_size)

@@ -9,7 +9,16 @@ from torch import Tensor
 from headrace.kernels.cpu.layers import operand_dtype, silu_gate
 from headrace.kernels.cpu.runtime.compiler import jit
 from headrace.kernels.cpu.runtime.launching import empty, float_arg, launch
-from headrace.kernels.cpu.runtime.vectors import LANES, at, exp, load, load_scalar, splat, store
+from headrace.kernels.cpu.runtime.vectors import (
+    LANES,
+    at,
+    exp,
+    load,
+    load_scalar,
+    maximum,
+    splat,
+    store,
+)
 from headrace.kernels.state import Activation
 
 _ACTIVATIONS = "silu", "gelu", "sigmoid"
@@ -61,6 +70,17 @@ def gate_token(gates, values, out, size, activation, one_gate):
         else:
             y = sigmoid(x) * y
         store(out, column, count, y)
+
+
+@jit
+def gate_token_clamped(gates, values, out, size, limit, alpha):
+    """Like `gate_token`, with the `ClampedSwiglu` of this `limit` and `alpha`."""
+    zero, lowest = splat(0), splat(-limit)
+    for column in range(0, size, LANES):
+        count = size - column
+        x = zero - maximum(zero - load(gates, column, count), lowest)
+        y = zero - maximum(zero - maximum(load(values, column, count), lowest), lowest)
+        store(out, column, count, x * sigmoid(splat(alpha) * x) * (y + splat(1)))
 
 
 def _gate(

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.state import Activation
+from headrace.kernels.state import Activation, ClampedSwiglu
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -16,3 +16,10 @@ def gate_halves(gate_up: Tensor, activation: Activation = "silu") -> Tensor:
     """Returns the activation of the first half of the last dimension times the second half."""
     gates, values = gate_up.chunk(2, dim=-1)
     return activate(gates, activation) * values
+
+
+def gate_clamped_halves(gate_up: Tensor, clamped: ClampedSwiglu) -> Tensor:
+    """Like `gate_halves`, with a clamped SwiGLU."""
+    gates, values = gate_up.chunk(2, dim=-1)
+    gates, values = gates.clamp(max=clamped.limit), values.clamp(-clamped.limit, clamped.limit)
+    return gates * (gates * clamped.alpha).sigmoid() * (values + 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.interface import MoeFn
-from headrace.kernels.reference.activations import gate_halves
+from headrace.kernels.reference.activations import gate_clamped_halves, gate_halves
 from headrace.kernels.reference.layers import linear
 from headrace.kernels.state import Batch, Experts
 
@@ -18,6 +18,8 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
 
 
 def _moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+    if experts.router_bias is not None:
+        scores = scores + experts.router_bias
     top_experts = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
     weights = scores.softmax(1).gather(1, top_experts)
     if experts.normalized:
@@ -27,9 +29,11 @@ def _moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in top_experts.unique().tolist():
         tokens, choices = torch.where(top_experts == expert)
-        intermediate = gate_halves(
-            linear(x[tokens], experts.gate_up.member(expert)), experts.activation
-        )
+        gate_up = linear(x[tokens], experts.gate_up.member(expert))
+        if experts.clamped:
+            intermediate = gate_clamped_halves(gate_up, experts.clamped)
+        else:
+            intermediate = gate_halves(gate_up, experts.activation)
         out[tokens] += (
             linear(intermediate, experts.down.member(expert)) * weights[tokens, choices, None]
         )

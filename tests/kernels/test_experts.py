@@ -1,11 +1,12 @@
 """Tests the Triton and CPU mixture-of-experts kernels against the reference backend."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from headrace.kernels.state import FP8, Experts, Linear
+from headrace.kernels.state import FP8, ClampedSwiglu, Experts, Linear
 from tests.support.twins import (
     DEVICE,
     ON_GPU,
@@ -22,10 +23,10 @@ SHAPES = [(5, 2, 70, 38), (4, 3, 32, 136)]
 SHAPES += [(7, 3, 1064, 1208), (128, 8, 2048, 768)] * ON_GPU
 
 
-def stacks(ops, shape, dtype, storage):
+def stacks(ops, shape, dtype, storage, biased):
     """Returns a backend's stack of random matrices, and the same weights for the reference."""
-    tested = ops.new_linear(shape, dtype, DEVICE, storage=storage)
-    baseline = reference.new_linear(shape, dtype, DEVICE, storage=storage)
+    tested = ops.new_linear(shape, dtype, DEVICE, biased, storage)
+    baseline = reference.new_linear(shape, dtype, DEVICE, False, storage)
     for index in range(shape[0]):
         weight, scales = randn(*shape[1:], dtype=dtype) / shape[2] ** 0.5, None
         if storage == "fp8_tiles":  # These are only ever loaded from an FP8 checkpoint.
@@ -35,16 +36,20 @@ def stacks(ops, shape, dtype, storage):
         reference.load_channels(baseline.member(index), 0, weight, scales=scales)
     if storage == "fp8_blocks":
         tested.scales.copy_(baseline.scales.mul_(0.5 + torch.rand_like(baseline.scales)))
-    return tested, baseline if storage else Linear(baseline.weight.float())
+    bias = tested.bias.copy_(randn(*shape[:2], dtype=dtype)).float() if biased else None
+    return tested, replace(baseline if storage else Linear(baseline.weight.float()), bias=bias)
 
 
-def compare(ops, dtype, count, top_k, hidden, size, storage=None, sizes=(1, 5, 70)):
+def compare(ops, dtype, count, top_k, hidden, size, storage=None, sizes=(1, 5, 70), clamped=False):
+    """With `clamped`, the experts are as gpt-oss's, so they and the router also have biases."""
     torch.manual_seed(0)
     # With FP8 weights, a token is split into two FP8 terms, which hold fewer bits than float16.
     slack = 2 if storage and dtype == torch.float16 else 1
-    up = stacks(ops, (count, 2 * size, hidden), dtype, storage)
-    down = stacks(ops, (count, hidden, size), dtype, storage)
+    up = stacks(ops, (count, 2 * size, hidden), dtype, storage, clamped)
+    down = stacks(ops, (count, hidden, size), dtype, storage, clamped)
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
+    if clamped:
+        options += (randn(count), ClampedSwiglu(limit=1.5, alpha=1.702))
     tested, baseline = (Experts(*pair, top_k, *options) for pair in zip(up, down, strict=True))
     for tokens in sizes:
         batch = SimpleNamespace(positions=torch.zeros(tokens, dtype=torch.int32, device=DEVICE))
@@ -80,5 +85,6 @@ def test_triton_experts_in_fp8_tiles():
 @pytest.mark.parametrize(
     ("dtype", "storage"), [(torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, "fp8")]
 )
-def test_cpu_experts(dtype, storage):
-    compare(cpu, dtype, *SHAPES[0], storage)
+@pytest.mark.parametrize("clamped", [False, True])
+def test_cpu_experts(dtype, storage, clamped):
+    compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped)

@@ -207,6 +207,9 @@ def plan_experts(batch: Batch, count: int, invariant: bool = False) -> MoeFn:
         return out
 
     def moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        biases = experts.router_bias, experts.gate_up.bias, experts.down.bias
+        if experts.clamped or any(bias is not None for bias in biases):
+            raise NotImplementedError("biased or clamped experts are not supported on a GPU")
         top_k, hidden_size = experts.top_k, x.shape[1]
         topk_weights = scores.new_empty(num_tokens, top_k)
 
