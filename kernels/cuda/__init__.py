@@ -26,6 +26,7 @@ from headrace.kernels.cuda.layers import (
 )
 from headrace.kernels.cuda.matmul.experts import plan_experts
 from headrace.kernels.cuda.matmul.lora import plan_lora
+from headrace.kernels.cuda.matmul.packing import load_grouped, new_grouped
 from headrace.kernels.cuda.pointwise import add, gate
 from headrace.kernels.cuda.sampling.controls import (
     append_tokens,
@@ -39,8 +40,6 @@ from headrace.kernels.cuda.sampling.gumbel import sample
 from headrace.kernels.cuda.sampling.scoring import copy_logits, logprobs
 from headrace.kernels.cuda.streams import in_parallel
 from headrace.kernels.reference.controls import ban_padding
-from headrace.kernels.reference.grouped import load_grouped
-from headrace.kernels.reference.grouped import no_grouped as new_grouped
 from headrace.kernels.reference.inputs import select
 from headrace.kernels.reference.layers import cap_logits
 from headrace.kernels.reference.matrices import load_channels, new_linear

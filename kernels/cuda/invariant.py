@@ -19,7 +19,7 @@ from headrace.kernels.cuda.attention import prefill
 from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.cuda.layers import normed_sum
-from headrace.kernels.cuda.matmul import experts, large_batch, lora, small_batch
+from headrace.kernels.cuda.matmul import experts, large_batch, lora, packed_gemm, small_batch
 from headrace.kernels.interface import AttentionFn, LoraFn
 from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
@@ -47,6 +47,10 @@ def _matmul(
     x: Tensor, linear: Linear, split_k: int, apply_lora: LoraFn | None, gated: bool
 ) -> Tensor:
     """Multiplies by `linear` in exactly `split_k` splits, with the kernel that suits the batch."""
+    if linear.grouped:
+        packed_tiling = packed_gemm.choose_tiling(len(x), linear, invariant=True)
+        packed_tiling = replace(packed_tiling, split_k=split_k)
+        return packed_gemm.matmul_with_lora(x, linear, packed_tiling, apply_lora, gated)
     if tiling := _choose_tiling(x, linear.weight, split_k):
         return small_batch.matmul_with_lora(x, linear, tiling, apply_lora, gated)
     out = large_batch.matmul(x, linear, split_k, gated and not apply_lora)
@@ -85,6 +89,9 @@ norm_gated_linear = partial(norm_linear, gated=True)
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
     """Multiplies by the LM head or a router, and returns float32."""
+    if head.grouped:
+        packed_tiling = packed_gemm.choose_tiling(len(hidden), head, invariant=True)
+        return packed_gemm.matmul(hidden, head, packed_tiling, dtype=torch.float32)
     if tiling := _choose_tiling(hidden, head.weight, 1):
         return small_batch.matmul(hidden, head, tiling, dtype=torch.float32)
     return large_batch.matmul(hidden, head, 1, dtype=torch.float32)

@@ -1,8 +1,9 @@
 """RMSNorm and the linear layers' ops, which choose a matmul kernel by the size of the batch.
 
 One token goes to `matmul/matvec.py` or `matmul/fp8_matvec.py`, up to 128 tokens to
-`matmul/small_batch.py`, and more to cuBLAS. `linear` may return split-K partial sums, [splits,
-tokens, out_features], and leave it to the next norm to add them up. That saves a kernel.
+`matmul/small_batch.py`, and more to cuBLAS. A matrix in a `GroupFormat` goes to
+`matmul/packed_gemm.py`. `linear` may return split-K partial sums, [splits, tokens, out_features],
+and leave it to the next norm to add them up. That saves a kernel.
 """
 
 from dataclasses import replace
@@ -14,9 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.cuda.matmul import fp8, small_batch
+from headrace.kernels.cuda.matmul import fp8, packed_gemm, small_batch
 from headrace.kernels.cuda.matmul.fp8_matvec import fp8_matvec
 from headrace.kernels.cuda.matmul.matvec import matvec
+from headrace.kernels.cuda.pointwise import sum_partials
 from headrace.kernels.interface import LoraFn
 from headrace.kernels.state import Linear, Norm
 
@@ -157,6 +159,31 @@ def _matmul(
         out = torch.bmm(x_halves, weight_halves.mT)
     else:
         out = functional.linear(x, linear.weight, linear.bias)
+    return _finish(x, out, linear, apply_lora, gated)
+
+
+def _packed_matmul(
+    x: Tensor,
+    linear: Linear,
+    apply_lora: LoraFn | None = None,
+    gated: bool = False,
+    allow_split_k: bool = False,
+) -> Tensor:
+    """Does the work of `_matmul` for a matrix in a `GroupFormat`."""
+    if len(x) > packed_gemm.MAX_TOKENS:
+        weight = packed_gemm.dequantize(linear, x.dtype)
+        out = functional.linear(packed_gemm.in_order(x, linear), weight, linear.bias)
+        return _finish(x, out, linear, apply_lora, gated)
+    tiling = packed_gemm.choose_tiling(len(x), linear, allow_split_k=not gated)
+    out = packed_gemm.matmul_with_lora(x, linear, tiling, apply_lora, gated)
+    # This kernel gains so much from split-K that it pays to add up the splits in another one.
+    return out if allow_split_k or out.ndim == 2 else sum_partials(out, x.dtype)
+
+
+def _finish(
+    x: Tensor, out: Tensor, linear: Linear, apply_lora: LoraFn | None, gated: bool
+) -> Tensor:
+    """Applies adapters and SwiGLU to the result of cuBLAS."""
     if apply_lora:
         return apply_lora(x, out, linear, gated)
     if not gated:
@@ -173,6 +200,8 @@ def _matvec(x: Tensor, linear: Linear) -> Tensor:
 
 def linear(x: Tensor, linear: Linear, apply_lora: LoraFn | None = None) -> Tensor:
     """Multiplies by `linear`. The result may be partial sums, [splits, tokens, out_features]."""
+    if linear.grouped:
+        return _packed_matmul(x, linear, apply_lora, allow_split_k=True)
     if len(x) == 1 and not apply_lora:
         return _matvec(x, linear)
     tiling = _choose_tiling(len(x), x.dtype, linear, allow_split_k=True)
@@ -190,6 +219,9 @@ def norm_linear(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Adds the residual, normalizes and multiplies. Returns the result and the new residual."""
+    if linear.grouped:
+        normed, residual = normed_sum(x, residual, norm)
+        return _packed_matmul(normed, linear, apply_lora, gated), residual
     if x.shape[-2] == 1 and not apply_lora:
         if linear.scales is None:
             return matvec(x, linear, norm, residual, gated)
@@ -206,15 +238,16 @@ def norm_linear_pair(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs `norm_linear`, and hides the matmul of the same input with `small` behind it."""
     num_tokens = x.shape[-2]
-    if num_tokens == 1:
+    if num_tokens == 1 or linear.grouped:
         normed, residual = normed_sum(x, residual, norm)
         small_out = logits(normed, small)  # The large matrix starts to load while this runs.
-        return _matvec(normed, linear), small_out, residual
+        multiply = _packed_matmul if linear.grouped else _matvec
+        return multiply(normed, linear), small_out, residual
     tiling = _choose_tiling(num_tokens, norm.dtype, linear)
     quantized = _allocate_fp8(x, linear, tiling)
     normed, residual = normed_sum(x, residual, norm, quantized)
     small_tiling = small_batch.choose_tiling(num_tokens, small.weight, allow_split_k=False)
-    if not (tiling and small_tiling):
+    if small.grouped or not (tiling and small_tiling):
         return _matmul(normed, quantized, linear, tiling), logits(normed, small), residual
     out = small_batch.matmul(normed, linear, tiling, quantized=quantized, wait_first=True)
     # With few stages, its programs fit on SMs that also run the large matmul.
@@ -232,6 +265,9 @@ def norm_gated_linear(
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
     """Multiplies by the LM head or a router, and returns float32."""
+    if head.grouped:
+        packed_tiling = packed_gemm.choose_tiling(len(hidden), head)
+        return packed_gemm.matmul(hidden, head, packed_tiling, dtype=torch.float32)
     if len(hidden) == 1:
         return matvec(hidden, head, dtype=torch.float32)[0]
     if tiling := small_batch.choose_tiling(len(hidden), head.weight, allow_split_k=False):

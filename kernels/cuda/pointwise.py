@@ -10,6 +10,9 @@ from headrace.kernels.state import Activation
 
 _BLOCK_N = 1024  # columns per program
 
+Gating = tuple[Activation] | tuple[str, float, float]
+"""Names a gate's activation for a kernel, or is "clamped" and the fields of a `ClampedSwiglu`."""
+
 
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
@@ -24,9 +27,22 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def apply_gate(gate, up, GATING: tl.constexpr):
+    """Combines the two halves of a gated MLP's first matmul, as a `Gating` says."""
+    NAME: tl.constexpr = GATING[0]
+    if NAME == "clamped":
+        LIMIT: tl.constexpr = GATING[1]
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+        return gate * tl.sigmoid(GATING[2] * gate) * (up + 1)
+    else:
+        return activate(gate, NAME) * up
+
+
+@triton.jit
 def _add(
     x,  # [SPLIT_K, tokens, WIDTH]: a matmul's result, or its partial sums
-    y,  # [tokens, WIDTH]
+    y,  # [tokens, WIDTH], or None
     factor,  # [1], or None
     out,  # [tokens, WIDTH]
     SPLIT_K: tl.constexpr,
@@ -39,7 +55,9 @@ def _add(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + column
     mask = column < WIDTH
     wait_for_inputs(USE_PDL)
-    total = tl.load(y + offsets, mask, other=0.0).to(tl.float32)
+    total = tl.zeros((BLOCK_N,), tl.float32)
+    if y is not None:
+        total = tl.load(y + offsets, mask, other=0.0).to(tl.float32)
     for split in tl.static_range(SPLIT_K):
         total += tl.load(x + split * tl.num_programs(0) * WIDTH + offsets, mask, other=0.0)
     if factor is not None:
@@ -49,8 +67,16 @@ def _add(
 
 def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
     """Returns `(x + y) * factor`. `x` may be a matmul's partial sums."""
-    num_tokens, width = y.shape
-    out = torch.empty_like(y)
+    return _add_into(torch.empty_like(y), x, y, factor)
+
+
+def sum_partials(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Adds up a matmul's partial sums, [splits, tokens, width]."""
+    return _add_into(x.new_empty(x.shape[1:], dtype=dtype), x, None, None)
+
+
+def _add_into(out: Tensor, x: Tensor, y: Tensor | None, factor: Tensor | None) -> Tensor:
+    num_tokens, width = out.shape
     split_k = len(x) if x.ndim == 3 else 1
     grid = num_tokens, triton.cdiv(width, _BLOCK_N)
     launch_early(_add, grid, x, y, factor, out, split_k, width, _BLOCK_N)

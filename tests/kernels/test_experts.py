@@ -69,6 +69,11 @@ def test_triton_experts(dtype, shape):
     compare(cuda, dtype, *shape, sizes=(1, 37) + (5, 70, 300, 2100) * ON_GPU)
 
 
+def test_triton_experts_with_biases_and_a_clamp():
+    dtype = torch.bfloat16 if ON_GPU else torch.float16
+    compare(cuda, dtype, *SHAPES[0], sizes=(1, 5), clamped=True)
+
+
 @pytest.mark.parametrize("storage", ["fp8", "fp8_blocks"])
 def test_triton_experts_in_fp8(storage):
     dtype = torch.bfloat16 if ON_GPU else torch.float16

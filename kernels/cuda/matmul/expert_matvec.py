@@ -12,20 +12,21 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import runs
 from headrace.kernels.cuda.matmul.fp8 import scale_layout
 from headrace.kernels.cuda.matmul.matvec import tile_channels
-from headrace.kernels.cuda.pointwise import activate
-from headrace.kernels.state import Activation, Linear
+from headrace.kernels.cuda.pointwise import Gating, apply_gate
+from headrace.kernels.state import Linear
 
 
 @triton.jit
 def _expert_matvec(
-    x,  # [IN_FEATURES] with an ACTIVATION, and otherwise [top_k, IN_FEATURES]
+    x,  # [IN_FEATURES] with GATING, and otherwise [top_k, IN_FEATURES]
     weight,  # [experts, channels, IN_FEATURES]
     scales,  # see `fp8.ScaleLayout`; or None
+    bias,  # [experts, channels], or None
     topk_ids,  # [top_k]: the token's experts
     out,  # [top_k, OUT_FEATURES]
     IN_FEATURES: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
-    ACTIVATION: tl.constexpr,  # unless None, there are 2 * OUT_FEATURES channels: gate, then up
+    GATING: tl.constexpr,  # unless None, there are 2 * OUT_FEATURES channels: gate, then up
     SCALES: tl.constexpr,  # an `fp8.ScaleLayout`
     BLOCK_N: tl.constexpr,  # channels per program
     BLOCK_K: tl.constexpr,  # input features per tile
@@ -35,7 +36,7 @@ def _expert_matvec(
 
     The grid is (tiles of channels, top_k), and one program reads its BLOCK_N channels whole.
     """
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = GATING is not None
     choice = tl.program_id(1)
     if not GATED:
         x += choice * IN_FEATURES
@@ -46,23 +47,23 @@ def _expert_matvec(
     )
     tiles = runs.load_first_tiles(weight_ptrs, IN_FEATURES, BLOCK_K)
     result = runs.multiply(tiles, weight_ptrs, scale_ptrs, x, IN_FEATURES, SCALES)
+    channel, column = tile_channels(tl.program_id(0), OUT_FEATURES, GATED, BLOCK_N)
+    if bias is not None:
+        result += tl.load(bias + first_channel + channel).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(result, (BLOCK_N // 2, 2)))
-        result = activate(gate, ACTIVATION) * up
-    _, column = tile_channels(tl.program_id(0), OUT_FEATURES, GATED, BLOCK_N)
+        result = apply_gate(gate, up, GATING)
     tl.store(out + choice * OUT_FEATURES + column, result, column < OUT_FEATURES)
 
 
-def expert_matvec(
-    x: Tensor, stack: Linear, topk_ids: Tensor, activation: Activation | None
-) -> Tensor:
-    """Returns [top_k, out_features]. `x` is the token, or without an activation one row each."""
+def expert_matvec(x: Tensor, stack: Linear, topk_ids: Tensor, gating: Gating | None) -> Tensor:
+    """Returns [top_k, out_features]. `x` is the token, or without gating one row each."""
     _, num_channels, in_features = stack.weight.shape
-    out = x.new_empty(len(topk_ids), num_channels // 2 if activation else num_channels)
+    out = x.new_empty(len(topk_ids), num_channels // 2 if gating else num_channels)
     block_k, num_warps = runs.choose_block_k(in_features)
     launch_early(
         _expert_matvec, (triton.cdiv(num_channels, runs.BLOCK_N), len(out)), x, stack.weight,
-        stack.scales, topk_ids, out, in_features, out.shape[1], activation, (*scale_layout(stack),),
-        runs.BLOCK_N, block_k, num_warps=num_warps,
+        stack.scales, stack.bias, topk_ids, out, in_features, out.shape[1], gating,
+        (*scale_layout(stack),), runs.BLOCK_N, block_k, num_warps=num_warps,
     )  # fmt: skip
     return out

@@ -41,7 +41,7 @@ class ScaleLayout(NamedTuple):
 
 def scale_layout(linear: Linear) -> ScaleLayout:
     """Describes `linear.scales`. The channels of a stack are numbered through all its matrices."""
-    if linear.scales is None:
+    if linear.scales is None or linear.grouped:
         return ScaleLayout(0, 1, 0, 0)
     *_, scale_rows, num_scales = linear.scales.shape
     channels_per_scale = linear.weight.shape[-2] // scale_rows

@@ -42,6 +42,7 @@ class Tiling:
     split_k: int
     num_stages: int
     num_warps: int = 4
+    slices: int = 1  # only for packed weights; see `unpacking.multiply`
 
 
 def choose_tiling(num_tokens: int, weight: Tensor, allow_split_k: bool) -> Tiling | None:

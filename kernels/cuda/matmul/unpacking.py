@@ -1,0 +1,218 @@
+"""Holds the inner loop of the kernels that read matrices in a `GroupFormat`.
+
+At four bits for each weight, the GPU has time for about four instructions on each. So no code is
+converted. Its bits are masked into place in a 16-bit float, two at a time, and a multiplication
+then gives the weight. `packing.py` describes the layout.
+
+Between loading a tile and `tl.dot`, use only elementwise operations, constants, joins and views.
+Triton then loads each thread's words straight into the registers where the tensor cores want them.
+Even one `tl.arange` there would send the unpacked tile through shared memory.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import num_threads
+
+from headrace.kernels.cuda.launching import prefetch
+from headrace.kernels.cuda.matmul.packing import BLOCK, FP4_SIGN_BITS, INTEGER_UNIT
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
+
+
+@triton.jit
+def _integer_pairs(words, BITS: tl.constexpr):
+    """Splits each word into 16 / BITS words, which have one integer in each half."""
+    if BITS == 4:
+        return tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F
+    else:
+        return tl.join(words, words >> 8) & 0x00FF00FF
+
+
+@triton.jit
+def _fp4_pair(words, INDEX: tl.constexpr, TARGET: tl.constexpr):
+    """Turns one of the four FP4 codes in each half of a word into a 16-bit float.
+
+    The sign goes to the top, and the other three bits to bit TARGET. There they are the float's
+    lowest two bits of exponent and its highest of mantissa, so even subnormals mean the same.
+    """
+    SHIFT: tl.constexpr = TARGET - 3 * INDEX
+    sizes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & (0x00070007 << TARGET)
+    signs = (words << (15 - FP4_SIGN_BITS[INDEX])) & -0x7FFF8000  # The mask is 0x80008000.
+    return signs | sizes
+
+
+@triton.jit
+def _fp4_pairs(words, TARGET: tl.constexpr):
+    """Splits each word into four words, which have one FP4 code in each half."""
+    even = tl.join(_fp4_pair(words, 0, TARGET), _fp4_pair(words, 2, TARGET))
+    return tl.join(even, tl.join(_fp4_pair(words, 1, TARGET), _fp4_pair(words, 3, TARGET)))
+
+
+@triton.jit
+def _halves(words, DTYPE: tl.constexpr):
+    """Returns [..., 2]: the low and the high half of each word, as 16-bit floats."""
+    if _INTERPRETED:
+        low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    else:
+        # This does the same, but keeps LLVM from also splitting the shifts and masks before it.
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=True, pack=1
+        )
+    return tl.join(low, high).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _row_words(in_features, FEATURES_PER_WORD: tl.constexpr, PADDING: tl.constexpr):
+    """Returns the length of a channel's row of words."""
+    return tl.cdiv(in_features, PADDING) * (PADDING // FEATURES_PER_WORD)
+
+
+@triton.jit
+def _load_words(
+    table,  # [channels, words]: the codes, the scales or the zero points
+    channel,  # [BLOCK_N]
+    start,
+    in_features,
+    FEATURES_PER_WORD: tl.constexpr,
+    PADDING: tl.constexpr,  # A row covers a multiple of this many features.
+    BLOCK_K: tl.constexpr,
+):
+    """Returns the words, [BLOCK_N, words], that cover BLOCK_K features from `start` on."""
+    COUNT: tl.constexpr = max(BLOCK_K // FEATURES_PER_WORD, 1)
+    row_words = _row_words(in_features, FEATURES_PER_WORD, PADDING)
+    word = tl.multiple_of(start // FEATURES_PER_WORD, COUNT) + tl.arange(0, COUNT)[None, :]
+    return tl.load(table + channel[:, None] * row_words + word, word < row_words, 0)
+
+
+@triton.jit
+def _load_per_group(
+    table,
+    channel,
+    start,
+    in_features,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Returns 16-bit scales or zero points, [BLOCK_N, groups, 1].
+
+    They are loaded as whole words, because Triton does not pipeline smaller loads.
+    """
+    if BLOCK_K == GROUP:
+        # Only half of the word is wanted. Of these two loads, one is empty and gives zeros.
+        if_low = tl.where(start % (2 * GROUP) == 0, in_features, 0)
+        low = _load_words(table, channel, start, if_low, 2 * GROUP, 2 * BLOCK, BLOCK_K)
+        high = _load_words(
+            table, channel, start, in_features - if_low, 2 * GROUP, 2 * BLOCK, BLOCK_K
+        )
+        values = (low | high >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        words = _load_words(table, channel, start, in_features, 2 * GROUP, 2 * BLOCK, BLOCK_K)
+        values = _halves(words, DTYPE)
+    return tl.reshape(values, (channel.shape[0], BLOCK_K // GROUP, 1))
+
+
+@triton.jit
+def _load_fp4_scales(
+    table,
+    channel,
+    start,
+    in_features,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Returns FP4's scales, [BLOCK_N, groups, 1].
+
+    In bfloat16 they are 2 ** 112 times larger than in float16, and codes are that much smaller.
+    """
+    words = _load_words(table, channel, start, in_features, 4 * GROUP, 2 * BLOCK, BLOCK_K)
+    pairs = _integer_pairs(words, 8)
+    pairs = pairs << 4 | 0x70007000 if tl.bfloat16 == DTYPE else pairs << 7
+    in_order = tl.permute(_halves(pairs, DTYPE), (0, 1, 3, 2))
+    return tl.reshape(in_order, (channel.shape[0], BLOCK_K // GROUP, 1))
+
+
+@triton.jit
+def load_tile(
+    packed,  # the fields of a `packing.Packed`
+    channel,  # [BLOCK_N], int64 if the matrix may have 2 ** 31 words
+    start,  # a multiple of BLOCK_K
+    in_features,
+    PACKING: tl.constexpr,  # the fields of a `packing.Packing`
+    DTYPE: tl.constexpr,  # the model's type
+    BLOCK_K: tl.constexpr,  # a multiple of BLOCK
+):
+    """Returns the weights [BLOCK_N, BLOCK_K], without the channels' factors."""
+    BITS: tl.constexpr = PACKING[0]
+    GROUP: tl.constexpr = PACKING[1]
+    IS_FP4: tl.constexpr = PACKING[2]
+    BLOCK_N: tl.constexpr = channel.shape[0]
+    UNPACKED: tl.constexpr = DTYPE if BITS == 4 else tl.float16
+    IS_BF16: tl.constexpr = tl.bfloat16 == UNPACKED
+
+    words = _load_words(packed[0], channel, start, in_features, 32 // BITS, BLOCK, BLOCK_K)
+    pairs = _fp4_pairs(words, 6 if IS_BF16 else 9) if IS_FP4 else _integer_pairs(words, BITS)
+    codes = tl.reshape(_halves(pairs, UNPACKED), (BLOCK_N, BLOCK_K // BLOCK, 8, 8, 2))
+    codes = tl.reshape(tl.permute(codes, (0, 1, 3, 2, 4)), (BLOCK_N, BLOCK_K // GROUP, GROUP))
+
+    if IS_FP4:
+        scales = _load_fp4_scales(packed[1], channel, start, in_features, GROUP, DTYPE, BLOCK_K)
+    else:
+        scales = _load_per_group(packed[1], channel, start, in_features, GROUP, DTYPE, BLOCK_K)
+        if packed[2] is None:
+            offsets = tl.full(codes.shape, -(2 ** (BITS - 1)) * INTEGER_UNIT, UNPACKED)
+        else:
+            offsets = _load_per_group(
+                packed[2], channel, start, in_features, GROUP, UNPACKED, BLOCK_K
+            )
+        # The code is a multiple of the smallest subnormal. This step rounds nothing.
+        gain = tl.full(codes.shape, 2.0 ** (133 if IS_BF16 else 24) * INTEGER_UNIT, UNPACKED)
+        codes = tl.fma(codes, gain, tl.broadcast_to(offsets, codes.shape)).to(DTYPE)
+    return tl.reshape(codes * scales, (BLOCK_N, BLOCK_K))
+
+
+@triton.jit
+def multiply(
+    packed,  # This and the next are as in `load_tile`.
+    channel,
+    x_ptrs,  # [1, BLOCK_M]: the start of each token's input
+    x_mask,  # as `x_ptrs`
+    k_start,  # a multiple of BLOCK_K
+    k_end,  # a multiple of BLOCK_K, or `in_features`
+    in_features,
+    PACKING: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # input features per iteration
+    SLICES: tl.constexpr,  # If it is not 1, each warp takes one slice of an iteration's features.
+):
+    """Returns `weight @ x.T`, [BLOCK_N, BLOCK_M], over the features from `k_start` to `k_end`."""
+    BLOCK_N: tl.constexpr = channel.shape[0]
+    BLOCK_M: tl.constexpr = x_ptrs.shape[1]
+    DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
+    acc = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    for start in range(k_start, k_end, BLOCK_K):
+        weight = load_tile(packed, channel, start, in_features, PACKING, DTYPE, BLOCK_K)
+        if SLICES == 1:
+            k = tl.arange(0, BLOCK_K)[:, None]
+        else:
+            WIDTH: tl.constexpr = BLOCK_K // SLICES
+            weight = tl.permute(tl.reshape(weight, (BLOCK_N, SLICES, WIDTH)), (1, 0, 2))
+            k = tl.arange(0, SLICES)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, :, None]
+        k += tl.multiple_of(start, BLOCK_K)
+        acc = tl.dot(weight, tl.load(x_ptrs + k, x_mask & (k < in_features), 0.0), acc)
+    result = acc if SLICES == 1 else tl.sum(acc, 0)
+    if packed[3] is not None:
+        result *= tl.load(packed[3] + channel)[:, None]
+    return result
+
+
+@triton.jit
+def prefetch_codes(packed, channel, k_start, k_end, in_features, PACKING: tl.constexpr):
+    """Starts to fetch the channels' codes for a range of whole blocks into L2."""
+    FEATURES_PER_WORD: tl.constexpr = 32 // PACKING[0]
+    PIECES: tl.constexpr = max(num_threads() // channel.shape[0], 1)  # one for each thread
+    row_words = _row_words(in_features, FEATURES_PER_WORD, BLOCK)
+    end = _row_words(k_end, FEATURES_PER_WORD, BLOCK)
+    piece_words = tl.cdiv(end - k_start // FEATURES_PER_WORD, PIECES * 32) * 32
+    first = k_start // FEATURES_PER_WORD + tl.arange(0, PIECES)[None, :] * piece_words
+    prefetch(packed[0] + channel[:, None] * row_words + first, tl.minimum(end - first, piece_words))
