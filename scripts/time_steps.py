@@ -93,7 +93,7 @@ def weight_bytes(runner: Runner, tokens: int, quantized: bool) -> float:
         sparse = sum(layer.sparse for layer in model.layers)
         weights += sparse * reached * 3 * experts.size * model.hidden_size
     head = model.vocab_size * model.hidden_size * itemsize
-    return weights * (1 if quantized or model.fp8 else itemsize) + head
+    return weights * (1 if quantized or model.quantization else itemsize) + head
 
 
 def memory_bytes(runner: Runner, decodes: int, context: int, prefill: int) -> float:

@@ -44,6 +44,10 @@ def describe_fallback(folder: Path, config_json: dict[str, Any]) -> dict[str, An
         context = text_config.max_position_embeddings
     except Exception as error:  # Each family checks its settings in its own way.
         raise StartupError(f"{folder / 'config.json'} is not valid: {error}") from None
+    if getattr(text_config, "attn_logit_softcapping", None):
+        raise refuse("its attention takes softcap (attn_logit_softcapping)")
+    if getattr(text_config, "kv_lora_rank", None):
+        raise refuse("it has latent attention (kv_lora_rank)")
     if unsupported := set(getattr(text_config, "layer_types", None) or ()) - {FULL, SLIDING}:
         raise refuse(f"it has {min(unsupported)} layers")
     rope = getattr(text_config, "rope_parameters", None) or {}

@@ -14,7 +14,11 @@ from msgspec import Struct
 from headrace.checkpoint.fallback_config import describe_fallback
 from headrace.checkpoint.families.describe import check_settings, describe, is_native
 from headrace.checkpoint.overrides import apply_overrides
-from headrace.config.server_config import Positive
+from headrace.checkpoint.quantization_config import (
+    QUANTIZATION_FILES,
+    QuantizationConfig,
+    from_separate_file,
+)
 from headrace.errors import StartupError
 
 
@@ -132,13 +136,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This replaces `head_dim ** -0.5`. It needs `qk_norm`, as it is folded into that norm."""
     gated_attention: bool = False
     """Whether `q_proj` also gives a gate, whose sigmoid multiplies the attention's output."""
-    fp8: bool = False
-    """Whether the checkpoint stores matrices in FP8."""
-    fp8_block: tuple[Positive, Positive] | None = None
-    """A block of this many output and input channels shares one scale.
-
-    With None, a scale covers a whole output channel or a whole matrix.
-    """
+    quantization: QuantizationConfig | None = None
+    """This is None unless the checkpoint itself is quantized."""
 
     @property
     def groups(self) -> list[Attention]:
@@ -209,6 +208,8 @@ def read_model_config(
 def _read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any]:
     """Returns the contents of config.json, as `--hf-overrides` changes them."""
     config_json = read_json(folder / "config.json")
+    if quantization := _find_quantization(folder, config_json):
+        config_json["quantization_config"] = quantization
     if not overrides:
         return config_json
     try:
@@ -221,6 +222,16 @@ def _read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, 
             "implementation; edit config.json in a copy of the model's folder"
         )
     return config_json
+
+
+def _find_quantization(folder: Path, config_json: dict[str, Any]) -> object:
+    """Returns the checkpoint's quantization settings, which older ones keep in other places."""
+    if settings := config_json.get("quantization_config"):
+        return settings
+    for name in QUANTIZATION_FILES:
+        if content := read_json(folder / name, required=False):
+            return from_separate_file(name, content)
+    return config_json.get("compression_config")
 
 
 def _read_vocabulary(folder: Path, vocab_size: int, listed_eos: object) -> dict[str, Any]:

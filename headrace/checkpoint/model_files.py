@@ -19,6 +19,7 @@ from headrace.checkpoint.model_config import (
     read_json,
     read_model_config,
 )
+from headrace.checkpoint.quantization_config import QUANTIZATION_FILES
 from headrace.checkpoint.tekken import TEKKEN, convert_tekken
 from headrace.config.flags import flag_name
 from headrace.config.server_config import ServerConfig
@@ -123,6 +124,7 @@ def _download(config: ServerConfig, scratch: Path | None) -> ModelConfig:
     from headrace.checkpoint.hub import Repository  # Importing the hub's client is slow.
 
     repository = Repository(config.model, config, config.revision)
+    repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
     check_architecture(repository.folder, config.hf_overrides)
     if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
         repository.require_online(_WEIGHTS)  # The list may be that of an unfinished download.

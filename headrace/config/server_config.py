@@ -6,7 +6,7 @@ a field and run scripts/write_flags_page.py.
 """
 
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
@@ -23,7 +23,10 @@ Name = Annotated[str, Meta(min_length=1)]
 Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
-Quantization = Literal["int8", "fp8"]
+Rounding = Literal["int4", "int8", "fp8"]
+Quantization = Literal[
+    Rounding, "auto-round", "awq", "compressed-tensors", "gptq", "modelopt", "mxfp4"
+]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
@@ -154,11 +157,18 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Quantization | None,
         Flag(
             Group.MODEL,
-            "Quantizes each weight matrix to 8 bits as it loads, with a scale for each output "
-            "channel. `int8` is only for a CPU.",
+            "`int4`, `int8` and `fp8` round each weight matrix as it loads; `int8` is only for a "
+            "CPU. A quantized checkpoint needs no flag. The other values only check its format.",
             short="-q",
-            advice="An FP8 checkpoint needs no flag, and 4-bit ones, such as AWQ, GPTQ and FP4, "
-            "are not supported",
+            aliases=(
+                ("awq_marlin", "awq"),
+                ("gptq_marlin", "gptq"),
+                ("gpt_oss_mxfp4", "mxfp4"),
+                ("inc", "auto-round"),
+                ("modelopt_fp4", "modelopt"),
+                ("modelopt_mixed", "modelopt"),
+            ),
+            advice="A quantized checkpoint needs no flag",
             docs="models.md#fp8",
         ),
     ] = None
@@ -581,6 +591,11 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """Every name of the base model in the HTTP API. Replies use the first."""
         names = self.served_model_name or self.model
         return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """The format that weights are rounded to, if `quantization` does not only name a format."""
+        return next((each for each in get_args(Rounding) if each == self.quantization), None)
 
     @property
     def frozen_seconds(self) -> float:

@@ -37,7 +37,17 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
         for flag in ruled_out:
             if applies and flag in flags_in_use:
                 raise StartupError(f"{flag_name(flag)} cannot go with {subject}")
+    _check_quantization(config, model)
     _check_tensor_parallel_size(config.tensor_parallel_size, model)
+
+
+def _check_quantization(config: ServerConfig, model: ModelConfig) -> None:
+    names = model.quantization.names if model.quantization else ["not quantized"]
+    if config.quantization and not config.rounding and config.quantization not in names:
+        raise StartupError(
+            f"--quantization is {config.quantization}, but the checkpoint is {names[0]}; leave the "
+            "flag out, or give int4 or fp8 to round the weights as they load"
+        )
 
 
 def _check_tensor_parallel_size(ranks: int, model: ModelConfig) -> None:

@@ -67,9 +67,7 @@ def compile_model(folder, tokens, seqs=24, **flags):
     )
     capacity = choose_capacity(config, model, device)
     ops = ops_for(torch.device("cuda"), capacity.dtype, config.deterministic)
-    weights = Weights(
-        Shard(model), ops, device, getattr(torch, model.dtype), config.quantization, True
-    )
+    weights = Weights(Shard(model), ops, device, getattr(torch, model.dtype), config.rounding, True)
     decoder = Decoder(weights)
     draft = decoder if config.speculative == "itself" else None
     compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))

@@ -1,12 +1,12 @@
 """Reads a checkpoint's safetensors files into tensors that the model has already allocated.
 
-While a model is built, it calls `request` for each tensor that it needs. `check` then compares the
-requests with the files' headers, and `loading` copies the data on background threads. Every stored
-tensor must be requested or ignored by name, so no weight is silently left out.
+While a model is built, it says which tensors it expects, and schedules the loaders that read them.
+`check` then looks for missing and unexpected tensors, and `loading` runs the loaders on background
+threads. Every stored tensor must be expected or ignored by name, so no weight is silently left out.
 """
 
-import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,10 +23,15 @@ from headrace.checkpoint.model_config import ModelConfig, read_json
 from headrace.checkpoint.tensor_names import text_name
 from headrace.errors import StartupError
 
-WeightLoader = Callable[[Tensor, Tensor | None], object]
-"""Copies a stored tensor into the model. FP8 comes with scales [..., out_features, blocks]."""
+ReadFn = Callable[[str], Tensor]
+"""`read(name)` returns a stored tensor as a view of the mapped file."""
 
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+FLOATS = ("BF16", "F16", "F32", "F64")
+# Quantized checkpoints have these beside their weights. Stored scales for activations are of no
+# use, because a matmul's input is either not rounded or scaled by its own largest value.
+_CALIBRATION = re.compile(
+    r".*\.((input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)|weight_shape)"
+)
 _LOADING_THREADS = 4
 # A thread maps its files anew after this many bytes, so their pages never pile up in the process.
 _BATCH_BYTES = 32 << 20
@@ -34,7 +39,7 @@ _NAMES_SHOWN = 5  # In an error message.
 
 
 @dataclass(frozen=True)
-class _StoredTensor:
+class Header:
     """What a safetensors header says of one tensor."""
 
     file: Path
@@ -46,9 +51,7 @@ class _StoredTensor:
 
 @dataclass(frozen=True)
 class _LoadRequest:
-    name: str
-    shape: tuple[int, ...]
-    loader: WeightLoader
+    loader: Callable[[ReadFn], object]
     nbytes: int
 
 
@@ -56,54 +59,82 @@ class Checkpoint:
     """The text model's tensors in a model folder. Creating it reads only the files' headers."""
 
     def __init__(self, model: ModelConfig) -> None:
-        self._model = model
+        self.quantization = model.quantization
+        self._folder = model.folder
         self._stored = _read_headers(Path(model.folder))
         self._requests: list[_LoadRequest] = []
+        self._expected: dict[str, None] = {}  # A set that keeps its order.
+        self._problems: list[str] = []
         self._ignored: set[str] = set()
+        if model.quantization:
+            self._ignored.update(filter(_CALIBRATION.fullmatch, self._stored))
+        self._open_now = cache(lambda path: safe_open(path, "pt"))
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def numels(self) -> dict[str, int]:
-        """Returns the number of elements in each stored tensor."""
-        return {name: math.prod(stored.shape) for name, stored in self._stored.items()}
+    @property
+    def headers(self) -> Mapping[str, Header]:
+        return self._stored
 
-    def is_fp8(self, name: str) -> bool:
-        """Returns whether this is an FP8 checkpoint that stores the tensor in FP8."""
-        return self._model.fp8 and name in self and self._stored[name].dtype == "F8_E4M3"
+    def header(self, name: str) -> Header:
+        """Returns a tensor's header, or raises `StartupError` if it is missing."""
+        if name not in self:
+            check_names(self._folder, [name], [])
+        return self._stored[name]
 
-    def request(self, name: str, shape: tuple[int, ...], loader: WeightLoader, nbytes: int) -> None:
-        """Has `loader` called with the stored tensor, which must have `shape`, during `loading`.
+    def expect(
+        self, name: str, dtypes: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]
+    ) -> None:
+        """Has `check` require a tensor that has one of these types and one of these shapes."""
+        self._expected[name] = None
+        if (stored := self._stored.get(name)) is None:
+            return
+        if stored.dtype not in dtypes:
+            self._problems.append(f"tensor {name} is {stored.dtype}, which is not supported")
+        elif stored.shape not in shapes:
+            self._problems.append(
+                f"tensor {name} has shape {list(stored.shape)}, "
+                f"but config.json implies {list(shapes[0])}"
+            )
+
+    def schedule(self, loader: Callable[[ReadFn], object], nbytes: int) -> None:
+        """Has `loader` called during `loading`. It may read any tensor that is expected.
 
         `nbytes` is how much the loader will copy. It sizes the batches and the progress bar, so a
         small tensor may pass 0.
         """
-        self._requests.append(_LoadRequest(name, shape, loader, nbytes))
+        self._requests.append(_LoadRequest(loader, nbytes))
+
+    def request(
+        self, name: str, shape: tuple[int, ...], loader: Callable[[Tensor], object]
+    ) -> None:
+        """Expects a small floating-point tensor, and has `loader` called with it."""
+        self.expect(name, FLOATS, (shape,))
+        self.schedule(lambda read: loader(read(name)), 0)
+
+    def read_now(self, name: str) -> Tensor:
+        """Returns a small tensor on which the model's layout depends, before `loading`."""
+        if self._problems:
+            raise StartupError(self._problems[0])
+        stored = self.header(name)
+        tensor: Tensor = self._open_now(stored.file).get_tensor(stored.name)
+        return tensor.clone()
 
     def ignore(self, module: str) -> None:
-        """Allows the checkpoint to hold tensors of `module` although nothing requests them."""
+        """Allows the checkpoint to hold tensors of `module` although nothing expects them."""
         self._ignored |= {name for name in self._stored if name.startswith(f"{module}.")}
 
     def check(self) -> None:
-        """Raises `StartupError` unless the stored names, shapes and dtypes fit the requests."""
-        allowed_shapes = {request.name: [request.shape] for request in self._requests}
-        for name in filter(self.is_fp8, list(allowed_shapes)):
-            allowed_shapes[self._scales_name(name)] = self._scales_shapes(allowed_shapes[name][0])
-        missing = [name for name in allowed_shapes if name not in self]
+        """Raises `StartupError` unless the stored names, shapes and dtypes are as expected."""
+        self._open_now.cache_clear()
+        missing = [name for name in self._expected if name not in self]
         unexpected = [
-            name for name in self._stored if not (name in allowed_shapes or name in self._ignored)
+            name for name in self._stored if not (name in self._expected or name in self._ignored)
         ]
-        check_names(self._model.folder, missing, unexpected)
-        for name, allowed in allowed_shapes.items():
-            stored = self._stored[name]
-            if stored.shape not in allowed:
-                raise StartupError(
-                    f"tensor {name} has shape {list(stored.shape)}, "
-                    f"but config.json implies {list(allowed[0])}"
-                )
-            is_fp8_matrix = self.is_fp8(name) and len(stored.shape) > 1
-            if stored.dtype not in _FLOAT_DTYPES and not is_fp8_matrix:
-                raise StartupError(f"tensor {name} is {stored.dtype}, which is not supported")
+        check_names(self._folder, missing, unexpected)
+        if self._problems:
+            raise StartupError(self._problems[0])
 
     @contextmanager
     def loading(self, quiet: bool = False) -> Iterator[None]:
@@ -131,37 +162,13 @@ class Checkpoint:
             open_file = cache(lambda path: files.enter_context(safe_open(path, "pt")))
 
             def read(name: str) -> Tensor:
-                """Returns a stored tensor as a view of the mapped file."""
                 stored = self._stored[name]
                 tensor: Tensor = open_file(stored.file).get_tensor(stored.name)
                 return tensor
 
             for request in requests:
-                scales = None
-                if self.is_fp8(request.name):
-                    scales = read(self._scales_name(request.name)).float()
-                    scales = self._scales_per_channel(scales, request.shape)
-                request.loader(read(request.name), scales)
+                request.loader(read)
         return sum(request.nbytes for request in requests)
-
-    def _scales_name(self, name: str) -> str:
-        """Returns the name of an FP8 tensor's scales. Both spellings hold multipliers."""
-        return f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale"
-
-    def _scales_shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """Returns the shapes that the scales of an FP8 matrix, or of a stack of them, may have."""
-        stack, sides = shape[:-2], shape[-2:]
-        if block := self._model.fp8_block:
-            return [(*stack, *(-(-side // unit) for side, unit in zip(sides, block, strict=False)))]
-        per_channel = [(*shape[:-1], 1), shape[:-1]]
-        per_tensor = [(*stack, 1, 1), (*stack, 1), stack]
-        return per_channel + per_tensor
-
-    def _scales_per_channel(self, scales: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Expands the stored scales of a matrix of `shape` to [..., out_features, blocks]."""
-        if block := self._model.fp8_block:
-            return scales.repeat_interleave(block[0], -2)[..., : shape[-2], :]
-        return scales.reshape(*shape[:-2], -1, 1).expand(*shape[:-1], 1)
 
 
 def check_names(folder: str, missing: list[str], unexpected: list[str]) -> None:
@@ -175,7 +182,7 @@ def check_names(folder: str, missing: list[str], unexpected: list[str]) -> None:
         raise StartupError(f"{folder} does not fit its config.json: {'; '.join(problems)}")
 
 
-def _read_headers(folder: Path) -> dict[str, _StoredTensor]:
+def _read_headers(folder: Path) -> dict[str, Header]:
     """Lists the text model's tensors in the folder's safetensors files, by normalized name."""
     files = [folder / "model.safetensors"]
     if not files[0].exists():
@@ -186,7 +193,7 @@ def _read_headers(folder: Path) -> dict[str, _StoredTensor]:
             f"{folder} has no model.safetensors or model.safetensors.index.json; "
             "only safetensors weights are supported"
         )
-    stored: dict[str, _StoredTensor] = {}
+    stored: dict[str, Header] = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -197,7 +204,7 @@ def _read_headers(folder: Path) -> dict[str, _StoredTensor]:
                         raise StartupError(f"tensor {name} is in {stored[name].file} and {path}")
                     header = file.get_slice(key)
                     shape = tuple(header.get_shape())
-                    stored[name] = _StoredTensor(path, key, shape, header.get_dtype())
+                    stored[name] = Header(path, key, shape, header.get_dtype())
         except (OSError, SafetensorError) as error:
             raise StartupError(f"{path} is missing, cut short or damaged: {error}") from None
     return stored

@@ -36,14 +36,13 @@ class Decoder:
         # A tied checkpoint may store the table under either name. If it stores both, each is used.
         names = ["model.embed_tokens", "lm_head"]
         if config.tied_embeddings:
-            names = [name for name in names if f"{name}.weight" in weights.checkpoint] or names[:1]
+            names = [name for name in names if weights.has_matrix(name)] or names[:1]
         shape = config.vocab_size, config.hidden_size
         local_ids = slice(self._local_vocab.start, self._local_vocab.stop)
-        tables = [
-            weights.embedding(WeightSlice(name, shape, local_ids), len(self._local_vocab))
-            for name in names
-        ]
-        self.embed_tokens, self.lm_head = tables[0], tables[-1]
+        table, *head = (WeightSlice(name, shape, local_ids) for name in names)
+        self.embed_tokens = self.lm_head = weights.embedding(table, len(self._local_vocab))
+        if head:
+            self.lm_head = weights.lm_head(head[0], len(self._local_vocab))
         # The scale is rounded to the model's dtype, as transformers rounds it.
         self._embedding_scale = torch.tensor(config.embedding_scale).to(self.dtype).item()
 

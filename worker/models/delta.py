@@ -43,8 +43,8 @@ class GatedDeltaNet:
         b = WeightSlice(f"{prefix}.in_proj_b", (heads, hidden), local_heads)
         a = WeightSlice(f"{prefix}.in_proj_a", (heads, hidden), local_heads)
         self._qkvz_size = qkv.out_features + z.out_features
-        # FP8 checkpoints keep b and a in 16 bits, so those cannot share a matmul with the rest.
-        self._gates_proj = weights.unquantized_linear(b, a) if builder.config.fp8 else None
+        # Quantized checkpoints keep b and a in 16 bits, so those cannot share the others' matmul.
+        self._gates_proj = weights.unquantized_linear(b, a) if weights.has_low_bits else None
         self._in_proj = weights.linear(qkv, z) if self._gates_proj else weights.linear(qkv, z, b, a)
         self._out_proj = weights.linear(
             WeightSlice(f"{prefix}.out_proj", (hidden, value_size), in_channels=local_values)

@@ -5,6 +5,7 @@ adds `stream.x` to `stream.residual`, which gives the hidden state `h` of the eq
 with the sublayer's output in `stream.x`, already summed over the tensor-parallel ranks.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +48,16 @@ class LayerBuilder:
     def norm(self, index: int, name: str) -> Norm:
         """Allocates the RMSNorm `name` of layer `index`, over the hidden size."""
         return self.weights.norm(f"model.layers.{index}.{name}", self.config.hidden_size)
+
+    def mlp_span(self, size: int) -> slice:
+        """Returns this rank's slice of an intermediate size, which cuts no quantized group short.
+
+        The ranks' slices may therefore differ in length by one unit.
+        """
+        unit = math.gcd(size, self.weights.split_unit)
+        if size // unit < self.shard.ranks:
+            unit = 1
+        return self.shard.span(size // unit, unit)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`."""
@@ -221,12 +232,12 @@ def load_experts(
     config, weights = builder.config.experts, builder.weights
     assert config is not None
     hidden, size = builder.config.hidden_size, config.size
-    local = builder.shard.span(size)
+    local = builder.mlp_span(size)
     local_up = slice(size + local.start, size + local.stop)  # In a stack, up follows gate.
     gate_up_name, down_name = f"{prefix}.gate_up_proj", f"{prefix}.down_proj"
 
     def expert_slices(index: int) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
-        if gate_up_name not in weights.checkpoint:
+        if not weights.has_matrix(gate_up_name):
             return _mlp_slices(builder, f"{prefix}.{index}", size)
         in_stack = index, config.count
         return (
@@ -247,7 +258,7 @@ def _mlp_slices(
     builder: LayerBuilder, prefix: str, size: int
 ) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
     """Returns this rank's slices of the gate, up and down projections of an MLP."""
-    hidden, local = builder.config.hidden_size, builder.shard.span(size)
+    hidden, local = builder.config.hidden_size, builder.mlp_span(size)
     if builder.config.model_type == "mixtral":
         gate, up, down = "w1", "w3", "w2"
     else:

@@ -61,7 +61,7 @@ class SparseMlp:
         assert config.experts is not None
         hidden = config.hidden_size
         prefix = f"model.layers.{index}.block_sparse_moe"  # Mixtral's name for the module.
-        if f"{prefix}.gate.weight" not in weights.checkpoint:
+        if not weights.has_matrix(f"{prefix}.gate"):
             prefix = f"model.layers.{index}.mlp"
         self._norm = builder.norm(index, "post_attention_layernorm")
         self._all_reduce = builder.all_reduce

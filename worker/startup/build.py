@@ -67,6 +67,8 @@ def start_runner(
             runner = Runner(target, capacity, compiler, config, draft_model)
             if on_gpu:
                 warmup.compile_kernels(runner)
+        if on_gpu:
+            torch.cuda.synchronize()  # The loading threads' last kernels may still be running.
         logger.info("weights and kernels ready after %.1f s", time.monotonic() - started)
 
         segment_bytes, working_bytes = warmup.profile_memory(runner) if on_gpu else (0, 0)
@@ -123,13 +125,16 @@ class _ModelLoader:
             return FallbackModel(model, ops, device, dtype, self._max_model_len)
         shard = Shard(model, ranks.rank, ranks.world_size) if ranks else Shard(model)
         keeps_fp8 = has_fp8_kernels(device, dtype) and not self._config.deterministic
-        weights = Weights(shard, ops, device, dtype, self._config.quantization, keeps_fp8)
+        weights = Weights(shard, ops, device, dtype, self._config.rounding, keeps_fp8)
         if device.type == "cuda":
             warmup.reserve_segment(weights.min_bytes // shard.ranks)
         decoder = Decoder(weights, vocab_size, ranks)
         weights.checkpoint.check()
-        if weights.dequantizes:
-            logger.warning("FP8 weights that cannot be used as they are here become %s", dtype)
+        if widened := weights.widened:
+            logger.warning(
+                "%d quantized matrices, such as %s, have no kernel here and are held in %s",
+                len(widened), widened[0], dtype,
+            )  # fmt: skip
         if device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
         self._loading.enter_context(weights.checkpoint.loading(quiet=shard.rank > 0))

@@ -83,11 +83,11 @@ def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.devi
         dtype = "float32"  # The fallback uses torch's matmuls, slow in bfloat16 on most CPUs.
     if config.quantization == "int8" and on_gpu:
         raise StartupError("--quantization int8 needs --device cpu")
-    if config.quantization and dtype == "float16" and not on_gpu:
+    if config.rounding and dtype == "float16" and not on_gpu:
         raise StartupError(f"--quantization {config.quantization} cannot go with --dtype float16")
     uses_fp8 = config.quantization == "fp8" or config.kv_cache_dtype != "auto"
     if uses_fp8 and on_gpu and not has_fp8_kernels(device, getattr(torch, dtype)):
-        flag = "--quantization" if config.quantization else "--kv-cache-dtype"
+        flag = "--quantization" if config.quantization == "fp8" else "--kv-cache-dtype"
         raise StartupError(
             f"on a GPU, {flag} fp8 needs compute capability 8.9 or later, and a 16-bit --dtype"
         )

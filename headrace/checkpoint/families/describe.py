@@ -5,7 +5,7 @@
 
 from headrace.checkpoint.families.family import Fields, Settings
 from headrace.checkpoint.families.table import FAMILIES
-from headrace.checkpoint.fp8_config import describe_fp8
+from headrace.checkpoint.quantization_config import describe_quantization
 from headrace.errors import StartupError
 
 # Checkpoints of the multimodal families may carry these settings, which transformers ignores even
@@ -49,7 +49,7 @@ def check_settings(config_json: Settings) -> None:
             raise StartupError(f"{name} {settings[name]!r} is not supported for {model_type}")
     if settings.get("use_bidirectional_attention") in (True, "all"):
         raise StartupError("use_bidirectional_attention is not supported")
-    describe_fp8(settings.get("quantization_config"))  # This raises for any other quantization.
+    describe_quantization(settings.get("quantization_config"))
 
 
 def describe(config_json: Settings) -> Fields:
@@ -57,7 +57,7 @@ def describe(config_json: Settings) -> Fields:
     check_settings(config_json)
     settings = _text_settings(config_json)
     fields = FAMILIES[_model_type(config_json)].describe(settings)
-    return fields | describe_fp8(settings.get("quantization_config"))
+    return fields | {"quantization": describe_quantization(settings.get("quantization_config"))}
 
 
 def _model_type(config_json: Settings) -> str:

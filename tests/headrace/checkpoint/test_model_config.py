@@ -12,18 +12,7 @@ from tests.support.checkpoints import copy_model, smol_folder
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel.*not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
-        ({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "static"),
-        (
-            {
-                "quantization_config": {
-                    "quant_method": "compressed-tensors",
-                    "format": "pack-quantized",
-                }
-            },
-            "format 'pack-quantized'",
-        ),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"model_type": "bloom", "architectures": None}, "BloomForCausalLM.*another attention"),
         ({"quantization_config": "fp8"}, "quantization_config"),
         (

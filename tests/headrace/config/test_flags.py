@@ -119,7 +119,7 @@ def test_aliases_and_paths_are_normalized(tmp_path, monkeypatch):
         ({"port": 70000}, "--port cannot be 70000: give an integer from 0 to 65535"),
         ({"port": "80"}, "--port cannot be '80'"),
         ({"dtype": "int8"}, "--dtype .* bfloat16"),
-        ({"quantization": "awq"}, "--quantization cannot be 'awq': give int8 or fp8"),
+        ({"quantization": "gguf"}, "--quantization cannot be 'gguf': give int4, int8, fp8, "),
         ({"api_key": "a secret"}, "--api-key. cannot be that: give printable ASCII"),
         ({"device": "tpu"}, "--device .* cuda:N"),
         ({"tool_call_parser": "morse"}, "--tool-call-parser.* hermes"),
