@@ -164,6 +164,30 @@ def alternate_roles(messages: list[Message]) -> list[Message]:
     return [join_messages(turn, "\n\n") for turn in turns]
 
 
+def split_parallel_calls(messages: list[Message]) -> list[Message]:
+    """Makes each call after a message's first a message of its own, just before its result."""
+    adapted: list[Message] = []
+    deferred: list[Message] = []  # The calls that were split off and are not yet placed.
+    for message in messages:
+        if message["role"] != "tool":
+            adapted += deferred
+            deferred = []
+        calls = message.get("tool_calls", ())
+        if len(calls) > 1:
+            deferred = [
+                {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]
+            ]
+            message = message | {"tool_calls": calls[:1]}
+        elif message["role"] == "tool":
+            call_id = message.get("tool_call_id")
+            deferred_ids = [each["tool_calls"][0]["id"] for each in deferred]
+            count = deferred_ids.index(call_id) + 1 if call_id in deferred_ids else 0
+            adapted += deferred[:count]
+            del deferred[:count]
+        adapted.append(message)
+    return adapted + deferred
+
+
 def join_messages(messages: list[Message], by: str) -> Message:
     """Returns the last message, with the contents of all the messages joined by `by`."""
     return messages[-1] | {"content": join_text(*(each["content"] for each in messages), by=by)}

@@ -16,6 +16,9 @@ from headrace.config.reply_formats import ReasoningParser
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.frontend.chat.messages import ROLES, read_message
 from headrace.frontend.chat.template import ChatTemplate
+from headrace.frontend.formats.harmony.calls import Harmony
+from headrace.frontend.formats.harmony.planner import HarmonyPlanner
+from headrace.frontend.parsing.budgets import EFFORT_BUDGETS, check_closers
 from headrace.frontend.parsing.call_grammar import build_call_grammar
 from headrace.frontend.parsing.call_parser import CallPlan
 from headrace.frontend.parsing.markup import Markup
@@ -26,10 +29,6 @@ from headrace.frontend.structured.grammar import CACHED_GRAMMARS, Grammar
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.payloads import Sampling, Thinking
 from headrace.params import Chat, SamplingParams
-
-# The thinking budget, in tokens, that stands in for a `reasoning_effort` which the template does
-# not support. Higher efforts have no budget.
-EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 
 class ChatPlanner:
@@ -49,6 +48,8 @@ class ChatPlanner:
         self._call_grammar = functools.lru_cache(CACHED_GRAMMARS)(self._build_call_grammar)
         self._thinking_tables = functools.cache(self._build_thinking_tables)
         self._special_texts = functools.cache(self._find_special_texts)
+        is_harmony = isinstance(template.call_format, Harmony)
+        self._harmony = HarmonyPlanner(vocabulary, eos_ids) if is_harmony else None
 
     async def plan(
         self, chat: Chat, prompt: str, params: SamplingParams, sampling: Sampling
@@ -57,6 +58,9 @@ class ChatPlanner:
 
         `prompt` is the rendered chat, and `sampling` is what `resolve_sampling` made of `params`.
         """
+        if self._harmony is not None:
+            effort = self._template.variables(chat).get("reasoning_effort")
+            return await self._harmony.plan(chat, prompt, effort, params, sampling)
         sampling, calls = await self._plan_calls(chat, sampling)
         tags = [] if calls is None else list(calls.format.tags)
         opened = None
@@ -166,7 +170,7 @@ class ChatPlanner:
             # starts it, the model has to close the block first.
             overruns = [tokens + self._call_start_tokens for tokens in thinking.overruns]
             thinking = replace(thinking, overruns=overruns)
-        _check_closers(set(thinking.closers), sampling)
+        check_closers(set(thinking.closers), sampling)
         return replace(sampling, thinking=replace(thinking, start=b"") if opened else thinking)
 
     def _build_thinking_tables(self, with_gap: bool) -> Thinking:
@@ -188,16 +192,3 @@ class ChatPlanner:
             token: text if text in tags else SKIPPED for text, token in special_tokens.items()
         }
         return special_texts, tuple(tag for tag in tags if tag in special_tokens)
-
-
-def _check_closers(closers: set[int], sampling: Sampling) -> None:
-    """Refuses parameters that ban a token which the worker may force to close a think block."""
-    if sampling.allowed_token_ids is not None and closers.difference(sampling.allowed_token_ids):
-        field = "allowed_token_ids"
-    elif any(len(word) == 1 and word[0] in closers for word in sampling.bad_words or ()):
-        field = "bad_words"
-    else:
-        return
-    raise InvalidRequestError(
-        f"{field} must leave the tokens that end the model's thinking: {sorted(closers)}", field
-    )

@@ -3,14 +3,14 @@
 The template comes from the model or from `--chat-template`, never from a request. Templates differ
 in what they support, such as tools or system messages. Each feature is probed on first need, by
 rendering a small conversation. If a template lacks one, the conversation is rewritten so that none
-of its content is lost.
+of its content is lost. For gpt-oss, `apply_harmony` stands in for the model's own template.
 """
 
 import inspect
 import os
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,13 @@ from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat import tool_history
 from headrace.frontend.chat.messages import Message, alternate_roles, fold_system, read_message
+from headrace.frontend.formats.harmony.calls import Harmony
+from headrace.frontend.formats.harmony.prompt import apply_harmony
+from headrace.frontend.formats.harmony.tags import Tag
 from headrace.frontend.formats.json_based.hermes import Hermes
 from headrace.frontend.formats.table import find_format
 from headrace.frontend.inputs.decoding import check_json
-from headrace.frontend.parsing.call_format import to_json
+from headrace.frontend.parsing.call_format import CallFormat, to_json
 from headrace.frontend.parsing.toolset import Tool, read_tools, read_toolset, tool_declaration
 from headrace.params import Chat
 
@@ -50,7 +53,6 @@ class ChatTemplate:
     """The model's chat template, with what is known about the features that it supports."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: ServerConfig) -> None:
-        self._tokenizer = tokenizer
         if config.chat_template is not None:
             tokenizer.chat_template = _read_template(config.chat_template)
         # A tokenizer has either one template or a dict of named ones.
@@ -61,9 +63,14 @@ class ChatTemplate:
         """The source of all the templates, in which tags and variables are looked for."""
         self.default_source: str | None = templates.get("default") or None
         self._quoted_words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", self.source))
-        self._native_format = find_format(config.tool_call_parser, self.source)
+        self._native_format = _choose_format(tokenizer, config, self.source)
         self.call_format = self._native_format or Hermes()
         """The format of the model's tool calls, which is Hermes if it has no known format."""
+        self.is_built_in = isinstance(self.call_format, Harmony) and config.chat_template is None
+        """Whether Headrace writes the prompt itself, so that `source` is not run."""
+        self._apply_template: Callable[..., Any] = tokenizer.apply_chat_template
+        if self.is_built_in:
+            self._apply_template = partial(apply_harmony, tokenizer.backend_tokenizer)
         self._hides_unusable_tools = config.exclude_tools_when_tool_choice_none
         self._supported_efforts: dict[str, bool] = {}
         self._default_kwargs = config.default_chat_template_kwargs or {}
@@ -83,7 +90,7 @@ class ChatTemplate:
         return str(self._apply(chat, tokenize=False))
 
     def tokenize(self, chat: Chat) -> list[int]:
-        """Validates the chat, and has transformers render and tokenize it in one call."""
+        """Validates the chat, and renders and tokenizes it in one call."""
         return list(self._apply(chat, tokenize=True, return_dict=False))
 
     def variables(self, chat: Chat) -> dict[str, Any]:
@@ -107,7 +114,7 @@ class ChatTemplate:
     def supports_effort(self, effort: str) -> bool:
         """Returns whether the template reads `reasoning_effort` and accepts this level of it."""
         if effort not in self._supported_efforts:
-            reads = "reasoning_effort" in self.source
+            reads = self.is_built_in or "reasoning_effort" in self.source
             options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             self._supported_efforts[effort] = reads and bool(self._probe([_PROBE_USER], **options))
         return self._supported_efforts[effort]
@@ -119,7 +126,7 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat, **options: Any) -> Any:
         """Validates the chat, adapts it to the template, and calls `apply_chat_template`."""
-        if not self.source:
+        if not (self.source or self.is_built_in):
             raise InvalidRequestError(
                 "this model has no chat template; start the server with --chat-template", "messages"
             )
@@ -159,7 +166,7 @@ class ChatTemplate:
         if has_calls and self._write_arguments is not None:
             messages = self._adapt_calls(messages, self._write_arguments)
         try:
-            return self._tokenizer.apply_chat_template(
+            return self._apply_template(
                 messages,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -236,9 +243,33 @@ class ChatTemplate:
         options |= {"tokenize": False, "add_generation_prompt": True}
         options = self._default_kwargs | options
         try:
-            return str(self._tokenizer.apply_chat_template(messages, **options))
+            return str(self._apply_template(messages, **options))
         except Exception:
             return ""
+
+
+def _choose_format(
+    tokenizer: PreTrainedTokenizerBase, config: ServerConfig, source: str
+) -> CallFormat | None:
+    """Returns the model's call format. Harmony covers reasoning too, so both flags bear on it."""
+    calls, reasoning = config.tool_call_parser, config.reasoning_parser
+    names_harmony = reasoning == "openai_gptoss"
+    call_format = find_format("openai" if names_harmony and calls == "auto" else calls, source)
+    if not isinstance(call_format, Harmony):
+        if names_harmony:
+            raise StartupError(
+                f"--reasoning-parser {reasoning} cannot go with --tool-call-parser {calls}"
+            )
+    elif reasoning != "auto" and not names_harmony:
+        raise StartupError(
+            f"--reasoning-parser {reasoning} cannot go with gpt-oss's Harmony format; remove it"
+        )
+    elif missing := [tag for tag in Tag if tag not in tokenizer.added_tokens_encoder]:
+        raise StartupError(
+            f"gpt-oss's Harmony format needs the token {missing[0]}, which the tokenizer lacks; "
+            "check --tool-call-parser, --reasoning-parser and --chat-template"
+        )
+    return call_format
 
 
 def _read_template(path_or_source: str) -> str:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from headrace.config.reply_formats import ToolCallParser
+from headrace.frontend.formats.harmony.calls import Harmony
 from headrace.frontend.formats.json_based.deepseek import DeepSeekV3, DeepSeekV31
 from headrace.frontend.formats.json_based.functionary import Functionary
 from headrace.frontend.formats.json_based.hermes import Hermes
@@ -31,6 +32,7 @@ class Entry(NamedTuple):
 
 # The first match wins, so a format comes before any whose marks its templates also hold.
 FORMATS = (
+    Entry(Harmony(), ("openai",), ("<|start|>", "<|channel|>", "<|message|>")),
     Entry(Mistral(), ("mistral",), ("[TOOL_CALLS]", "[ARGS]")),
     Entry(MistralList(), ("mistral",), ("[TOOL_CALLS]",)),
     Entry(Gemma(), ("gemma4",), ("<|tool_call>",)),

@@ -15,7 +15,7 @@ from headrace.frontend.chat.messages import Message
 from headrace.frontend.parsing.answer import Answer
 from headrace.frontend.parsing.call_rules import CallRules
 from headrace.frontend.parsing.cursor import Cursor, Parser
-from headrace.frontend.parsing.toolset import TOOL_NAME, Tool
+from headrace.frontend.parsing.toolset import TOOL_NAME, Tool, Toolset
 from headrace.frontend.structured.schema_rules import SchemaRules
 
 Call = tuple[str, dict[str, Any]]
@@ -94,6 +94,13 @@ class CallFormat(ABC):
 
         `parallel` allows several calls in one reply.
         """
+
+    def start_rule(self, toolset: Toolset, has_answer: bool, rules: CallRules) -> str | None:
+        """Returns a Lark expression for the whole answer, or None if that is text and blocks.
+
+        It may use the rule `block`, the terminal `TEXT` and, if `has_answer`, `@answer`.
+        """
+        return None
 
     def adapt_history(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with earlier calls in the form that the format's templates need."""

@@ -50,7 +50,7 @@ def build_call_grammar(
             calls.append(call)
             unenforced += [tool.name + pointer for pointer in pointers]
         lines = [f"start: {start}", f"block: {block}", f"TEXT: {ANY_TEXT}"]
-        lines.append("call: " + "\n | ".join(calls))
+        lines.append("call: " + "\n | ".join(calls or ['""']))
 
         def text(tokens: Mapping[str, int]) -> str:
             lark = "\n".join(lines + rules.render(tokens))
@@ -81,6 +81,8 @@ def _start_rule(
     call_format: CallFormat, toolset: Toolset, has_answer: bool, rules: CallRules
 ) -> str:
     """Returns the expression that says how calls and text may be mixed."""
+    if own_rule := call_format.start_rule(toolset, has_answer, rules):
+        return own_rule
     start_tag, header = call_format.tags[0], rules.literal(call_format.text_header)
     tag = rules.literal(start_tag)
     calls = "block" if header else f"{tag}? block" if call_format.untagged_start else f"{tag} block"

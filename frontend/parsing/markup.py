@@ -6,7 +6,8 @@
     detokenized text ──► ThinkSplitter ──► CallParser ──► stop strings (Answer) ──► text
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -19,6 +20,17 @@ from headrace.frontend.text.stops import StopStrings
 from headrace.results import Completion
 
 
+class Splitter(Protocol):
+    """The stage that takes the reasoning out of a reply. `ThinkSplitter` describes the methods."""
+
+    @property
+    def push(self) -> Callable[[str], str]: ...
+
+    def flush(self, truncated: bool) -> str: ...
+
+    def take(self) -> tuple[str, int]: ...
+
+
 class Markup(Struct, frozen=True, kw_only=True):
     """The markup that one request's replies may contain."""
 
@@ -26,6 +38,8 @@ class Markup(Struct, frozen=True, kw_only=True):
     """The tags of the think block, or None if the reply cannot have one."""
     opened: bool = False
     """Whether the prompt has opened the think block."""
+    new_splitter: Callable[[], Splitter] | None = None
+    """Makes the first stage, for a format that has its own in place of think tags."""
     calls: CallPlan | None = None
     """How to parse tool calls, or None if the reply cannot call a tool."""
     special_texts: Mapping[int, str] = {}
@@ -44,7 +58,7 @@ class MarkupParser:
         self.answer = Answer(stops, hidden, plan is not None, single_call)
         self._call_parser = None if plan is None else CallParser(plan, self.answer)
         self._push_answer = self._call_parser.push if self._call_parser else self.answer.add_text
-        self._splitter = None
+        self._splitter = None if markup.new_splitter is None else markup.new_splitter()
         if markup.think is not None:
             # No grammar applies in a think block, so an enforced reply cannot call from there.
             may_call = plan is not None and not (plan.enforced or plan.only_at_start)

@@ -60,6 +60,7 @@ class Tokenizer:
             name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token")
         }
         self._sanitizes = bool(getattr(loaded, "sanitize_control_tokens", False))
+        self._sanitizes |= self.template.is_built_in
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
@@ -98,7 +99,7 @@ class Tokenizer:
     def _encode_sanitized(self, chat: Chat) -> list[int]:
         """Encodes a chat for a tokenizer that reads control tokens in messages as plain text.
 
-        The rendered text no longer shows which tokens came from a message, so transformers renders
+        The rendered text no longer shows which tokens came from a message, so the template renders
         and tokenizes the chat again in one call.
         """
         try:

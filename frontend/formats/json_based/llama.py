@@ -4,7 +4,7 @@ Without a tag, a call looks like any other JSON, so calls are recognized only at
 answer, and only if they name a tool that the request offers.
 """
 
-from headrace.frontend.chat.messages import Message
+from headrace.frontend.chat.messages import Message, split_parallel_calls
 from headrace.frontend.formats.json_based.calls import (
     json_call_rule,
     parse_json_call,
@@ -38,27 +38,5 @@ class Llama(CallFormat):
         return 'call ("; " call)*' if parallel else "call"
 
     def adapt_history(self, messages: list[Message]) -> list[Message]:
-        """Splits parallel calls, because Llama's templates take only one call in each message.
-
-        Each call after the first becomes an assistant message, placed just before its result.
-        """
-        adapted: list[Message] = []
-        deferred: list[Message] = []  # The calls that were split off and are not yet placed.
-        for message in messages:
-            if message["role"] != "tool":
-                adapted += deferred
-                deferred = []
-            calls = message.get("tool_calls", ())
-            if len(calls) > 1:
-                deferred = [
-                    {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]
-                ]
-                message = message | {"tool_calls": calls[:1]}
-            elif message["role"] == "tool":
-                call_id = message.get("tool_call_id")
-                deferred_ids = [each["tool_calls"][0]["id"] for each in deferred]
-                count = deferred_ids.index(call_id) + 1 if call_id in deferred_ids else 0
-                adapted += deferred[:count]
-                del deferred[:count]
-            adapted.append(message)
-        return adapted + deferred
+        """Splits parallel calls, because Llama's templates take only one call in each message."""
+        return split_parallel_calls(messages)

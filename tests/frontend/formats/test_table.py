@@ -10,6 +10,7 @@ from headrace.config.reply_formats import ReasoningParser, ToolCallParser
 from headrace.frontend.formats import table
 from headrace.frontend.parsing.think_tags import TAGS_BY_PARSER
 from tests.frontend.pipeline import EOS, HELLO, parse_with_every_cut
+from tests.support.harmony import HARMONY
 from tests.support.templates import BELL, FORMATS, TOOLS, tool
 
 STRING = {"type": "string"}
@@ -48,11 +49,11 @@ def history(calls):
 def test_the_flags_offer_exactly_the_names_in_the_tables():
     names = {name for entry in table.FORMATS for name in entry.names}
     assert set(get_args(ToolCallParser)) == {"auto", *names}
-    assert set(get_args(ReasoningParser)) == {"auto", "none", *TAGS_BY_PARSER}
+    assert set(get_args(ReasoningParser)) == {"auto", "none", "openai_gptoss", *TAGS_BY_PARSER}
 
 
 def test_each_template_has_a_format_of_its_own_and_each_format_a_template():
-    found = [type(table.find_format("auto", source)) for source in FORMATS.values()]
+    found = [type(table.find_format("auto", source)) for source in (*FORMATS.values(), HARMONY)]
     assert sorted(map(str, found)) == sorted({str(type(each.format)) for each in table.FORMATS})
     assert table.find_format("auto", "{{ messages }}") is None
 
