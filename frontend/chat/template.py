@@ -3,7 +3,7 @@
 The template comes from the model or from `--chat-template`, never from a request. Templates differ
 in what they support, such as tools or system messages. Each feature is probed on first need, by
 rendering a small conversation. If a template lacks one, the conversation is rewritten so that none
-of its content is lost. For gpt-oss, `apply_harmony` stands in for the model's own template.
+of its content is lost. For gpt-oss, `write_prompt` stands in for the model's own template.
 """
 
 import inspect
@@ -22,7 +22,7 @@ from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat import tool_history
 from headrace.frontend.chat.messages import Message, alternate_roles, fold_system, read_message
 from headrace.frontend.formats.harmony.calls import Harmony
-from headrace.frontend.formats.harmony.prompt import apply_harmony
+from headrace.frontend.formats.harmony.prompt import IDENTITY, write_prompt
 from headrace.frontend.formats.harmony.tags import Tag
 from headrace.frontend.formats.json_based.hermes import Hermes
 from headrace.frontend.formats.table import find_format
@@ -66,11 +66,13 @@ class ChatTemplate:
         self._native_format = _choose_format(tokenizer, config, self.source)
         self.call_format = self._native_format or Hermes()
         """The format of the model's tool calls, which is Hermes if it has no known format."""
-        self.is_built_in = isinstance(self.call_format, Harmony) and config.chat_template is None
-        """Whether Headrace writes the prompt itself, so that `source` is not run."""
+        # A template that gives the model another identity is a fine-tune's own, and so is run.
+        is_stock = config.chat_template is None and (not self.source or IDENTITY in self.source)
+        self.is_built_in = isinstance(self.call_format, Harmony) and is_stock
+        """Whether Headrace writes the prompt itself, as a `PiecedText`, and `source` is not run."""
         self._apply_template: Callable[..., Any] = tokenizer.apply_chat_template
         if self.is_built_in:
-            self._apply_template = partial(apply_harmony, tokenizer.backend_tokenizer)
+            self._apply_template = partial(write_prompt, tokenizer.added_tokens_encoder)
         self._hides_unusable_tools = config.exclude_tools_when_tool_choice_none
         self._supported_efforts: dict[str, bool] = {}
         self._default_kwargs = config.default_chat_template_kwargs or {}
@@ -87,10 +89,11 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """Validates the chat, and returns its prompt text."""
-        return str(self._apply(chat, tokenize=False))
+        prompt: str = self._apply(chat, tokenize=False)
+        return prompt
 
     def tokenize(self, chat: Chat) -> list[int]:
-        """Validates the chat, and renders and tokenizes it in one call."""
+        """Validates the chat, and has transformers render and tokenize it in one call."""
         return list(self._apply(chat, tokenize=True, return_dict=False))
 
     def variables(self, chat: Chat) -> dict[str, Any]:
@@ -158,6 +161,10 @@ class ChatTemplate:
             messages = tool_history.calls_as_text(messages, self.call_format if may_call else None)
         if tools and self.supports_tools:
             options["tools"] = list(map(tool_declaration, tools))
+        elif tools and isinstance(self.call_format, Harmony):
+            # Harmony's tags are tokens, so a description in words cannot show the model a call.
+            message = "this Harmony chat template does not render tools; change --chat-template"
+            raise InvalidRequestError(message, "tools")
         elif tools:
             messages = tool_history.describe_tools(messages, tools, self.call_format)
         messages = self._adapt_system(messages)

@@ -17,6 +17,7 @@ from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat.template import ChatTemplate
 from headrace.frontend.text.batcher import MicroBatcher
 from headrace.frontend.text.detokenizer import decode
+from headrace.frontend.text.pieces import PiecedText, encode_pieces, text_only
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.params import Chat
 
@@ -60,7 +61,8 @@ class Tokenizer:
             name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token")
         }
         self._sanitizes = bool(getattr(loaded, "sanitize_control_tokens", False))
-        self._sanitizes |= self.template.is_built_in
+        if self.template.is_built_in:
+            self._text_only = text_only(self._backend)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
@@ -79,6 +81,9 @@ class Tokenizer:
 
     async def encode_chat(self, chat: Chat, rendered: str) -> list[int]:
         """Returns the token ids of a chat, given the text that `render` returned for it."""
+        if isinstance(rendered, PiecedText):
+            work = self._thread.submit(encode_pieces, self._text_only, rendered.pieces)
+            return await asyncio.wrap_future(work)
         if self._sanitizes:
             return await asyncio.wrap_future(self._thread.submit(self._encode_sanitized, chat))
         return await self.encode(rendered, False)  # The template has written any BOS itself.
@@ -99,7 +104,7 @@ class Tokenizer:
     def _encode_sanitized(self, chat: Chat) -> list[int]:
         """Encodes a chat for a tokenizer that reads control tokens in messages as plain text.
 
-        The rendered text no longer shows which tokens came from a message, so the template renders
+        The rendered text no longer shows which tokens came from a message, so transformers renders
         and tokenizes the chat again in one call.
         """
         try:

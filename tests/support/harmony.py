@@ -13,13 +13,14 @@ HARMONY = (
     "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}{% endif %}<|end|>"
     "{% endfor %}<|start|>assistant"
 )
+STOCK = "You are ChatGPT, a large language model trained by OpenAI." + HARMONY
 VOCAB_SIZE = 384
 # <|return|> gets the id of SmolLM2's EOS token. As in early copies of gpt-oss, <|call|> is no EOS.
 _SPECIAL = "startoftext endoftext return constrain channel start end message call".split()  # noqa: SIM905
 _WORDS = 'analysis\nassistant\ncommentary\nfinal\njson to=functions.note {"text": "Hello"}'
 
 
-def harmony_folder(folder):
+def harmony_folder(folder, template=STOCK):
     """Writes a model folder without weights, which is enough for a frontend."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -36,5 +37,5 @@ def harmony_folder(folder):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|return|>"}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "chat_template.jinja").write_text(HARMONY)
+    (folder / "chat_template.jinja").write_text(template)
     return folder

@@ -3,6 +3,8 @@
     <|start|>ROLE to=RECIPIENT<|channel|>CHANNEL TYPE<|message|>TEXT<|end|>
 
 A reply is several such messages. Its reasoning is on the channel "analysis", and its answer on
-"final". A tool call is a message to "functions.NAME", and ends the reply. `calls.py` is the entry
-in the table of formats, `prompt.py` writes prompts, and `channels.py` reads replies.
+"final". A tool call is a message to "functions.NAME", and ends the reply.
+
+`prompt.py` writes prompts, with `typescript.py` for the tools. `planner.py` decides whether a reply
+needs a grammar, and `calls.py` has that grammar's rules. `channels.py` reads replies.
 """

@@ -17,7 +17,8 @@ _END = StopStrings([MARKS[Tag.END]], False)
 class Harmony(CallFormat):
     """A call is a message to functions.NAME, whose text is the arguments.
 
-    The parser reads what `ChannelSplitter` makes of such a message, which begins with a mark.
+    The grammar describes the reply as the model writes it. The parser comes after
+    `ChannelSplitter`, which reduces a call to CALL name MESSAGE arguments END, in `MARKS`.
     """
 
     tags = (MARKS[Tag.CALL], *Tag)
@@ -47,26 +48,30 @@ class Harmony(CallFormat):
         return "call"  # The model never makes a second call before it has the first one's result.
 
     def start_rule(self, toolset: Toolset, has_answer: bool, rules: CallRules) -> str:
+        """Allows a call or a final message. If that is free text, a preamble may come first."""
         if toolset.required:
             return "block"
         text = "@answer" if has_answer else "TEXT"
-        last = f"{_channel('final', rules)} {_header_end(rules)} {text}"
+        final = f"{_channel('final', rules)} {_header_end(rules)} {text}"
         if not toolset.callable:
-            return last
+            return final
         if has_answer:
-            return f"block | {last}"
+            return f"block | {final}"
         preamble = f"{_channel('commentary', rules)} {rules.literal(Tag.MESSAGE)} TEXT"
         next_message = rules.literal(f"{Tag.END}{Tag.START}assistant")
-        return f"({preamble} {next_message})? (block | {last})"
+        return f"({preamble} {next_message})? (block | {final})"
 
     def adapt_history(self, messages: list[Message]) -> list[Message]:
-        """Puts each call just before its result, and names the reasoning as the templates do."""
-        return [
-            each | {"thinking": each["reasoning_content"]}
-            if each.get("reasoning_content")
-            else each
-            for each in split_parallel_calls(messages)
-        ]
+        """Puts each call just before its result, and gives a Jinja template its `thinking`.
+
+        gpt-oss's template raises an error on a call that has both `thinking` and text.
+        """
+        adapted = []
+        for message in split_parallel_calls(messages):
+            has_preamble = message["content"] and "tool_calls" in message
+            thinking = "" if has_preamble else message.get("reasoning_content")
+            adapted.append(message if thinking is None else message | {"thinking": thinking})
+        return adapted
 
 
 def call_message(call: Call) -> list[str]:

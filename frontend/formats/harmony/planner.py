@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.chat.messages import ROLES, read_message
 from headrace.frontend.formats.harmony.calls import Harmony
 from headrace.frontend.formats.harmony.channels import ChannelSplitter
 from headrace.frontend.formats.harmony.tags import STOP_TAGS, Tag, analysis_tables, marked_tokens
@@ -46,8 +47,7 @@ class HarmonyPlanner:
         budget = params.thinking_token_budget
         if budget is None and effort in ("none", "minimal"):  # These are below the lowest level.
             budget = EFFORT_BUDGETS[str(effort)]
-        # A prompt that ends inside the final message leaves only the answer's text to write.
-        continued = chat.continue_final_message and not prompt.endswith(f"{Tag.START}assistant")
+        continued = _continues_answer(chat, prompt)
         if continued and toolset.required:
             message = "tool_choice cannot require a call while gpt-oss continues an answer"
             raise InvalidRequestError(message, "tool_choice")
@@ -89,3 +89,12 @@ class HarmonyPlanner:
         return build_call_grammar(
             Harmony(), toolset, answer, self._control_tokens, all_schemas=toolset.required
         )
+
+
+def _continues_answer(chat: Chat, prompt: str) -> bool:
+    """Returns whether the prompt ends inside a message, so that only its text is left to write."""
+    if not chat.continue_final_message:
+        return False
+    last = read_message(chat.messages[-1] | {"role": "assistant"}, "the last message", ROLES)
+    # `write_prompt` does not begin an empty message, but a Jinja template does.
+    return bool(last["content"]) or prompt.endswith(Tag.MESSAGE)

@@ -1,19 +1,19 @@
-"""Writes a chat as a Harmony prompt, in place of the checkpoint's chat template.
+"""Writes a conversation as a Harmony prompt, token for token as OpenAI's `openai-harmony` does.
 
-The prompt is the one that OpenAI's `openai-harmony` library renders. The checkpoint's template
-differs from it: it drops the descriptions of nested parameters, puts quotes around a tool's result,
-and fails on a tool without a description and on a call that has both reasoning and text.
+The checkpoint's Jinja template would not do. It drops the descriptions of nested parameters, puts
+quotes around a tool's result, and fails on a tool without a description and on a call that has both
+reasoning and text. Its output also cannot tell a tag from a message that spells one.
 """
 
+from collections.abc import Mapping
 from datetime import date
 from typing import Any
-
-import tokenizers
 
 from headrace.frontend.chat.messages import Message, join_text
 from headrace.frontend.formats.harmony.calls import call_message
 from headrace.frontend.formats.harmony.tags import Tag
 from headrace.frontend.formats.harmony.typescript import declare_functions
+from headrace.frontend.text.pieces import PiecedText
 
 IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 # The model knows three levels of reasoning. This is the nearest to each effort.
@@ -24,30 +24,33 @@ _LEVELS = {
 }
 
 
-def apply_harmony(
-    backend: tokenizers.Tokenizer,
+def write_prompt(
+    token_ids: Mapping[str, int],
     messages: list[Message],
     *,
-    tokenize: bool,
     add_generation_prompt: bool,
     continue_final_message: bool = False,
     tools: list[dict[str, Any]] | None = None,
     **variables: Any,
-) -> str | list[int]:
-    """Does what transformers' `apply_chat_template` does. Raises `ValueError` on bad input."""
-    pieces = _message("system", _system_text(bool(tools), variables))
+) -> PiecedText:
+    """Returns the prompt, or raises `ValueError`. `token_ids` has the tags' ids, by their text.
+
+    The other arguments are those of transformers' `apply_chat_template`.
+    """
+    last = messages[-1]
     instructions = ""
     if messages[0]["role"] in ("system", "developer"):
         instructions, messages = messages[0]["content"], messages[1:]
+    pieces = _message("system", _system_text(bool(tools), variables))
     pieces += _developer_message(instructions, tools)
     pieces += _history(messages, continue_final_message)
-    if continue_final_message:
-        # An answer that has not begun is left to the model, which may then think first.
-        is_begun = not messages or messages[-1]["role"] != "assistant" or messages[-1]["content"]
-        pieces = pieces[:-1] if is_begun else [*pieces, Tag.START, "assistant"]
-    elif add_generation_prompt:
+    if continue_final_message and last["content"]:
+        pieces.pop()  # Without its closing tag, the last message stays open.
+    elif continue_final_message or add_generation_prompt:
         pieces += Tag.START, "assistant"
-    return _encode(backend, pieces) if tokenize else "".join(pieces)
+    prompt = PiecedText("".join(pieces))
+    prompt.pieces = [token_ids[each] if isinstance(each, Tag) else each for each in pieces]
+    return prompt
 
 
 def _system_text(has_tools: bool, variables: dict[str, Any]) -> str:
@@ -111,26 +114,13 @@ def _history(messages: list[Message], continues: bool) -> list[str]:
 
 
 def _is_answer(message: Message) -> bool:
+    """Returns whether a message belongs on the final channel. Text before a call does not."""
     return (
         message["role"] == "assistant" and "tool_calls" not in message and message["content"] != ""
     )
 
 
 def _message(author: str, text: str, channel: str = "") -> list[str]:
+    """Returns a message's pieces, of which only a `Tag` becomes a control token."""
     header = [author, Tag.CHANNEL, channel] if channel else [author]
     return [Tag.START, *header, Tag.MESSAGE, text, Tag.END]
-
-
-def _encode(backend: tokenizers.Tokenizer, pieces: list[str]) -> list[int]:
-    """Encodes each `Tag` as its token, and the rest as plain text even where it spells a tag."""
-    texts = [piece for piece in pieces if not isinstance(piece, Tag)]
-    previous, backend.encode_special_tokens = backend.encode_special_tokens, True
-    try:
-        encodings = iter(backend.encode_batch_fast(texts, add_special_tokens=False))
-    finally:
-        backend.encode_special_tokens = previous
-    tags = {tag: [backend.token_to_id(tag)] for tag in Tag}
-    tokens: list[int] = []
-    for piece in pieces:
-        tokens += tags[piece] if isinstance(piece, Tag) else next(encodings).ids
-    return tokens

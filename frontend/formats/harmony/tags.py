@@ -38,7 +38,9 @@ def marked_tokens(vocabulary: Vocabulary, skip_special_tokens: bool) -> dict[int
 def analysis_tables(vocabulary: Vocabulary) -> Thinking:
     """Returns the tables that make a first message on the analysis channel the think block.
 
-    The gap begins the next message, and the request's grammar takes over within its header.
+    The block opens with <|channel|>analysis<|message|>, and closes with <|end|>. The gap after it
+    is <|start|>assistant, so the request's grammar begins at the same point as a reply does. The
+    worker matches bytes, so each tag stands for the bytes of its mark, which no text can spell.
     """
     ids = vocabulary.control_tokens
     tag_bytes = {ids[tag]: mark.encode(errors="surrogatepass") for tag, mark in MARKS.items()}

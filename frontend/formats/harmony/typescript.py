@@ -2,6 +2,7 @@
 
 The text is that of OpenAI's `openai-harmony` library, including where that says little: a schema
 with neither `type` nor `oneOf`, such as a `$ref`, is `any`. A keyword of the wrong type is skipped.
+A function whose schema has no properties takes `()`, as OpenAI's guide and the template have it.
 """
 
 import json

@@ -190,8 +190,9 @@ def test_a_budget_bounds_all_the_reasoning(model, budget, tools):
     assert any(reply.tool_calls for reply in replies) == bool(tools)
 
 
-def test_a_continued_answer_is_text_and_can_be_constrained(model):
-    harmony, messages = model.pipeline, [*HELLO, {"role": "assistant", "content": "It is "}]
+@pytest.mark.parametrize("start", ["It is ", "It ends in <|start|>assistant"])
+def test_a_continued_answer_is_text_and_can_be_constrained(model, start):
+    harmony, messages = model.pipeline, [*HELLO, {"role": "assistant", "content": start}]
     fields = {"continue_final_message": True, "add_generation_prompt": False}
     job = harmony.job(None, Chat(messages, **fields))
     assert parse_with_every_cut(job, " to=4") == ("", " to=4", [])
