@@ -1,8 +1,10 @@
 """Builds the ASGI application: the table of HTTP routes, behind the access checks and the logs."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
-from starlette.routing import Route, Router
+from starlette.responses import RedirectResponse
+from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
@@ -51,7 +53,7 @@ def build_app(
         routes.append(post_route("/v1/load_lora_adapter", load_adapter))
         routes.append(post_route("/v1/unload_lora_adapter", unload_adapter))
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
-    app: ASGIApp = Router(routes, default=_not_found)
+    app: ASGIApp = Router(routes, redirect_slashes=False, default=partial(_no_route, routes))
     if config.api_keys:
         app = require_api_key(app, config.api_keys)
     if config.allowed_origins:
@@ -63,6 +65,18 @@ def build_app(
     return app
 
 
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+async def _no_route(routes: list[Route], scope: Scope, receive: Receive, send: Send) -> None:
+    """Redirects a route's path that ends in a slash, and refuses any other path.
+
+    The redirect names no host. Starlette's own would trust the request's Host header.
+    """
+    trimmed = {**scope, "path": scope["path"].rstrip("/")}
+    if scope["raw_path"].endswith(b"/") and any(
+        route.matches(trimmed)[0] != Match.NONE for route in routes
+    ):
+        parts = scope["raw_path"].rstrip(b"/"), scope["query_string"]
+        location = b"?".join(filter(None, parts)).decode("latin-1")
+        await RedirectResponse(location)(scope, receive, send)
+        return
     error = InvalidRequestError(f"there is no route {scope['path']}", code="route_not_found")
     await ErrorReply(error)(scope, receive, send)

@@ -97,6 +97,16 @@ def test_a_full_queue_refuses_until_there_is_room():
         assert frontend.expect(Submit).prompt == [7]
 
 
+def test_a_redirect_never_names_the_host_that_the_request_gave(frontend):
+    def get(path):
+        return frontend.http.get(frontend.http.base_url.copy_with(raw_path=path), headers=host)
+
+    host = {"host": "elsewhere.example"}
+    reply = get(b"/version/?a=b")
+    assert (reply.status_code, reply.headers["location"]) == (307, "/version?a=b")
+    assert [get(path).status_code for path in (b"//elsewhere.example/", b"/none/")] == [404, 404]
+
+
 def post_head(frontend, length):
     """Sends only the headers of a POST with a body of this length, and returns the connection."""
     connection = socket.create_connection(("127.0.0.1", frontend.port), timeout=60)
