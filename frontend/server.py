@@ -9,6 +9,7 @@ import gc
 import resource
 import signal
 import socket
+import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from headrace.frontend.lifecycle import (
     stop_reason,
     watch_scheduler,
 )
+from headrace.frontend.limits.offload import SWITCH_SECONDS
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.server import ClientServer
 from headrace.frontend.text.tokenizer import Tokenizer
@@ -92,6 +94,7 @@ def run(process_config: ProcessConfig) -> None:
     # left out, and collections are made rarer (Python's default threshold is 700 allocations).
     gc.freeze()
     gc.set_threshold(20_000)
+    sys.setswitchinterval(SWITCH_SECONDS)
     uvloop.run(_serve(process_config, tokenizer, defaults))
 
 

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.frontend.api.replies import openai_error
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
+from headrace.frontend.outputs.pieces import write_pieces
 from headrace.results import Completion
 
 DONE = b"data: [DONE]\n\n"
@@ -70,11 +71,17 @@ class EventStream:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if body := self._first_events:
             await send({"type": "http.response.body", "body": body, "more_body": True})
+        sampling = self._jobs[0].sampling  # The jobs of one HTTP request share their parameters.
+        has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         try:
             with self._processor.start(self._jobs, stream=True) as generation:
                 generation.heartbeat(HEARTBEAT_SECONDS)
                 while True:
-                    body = b"".join(map(self._piece_events, await generation.read()))
+                    pieces = await generation.read()
+                    if has_logprobs:
+                        body = await write_pieces(self._events, pieces)
+                    else:  # This is what that would do, at less cost for every token.
+                        body = b"".join(map(self._piece_events, pieces))
                     if generation.done:
                         break
                     body = body or _HEARTBEAT
@@ -84,3 +91,6 @@ class EventStream:
         except Exception as error:
             body = self._error_events(error)
         await send({"type": "http.response.body", "body": body})
+
+    def _events(self, pieces: list[Completion]) -> bytes:
+        return b"".join(map(self._piece_events, pieces))

@@ -5,7 +5,6 @@ sampling parameters for each choice, so a small request with a large `n` would o
 without bound.
 """
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -24,41 +23,42 @@ class Backlog:
     """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        first_indexes = accumulate((job.params.n for job in jobs), initial=0)
-        by_priority = sorted(
-            zip(jobs, first_indexes, strict=False), key=lambda pair: pair[0].params.priority
+        first_indexes = list(accumulate((job.params.n for job in jobs), initial=0))
+        priorities = [job.params.priority for job in jobs]
+        self._waiting = (
+            (first_indexes[position] + number, jobs[position], number)
+            for position in sorted(range(len(jobs)), key=priorities.__getitem__)
+            for number in range(jobs[position].params.n)
         )
-        self._waiting = deque(
-            (first + number, job, number)
-            for job, first in by_priority
-            for number in range(job.params.n)
-        )
+        self._waiting_count = first_indexes[-1]
         self._active: dict[int, int] = {}  # The started choices' sizes in bytes, by index.
-        self._active_bytes = 0
+        self.active_bytes = 0
+        """The estimated memory of the choices that have started and not finished."""
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return self._waiting_count
 
     def take(self) -> Iterator[tuple[int, Job, int]]:
         """Yields the choices that may start now, each as (index, job, number within the job)."""
         while (
-            self._waiting
-            and self._active_bytes < MAX_ACTIVE_BYTES
+            self._waiting_count
+            and self.active_bytes < MAX_ACTIVE_BYTES
             and len(self._active) < MAX_ACTIVE_CHOICES
         ):
-            index, job, number = self._waiting.popleft()
+            index, job, number = next(self._waiting)
+            self._waiting_count -= 1
             size = _choice_bytes(job)
             self._active[index] = size
-            self._active_bytes += size
+            self.active_bytes += size
             yield index, job, number
 
     def finish(self, index: int) -> None:
         """Records that a started choice has finished, which makes room for others."""
-        self._active_bytes -= self._active.pop(index)
+        self.active_bytes -= self._active.pop(index)
 
     def clear(self) -> None:
         """Discards the choices that have not started."""
-        self._waiting.clear()
+        self._waiting_count = 0
 
 
 def _choice_bytes(job: Job) -> int:

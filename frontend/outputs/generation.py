@@ -3,7 +3,8 @@
 Both the HTTP routes and the ZeroMQ server read their results from a `Generation`. A piece is a
 `Completion` with what one choice has gained since the last read. Tokens are never delayed in order
 to batch them: several share a piece only while the reader is behind, and a stream whose reader
-falls too far behind fails.
+falls too far behind fails. A call with many choices is started and read in slices, between which
+the event loop serves the others.
 """
 
 import asyncio
@@ -19,12 +20,17 @@ from headrace.frontend.inputs.sampling import choice_seed
 from headrace.frontend.outputs.backlog import Backlog
 from headrace.frontend.outputs.choice import Choice
 from headrace.frontend.outputs.parsed_choice import ParsedChoice
+from headrace.frontend.outputs.pieces import piece_work
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.scheduler_messages import Output, Submit
 from headrace.results import Completion
 
 # A stream fails if its reader is this many tokens behind. Each top logprob counts as a token too.
 MAX_UNREAD = 2**21
+# Each of these slices is a few milliseconds of work.
+_STARTED_CHOICES = 128
+_STARTED_BYTES = 4 << 20  # As `Backlog` counts them.
+_READ_WORK = 2048  # As `piece_work` counts it.
 
 
 class Generation:
@@ -39,7 +45,9 @@ class Generation:
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._running: dict[int, Choice] = {}  # By request id.
-        self._unread: dict[Choice, None] = {}  # The choices with news, as an ordered set.
+        # The choices with news, in order, and what each adds to `_unread_tokens`.
+        self._unread: dict[Choice, int] = {}
+        self._read_was_cut = False
         self._unread_tokens = 0
         self._error: HeadraceError | None = None
         # What `read` waits on. Its result is True for news and False for a heartbeat.
@@ -47,6 +55,7 @@ class Generation:
         self._heartbeat: asyncio.TimerHandle | None = None
         self._cancelled = False
         self._backlog = Backlog(jobs)
+        self._next_start: asyncio.Handle | None = None
         self._start_more()
 
     def __enter__(self) -> Self:
@@ -54,33 +63,35 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._abort()
+        self._backlog.clear()
+        self._error = None  # Its traceback holds the reader's frames, and they hold this object.
         if self._heartbeat is not None:
             self._heartbeat.cancel()
 
     @property
     def done(self) -> bool:
         """Whether every choice has been read to its end. A failed generation is never done."""
-        return not (self._running or self._unread or self._error)
+        return not (self._running or self._unread or self._error or self._backlog)
 
     async def read(self) -> list[Completion]:
         """Waits for the next pieces, at most one for each choice. Call it only while not `done`.
 
         If the generation has failed, this raises the error once the earlier pieces are read.
         """
+        if self._read_was_cut:
+            await asyncio.sleep(0)
         while not self._unread:
             if self._error is not None:
                 raise self._error
             self._reader = self._loop.create_future()
             if not await self._reader:
                 return []
-        pieces = [choice.take() for choice in self._unread]
-        self._unread.clear()
-        self._unread_tokens = 0
+        pieces = self._take_slice()
         if self._backlog:
             for piece in pieces:
                 if piece.finish_reason is not None:
                     self._backlog.finish(piece.index)
-            self._start_more()
+            self._start_more_soon()
         return pieces
 
     def heartbeat(self, seconds: float, waiting: asyncio.Future[bool] | None = None) -> None:
@@ -98,7 +109,7 @@ class Generation:
         self._cancelled = True
         for choice in self._abort():
             choice.finish("abort")
-            self._unread[choice] = None
+            self._unread.setdefault(choice, 0)
         self._wake()
 
     def receive(self, output: Output) -> None:
@@ -107,12 +118,11 @@ class Generation:
             error_type = ImpossibleRequestError if output.caused_by_request else GenerationError
             self.fail(error_type(output.error or "the request failed"))
             return
+        tokens = 0
         if self._stream:
-            self._unread_tokens += 1 + (
-                len(output.logprobs[0].top_token_ids) if output.logprobs else 0
-            )
+            tokens = 1 + (len(output.logprobs[0].top_token_ids) if output.logprobs else 0)
             # A last output is let through, since the engine has already counted it as a success.
-            if self._unread_tokens > MAX_UNREAD and output.finish_reason is None:
+            if self._unread_tokens + tokens > MAX_UNREAD and output.finish_reason is None:
                 self._engine.abort(list(self._running), "error")
                 self._unread.clear()
                 self.fail(GenerationError(f"the client left over {MAX_UNREAD} tokens unread"))
@@ -125,7 +135,8 @@ class Generation:
             self._engine.abort([output.id], "stop")
         elif not (self._stream and output.token_ids):
             return
-        self._unread[choice] = None
+        self._unread[choice] = self._unread.get(choice, 0) + tokens
+        self._unread_tokens += tokens
         self._wake()
 
     def fail(self, error: HeadraceError) -> None:
@@ -135,11 +146,37 @@ class Generation:
         self._error = error
         self._wake()
 
+    def _take_slice(self) -> list[Completion]:
+        """Takes the oldest unread pieces, as many as are quick to write."""
+        if len(self._unread) == 1:  # This runs for every streamed token, so it must be cheap.
+            self._unread_tokens, self._read_was_cut = 0, False
+            return [self._unread.popitem()[0].take()]
+        pieces, work = {}, 0
+        for choice in self._unread:
+            pieces[choice] = piece = choice.take()
+            if (work := work + piece_work(piece)) >= _READ_WORK:
+                break
+        self._unread_tokens -= sum(map(self._unread.pop, pieces))
+        self._read_was_cut = bool(self._unread)
+        return list(pieces.values())
+
     def _start_more(self) -> None:
-        """Starts as many choices as the backlog allows."""
-        for index, job, number in self._backlog.take():
-            choice_type = Choice if job.markup is None else ParsedChoice
-            self._start(choice_type(index, job, self._vocabulary), job, number)
+        """Starts the choices that the backlog allows: one slice now, and any others soon."""
+        self._next_start = None
+        backlog = self._backlog
+        most_bytes = backlog.active_bytes + _STARTED_BYTES
+        try:
+            for count, (index, job, number) in enumerate(backlog.take(), 1):
+                choice_type = Choice if job.markup is None else ParsedChoice
+                self._start(choice_type(index, job, self._vocabulary), job, number)
+                if count == _STARTED_CHOICES or backlog.active_bytes > most_bytes:
+                    self._start_more_soon()
+                    break
+        except HeadraceError as error:  # The server is shutting down.
+            self.fail(error)
+
+    def _start_more_soon(self) -> None:
+        self._next_start = self._next_start or self._loop.call_soon(self._start_more)
 
     def _start(self, choice: Choice, job: Job, number: int) -> None:
         """Submits a job's `number`-th choice, or finishes it at once if it needs no engine."""
@@ -147,7 +184,8 @@ class Generation:
         scores_prompt = params.prompt_logprobs is not None and len(job.prompt) > 1
         if self._cancelled or (job.sampling.max_tokens == 0 and not scores_prompt):
             choice.finish("abort" if self._cancelled else "length")
-            self._unread[choice] = None
+            self._unread[choice] = 0
+            self._wake()
             return
         request = Submit(
             id=self._engine.mint_id(),
