@@ -8,7 +8,7 @@ the scheduler hears of any part of it.
 import asyncio
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,18 +29,23 @@ from headrace.frontend.inputs.ranges import NO_LIMIT, check_token_ids
 from headrace.frontend.inputs.sampling import (
     STRUCTURED_OUTPUTS,
     GrammarField,
+    check_params,
     resolve_sampling,
-    resolve_stops,
 )
+from headrace.frontend.limits.intake import Intake
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.generation import Generation
 from headrace.frontend.text.detokenizer import decode
 from headrace.frontend.text.stops import StopStrings
-from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_CHARACTERS, Tokenizer
+from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_TEXT_BYTES, Tokenizer, text_bytes
 from headrace.ipc.payloads import Adapter, Sampling
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
 from headrace.results import Completion
 
 MAX_CHOICES = 2**18  # In one request, over all its prompts.
+MAX_PROMPT_TOKENS = 2**26  # In all the prompts of one request: the largest frame, in English.
+MAX_PROMPT_LOGPROBS = 2**21  # For one prompt. They arrive in one message, and are sent in one.
+_BATCH_LENGTH = 2**18  # Characters or ids in the prompts that one request has prepared at once.
 DEFAULT_MAX_TOKENS = 16  # For a prompt that is not a chat, as in OpenAI's completions API.
 
 
@@ -66,6 +71,7 @@ class InputProcessor:
         engine: EngineClient,
     ) -> None:
         self.engine = engine
+        self.intake = Intake()
         self.catalog = ModelCatalog(config, model, engine)
         self.vocabulary = tokenizer.vocabulary
         self.fill_in_middle = find_fill_in_middle(self.vocabulary)
@@ -98,13 +104,26 @@ class InputProcessor:
             raise InvalidRequestError(
                 f"{len(params)} sets of parameters do not match {len(prompts)} prompts", "params"
             )
-        resolved = [await self._resolve_params(each, grammar_field) for each in params]
-        resolved *= len(prompts) // len(params)
-        if sum(each.params.n for each in resolved) > MAX_CHOICES:
-            raise InvalidRequestError(f"prompts times n must not exceed {MAX_CHOICES}", "n")
+        repeats = len(prompts) // len(params)
+        stops = await offload(self._check_params, params, repeats)
+        resolved = []
+        for each, its_stops in zip(params, stops, strict=True):
+            resolved.append(await self._resolve_params(each, its_stops, grammar_field))
+            if len(resolved) % MAX_BATCH == 0:
+                await asyncio.sleep(0)
+        resolved *= repeats
         jobs = await self._make_jobs(prompts, resolved, max_model_len)
         self.engine.require_capacity()  # A burst of calls may all have passed the check above.
         return jobs
+
+    def _check_params(
+        self, params: Sequence[SamplingParams], repeats: int
+    ) -> list[StopStrings | None]:
+        """Validates sets of parameters that serve `repeats` prompts each. Returns their stops."""
+        stops = [check_params(each, self._model.token_count) for each in params]
+        if repeats * sum(each.n for each in params) > MAX_CHOICES:
+            raise InvalidRequestError(f"prompts times n must not exceed {MAX_CHOICES}", "n")
+        return stops
 
     async def _make_jobs(
         self, prompts: Sequence[Prompt], resolved: list[_ResolvedParams], max_model_len: int
@@ -113,9 +132,9 @@ class InputProcessor:
         if len(prompts) == 1:
             return [await self._make_job(prompts[0], resolved[0], max_model_len)]
         jobs: list[Job] = []
+        tokens = 0
         # One batch at a time, so that other requests get their turns with the tokenizer.
-        for start in range(0, len(prompts), MAX_BATCH):
-            batch = slice(start, start + MAX_BATCH)
+        for batch in _batches(prompts):
             pending = [
                 self._make_job(prompt, each, max_model_len)
                 for prompt, each in zip(prompts[batch], resolved[batch], strict=True)
@@ -127,6 +146,10 @@ class InputProcessor:
                 if isinstance(job, BaseException):
                     raise job
                 jobs.append(job)
+                tokens += len(job.prompt)
+            if tokens > MAX_PROMPT_TOKENS:
+                message = f"the prompts of one request may have {MAX_PROMPT_TOKENS} tokens in all"
+                raise InvalidRequestError(message, "prompt")
         return jobs
 
     def start(self, jobs: Sequence[Job], stream: bool) -> Generation:
@@ -149,18 +172,17 @@ class InputProcessor:
             raise InvalidRequestError("prompt embeddings have no token ids", "prompt")
         keep = _tokens_to_keep(truncate, self.engine.info.max_model_len)
         tokens, _ = await self._encode(prompt, add_special_tokens)
-        check_token_ids("prompt", tokens, self.vocabulary.token_count)
+        await _check_ids("prompt", tokens, self.vocabulary.token_count)
         return tokens if keep is None else tokens[-keep:]
 
     async def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        check_token_ids("token_ids", tokens, self.vocabulary.token_count)
+        await _check_ids("token_ids", tokens, self.vocabulary.token_count)
         return await self.tokenizer.decode(tokens, skip_special_tokens)
 
     async def _resolve_params(
-        self, params: SamplingParams, grammar_field: GrammarField
+        self, params: SamplingParams, stops: StopStrings | None, grammar_field: GrammarField
     ) -> _ResolvedParams:
         adapter = None if params.adapter is None else self.catalog.find(params.adapter, "adapter")
-        stops = resolve_stops(params)
         sampling, unenforced = await resolve_sampling(
             params, self._model, self._defaults, self.tokenizer, self._logprobs_mode, grammar_field
         )
@@ -192,9 +214,9 @@ class InputProcessor:
             tokens, text = await self._encode(prompt, params.add_special_tokens, max_length)
             if not tokens or prompt == "":
                 raise InvalidRequestError(f"{field} must not be empty", field)
-            check_token_ids(field, tokens, self._model.token_count)
+            await _check_ids(field, tokens, self._model.token_count)
             if isinstance(prompt, Chat):
-                check_question(prompt)
+                await offload(check_question, prompt)
                 sampling, markup = await self._planner.plan(prompt, text or "", params, sampling)
             if keep is not None and keep < len(tokens):
                 tokens, text = tokens[-keep:], None
@@ -205,9 +227,10 @@ class InputProcessor:
             )
             at_fault = field if len(tokens) >= max_model_len else reply_field
             raise _context_length_error(max_model_len, detail, at_fault)
+        _check_prompt_logprobs(len(tokens), params)
         echo = ""
         if params.echo:
-            echo = decode(self.vocabulary, tokens, False) if text is None else text
+            echo = text or await offload(decode, self.vocabulary, tokens, False, size=len(tokens))
         max_tokens = self._resolve_max_tokens(prompt, params, available=max_model_len - len(tokens))
         if markup is not None and markup.calls is not None:
             unenforced += markup.calls.unenforced
@@ -240,10 +263,9 @@ class InputProcessor:
         if len(text) > max_length * self.vocabulary.max_token_bytes:
             detail = f"it has {len(text)} characters"
             raise _context_length_error(int(max_length), detail, field)
-        if len(text) > MAX_CHARACTERS:
-            raise InvalidRequestError(
-                f"{field} has {len(text)} characters; at most {MAX_CHARACTERS} are tokenized", field
-            )
+        if len(text) > MAX_TEXT_BYTES or text_bytes(text) > MAX_TEXT_BYTES:
+            message = f"{field} is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
+            raise InvalidRequestError(message, field)
         if isinstance(prompt, Chat):
             return await self.tokenizer.encode_chat(prompt, text), text
         return await self.tokenizer.encode(text, add_special_tokens), text
@@ -260,6 +282,31 @@ class InputProcessor:
             return available if params.max_tokens == NO_LIMIT else min(params.max_tokens, available)
         default = available if isinstance(prompt, Chat) else DEFAULT_MAX_TOKENS
         return min(max(self._defaults.max_new_tokens or default, params.min_tokens), available)
+
+
+def _batches(prompts: Sequence[Prompt]) -> Iterator[slice]:
+    """Cuts the prompts into runs that are quick to tokenize, and end at any long prompt."""
+    start = length = 0
+    for end, prompt in enumerate(prompts, 1):
+        # A chat's length is not known until it is rendered.
+        length += len(prompt) if isinstance(prompt, str | list) else _BATCH_LENGTH // 8
+        if length >= _BATCH_LENGTH or end in (start + MAX_BATCH, len(prompts)):
+            yield slice(start, end)
+            start, length = end, 0
+
+
+async def _check_ids(field: str, ids: list[int], token_count: int) -> None:
+    await offload(check_token_ids, field, ids, token_count, size=len(ids) // 4)
+
+
+def _check_prompt_logprobs(prompt_tokens: int, params: SamplingParams) -> None:
+    top = params.prompt_logprobs
+    if top is not None and prompt_tokens * (top + 1) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"a prompt may have at most {MAX_PROMPT_LOGPROBS} logprobs, but this one has "
+            f"{prompt_tokens} tokens with {top + 1} each; ask for fewer top logprobs",
+            "prompt_logprobs",
+        )
 
 
 def _prompt_field(prompt: Prompt) -> str:

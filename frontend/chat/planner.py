@@ -16,6 +16,7 @@ from headrace.config.reply_formats import ReasoningParser
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.frontend.chat.messages import ROLES, read_message
 from headrace.frontend.chat.template import ChatTemplate
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.parsing.call_grammar import build_call_grammar
 from headrace.frontend.parsing.call_parser import CallPlan
 from headrace.frontend.parsing.markup import Markup
@@ -83,7 +84,7 @@ class ChatPlanner:
     async def _plan_calls(self, chat: Chat, sampling: Sampling) -> tuple[Sampling, CallPlan | None]:
         """Returns how the reply's calls are parsed, and `sampling` with any grammar for them."""
         call_format = self._template.call_format
-        if (toolset := read_toolset(chat)) is None:
+        if (toolset := await offload(read_toolset, chat)) is None:
             # The parser also removes the header that some formats put before plain text.
             no_calls = CallPlan(call_format, Toolset([], {}, False, True), False, True)
             return sampling, no_calls if call_format.text_header else None

@@ -74,7 +74,7 @@ def check_json(value: object, field: str) -> None:
     raise InvalidRequestError(f"{field} is nested more than {MAX_DEPTH} deep", field)
 
 
-def field_in(error: Exception) -> str | None:
-    """Returns the request field that a msgspec error is about, if its message names one."""
-    match = _UNKNOWN_FIELD.search(str(error)) or _FIELD_PATH.search(str(error))
+def field_in(message: str) -> str | None:
+    """Returns the request field that a msgspec error's message is about, if it names one."""
+    match = _UNKNOWN_FIELD.search(message) or _FIELD_PATH.search(message)
     return match[1] if match else None

@@ -52,7 +52,6 @@ async def resolve_sampling(
     schema's keywords that the grammar does not enforce.
     """
     field, strict = grammar_field
-    _check_values(params, model.token_count)
     spec = params.structured_outputs
     if spec is not None and not model.eos_token_ids:
         raise InvalidRequestError(
@@ -89,6 +88,13 @@ async def resolve_sampling(
         prompt_logprobs=params.prompt_logprobs,
     )
     return sampling, grammar.unenforced if grammar else ()
+
+
+def check_params(params: SamplingParams, token_count: int) -> StopStrings | None:
+    """Validates the parameters, as `resolve_sampling` requires, and returns their stop strings."""
+    stops = resolve_stops(params)
+    _check_values(params, token_count)
+    return stops
 
 
 def resolve_stops(params: SamplingParams) -> StopStrings | None:
@@ -169,11 +175,11 @@ async def _tokenize_bad_words(
         return []
     if "" in words:
         raise InvalidRequestError("bad_words must not hold an empty string", "bad_words")
+    most_characters = MAX_BAN_TOKENS * tokenizer.vocabulary.max_token_bytes
+    if len(words) > MAX_BAN_TOKENS or sum(map(len, words)) > most_characters:
+        raise _too_many_bans("bad_words")
     stripped = list(dict.fromkeys(word.lstrip(" ") or word for word in words))
-    if (
-        len(stripped) > MAX_BANS
-        or sum(map(len, stripped)) > MAX_BAN_TOKENS * tokenizer.vocabulary.max_token_bytes
-    ):
+    if len(stripped) > MAX_BANS:
         raise _too_many_bans("bad_words")
 
     async def encode(texts: list[str]) -> list[list[int]]:

@@ -5,16 +5,19 @@ Every call ends in a reply or a `Failure`, and nothing that a client sends affec
 
 import asyncio
 import logging
+from collections import deque
+from copy import copy
+from typing import NamedTuple
 
-import msgspec
 import zmq
-from msgspec import Struct
 
 from headrace.errors import HeadraceError, InvalidRequestError, ServerUnavailableError, StartupError
 from headrace.frontend.engine.channel import Channel
 from headrace.frontend.input_processor import InputProcessor
-from headrace.frontend.inputs.decoding import MAX_REQUEST_BYTES, UNDECODABLE, field_in, too_large
+from headrace.frontend.limits.offload import SMALL_BYTES, offload
+from headrace.frontend.limits.sizes import FRAME
 from headrace.frontend.refusals import Refusals
+from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
 from headrace.ipc.client_messages import (
     Cancel,
@@ -38,10 +41,11 @@ HIGH_WATER_MARK = 1000  # Messages that ZeroMQ queues for each client, in each d
 _CALL = "a call on the client socket"  # How the log names a request that came this way.
 
 
-class _CallNumber(Struct):
-    """Reads only the call number from a message that is otherwise invalid."""
+class _Invalid(NamedTuple):
+    """A frame that holds no valid message."""
 
-    call: int
+    call: int | None
+    error: InvalidRequestError
 
 
 class ClientServer:
@@ -58,14 +62,16 @@ class ClientServer:
         self._processor = processor
         self._refusals = refusals
         self._peers: dict[bytes, Peer] = {}
-        self._decoder = msgspec.msgpack.Decoder(ToFrontend)
+        # For each client with a large frame still to decode: that frame and those after it.
+        self._inboxes: dict[bytes, deque[memoryview]] = {}
+        self._readers: set[asyncio.Task[None]] = set()
         self._socket = context.socket(zmq.ROUTER)
         self._socket.router_mandatory = 1  # Report a full or missing client; drop nothing.
         self._socket.sndhwm = self._socket.rcvhwm = HIGH_WATER_MARK
         self._socket.linger = 500  # Milliseconds for the last replies to leave at shutdown.
         # ZeroMQ disconnects an oversized sender with no explanation, so its limit is only a
-        # backstop behind the one in `_decode`.
-        self._socket.maxmsgsize = 4 * MAX_REQUEST_BYTES
+        # backstop behind the one in `decode_frame`.
+        self._socket.maxmsgsize = 4 * FRAME.size
         self._stop_authenticator = None
         if api_keys and address.startswith("tcp://"):
             # A CURVE socket has one key pair, which each client must derive from its own key.
@@ -84,9 +90,13 @@ class ClientServer:
     @property
     def busy(self) -> bool:
         """Whether any client has an open call or an unsent reply, which a shutdown waits for."""
-        return any(peer.calls or not peer.caught_up.is_set() for peer in self._peers.values())
+        return bool(self._inboxes) or any(
+            peer.calls or not peer.caught_up.is_set() for peer in self._peers.values()
+        )
 
     def close(self) -> None:
+        for reader in self._readers:
+            reader.cancel()
         for peer in self._peers.values():
             peer.close()
         self._channel.close()
@@ -94,18 +104,55 @@ class ClientServer:
             self._stop_authenticator()
 
     def _receive(self) -> None:
-        """Reads one message. A ping or a cancel is handled at once; other calls get a task."""
-        identity, *frames = self._socket.recv_multipart()
-        peer = self._peers.get(identity)
-        if peer is None:
-            peer = Peer(self._channel, identity, lambda: self._peers.pop(identity))
-            self._peers[identity] = peer
-        try:
-            message = self._decode(frames)
-        except InvalidRequestError as error:
-            self._refusals.record(error, _CALL)
-            peer.send(_failure(_call_number(frames[-1]), error))
+        """Reads one message. A client's messages are handled in order, except that pings go first.
+
+        A large one is decoded on a thread, and the client's later ones wait for it.
+        """
+        identity = self._socket.recv()
+        *others, frame = (each.buffer for each in self._socket.recv_multipart(copy=False))
+        if others:
+            error = InvalidRequestError(f"a message must be one frame, not {len(others) + 1}")
+            self._refuse(identity, call_number(frame[:SMALL_BYTES]), error)
             return
+        inbox = self._inboxes.get(identity)
+        if len(frame) <= SMALL_BYTES:
+            message = _read(frame)
+            if inbox is None or isinstance(message, Ping):
+                self._handle(identity, message, len(frame))
+                return
+        if inbox is None:
+            inbox = self._inboxes[identity] = deque()
+            self._readers.add(reader := asyncio.create_task(self._read_inbox(identity)))
+            reader.add_done_callback(self._readers.discard)
+        inbox.append(frame)
+
+    async def _read_inbox(self, identity: bytes) -> None:
+        inbox = self._inboxes[identity]
+        try:
+            while inbox:
+                size = len(inbox[0])
+                async with self._processor.intake.preparing(size):
+                    message = await offload(_read, inbox.popleft())
+                self._handle(identity, message, size)
+                await asyncio.sleep(0)  # A large call now asks for its turn before the next frame.
+        finally:
+            del self._inboxes[identity]
+
+    def _peer(self, identity: bytes) -> Peer:
+        if identity not in self._peers:
+            self._peers[identity] = Peer(self._channel, identity, lambda: self._peers.pop(identity))
+        return self._peers[identity]
+
+    def _refuse(self, identity: bytes, call: int | None, error: InvalidRequestError) -> None:
+        self._refusals.record(error, _CALL)
+        self._peer(identity).send(_failure(call, error))
+
+    def _handle(self, identity: bytes, message: ToFrontend | _Invalid, size: int) -> None:
+        """Handles a ping or a cancel at once, and gives any other call a task."""
+        if isinstance(message, _Invalid):
+            self._refuse(identity, *message)
+            return
+        peer = self._peer(identity)
         call = peer.calls.get(message.call)
         if isinstance(message, Ping):
             peer.send(
@@ -121,41 +168,22 @@ class ClientServer:
             # the earlier call has to end too.
             peer.calls.pop(message.call).task.cancel()
             in_use = InvalidRequestError(f"call {message.call} is in use", "call")
-            self._refusals.record(in_use, _CALL)
-            peer.send(_failure(message.call, in_use))
+            self._refuse(identity, message.call, in_use)
         else:
-            task = asyncio.create_task(self._serve(peer, message))
+            task = asyncio.create_task(self._serve(peer, message, size))
             peer.calls[message.call] = Call(task, isinstance(message, Generate))
 
-    def _decode(self, frames: list[bytes]) -> ToFrontend:
-        if len(frames) != 1:
-            raise InvalidRequestError(f"a message must be one frame, not {len(frames)}")
-        if len(frames[0]) > MAX_REQUEST_BYTES:
-            raise too_large()
-        try:
-            message: ToFrontend = self._decoder.decode(frames[0])
-        except UNDECODABLE as error:
-            raise InvalidRequestError(
-                f"the message is not valid: {error}", field_in(error)
-            ) from None
-        return message
-
-    async def _serve(self, peer: Peer, message: Generate | Tokenize | Detokenize) -> None:
-        """Runs one call, and sends its last reply or its failure."""
+    async def _serve(
+        self, peer: Peer, message: Generate | Tokenize | Detokenize, size: int
+    ) -> None:
+        """Runs one call of `size` bytes, and sends its last reply or its failure."""
         reply: ToClient
         try:
             if isinstance(message, Generate):
-                reply = await self._generate(peer, message)
-            elif isinstance(message, Tokenize):
-                tokens = await self._processor.tokenize(
-                    message.prompt, message.add_special_tokens, message.truncate_prompt_tokens
-                )
-                reply = Tokenized(message.call, tokens)
+                reply = await self._generate(peer, message, size)
             else:
-                text = await self._processor.detokenize(
-                    message.token_ids, message.skip_special_tokens
-                )
-                reply = Detokenized(message.call, text)
+                async with self._processor.intake.preparing(size):
+                    reply = await self._convert(message)
         except HeadraceError as error:
             self._refusals.record(error, _CALL)
             reply = _failure(message.call, error)
@@ -165,10 +193,20 @@ class ClientServer:
         peer.send(reply)
         peer.calls.pop(message.call, None)
 
-    async def _generate(self, peer: Peer, message: Generate) -> Pieces:
+    async def _convert(self, message: Tokenize | Detokenize) -> Tokenized | Detokenized:
+        if isinstance(message, Tokenize):
+            tokens = await self._processor.tokenize(
+                message.prompt, message.add_special_tokens, message.truncate_prompt_tokens
+            )
+            return Tokenized(message.call, tokens)
+        text = await self._processor.detokenize(message.token_ids, message.skip_special_tokens)
+        return Detokenized(message.call, text)
+
+    async def _generate(self, peer: Peer, message: Generate, size: int) -> Pieces:
         """Runs a generation and sends its pieces, except the last message, which it returns."""
         call = peer.calls[message.call]
-        jobs = await self._processor.prepare(message.prompts, message.params)
+        async with self._processor.intake.preparing(size):
+            jobs = await self._processor.prepare(message.prompts, message.params)
         with self._processor.start(jobs, message.stream) as generation:
             call.generation = generation
             if call.cancelled:
@@ -181,12 +219,12 @@ class ClientServer:
                 peer.send(Pieces(message.call, pieces, False))
 
 
-def _call_number(frame: bytes) -> int | None:
-    """Returns the call number of an invalid message, or None if even that is unreadable."""
+def _read(frame: memoryview) -> ToFrontend | _Invalid:
     try:
-        return msgspec.msgpack.decode(frame, type=_CallNumber).call
-    except UNDECODABLE:
-        return None
+        return decode_frame(frame)
+    except InvalidRequestError as error:
+        # A copy has no traceback, which would keep the frame.
+        return _Invalid(call_number(frame), copy(error))
 
 
 def _failure(call: int | None, error: HeadraceError) -> Failure:

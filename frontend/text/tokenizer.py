@@ -1,11 +1,13 @@
 """Wraps the model's tokenizer, so that the event loop can use it without blocking.
 
 Encoding and decoding run in batches on one thread, in Rust calls that release the GIL. The results
-equal those of transformers.
+equal those of transformers. A very long input is handled elsewhere, so that it delays no other.
 """
 
 import asyncio
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,25 @@ from transformers import AutoTokenizer
 from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat.template import ChatTemplate
+from headrace.frontend.limits.offload import SMALL_BYTES, offload, request_bytes
 from headrace.frontend.text.batcher import MicroBatcher
 from headrace.frontend.text.detokenizer import decode
+from headrace.frontend.text.long_text import LongText, encode_long_text
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.params import Chat
 
 MAX_BATCH = 32  # Texts or token lists in one call to the tokenizer.
-MAX_CHARACTERS = 2**23  # In one call to the encoder, which needs about 150 bytes for each.
-# Jinja holds the GIL, so a thread only pays off for a conversation that renders slowly.
-_MESSAGES_RENDERED_INLINE = 128
+MAX_TEXT_BYTES = 8 << 20  # In one text, as UTF-8.
+LONG_TEXT_BYTES = 1 << 20  # The most that this process encodes at once. Each needs about 150 more.
+_LONG_DECODE_TOKENS = 2**16
+_MESSAGE_BYTES = SMALL_BYTES // 128  # Even an empty message renders as slowly as so much text.
 # At start-up, `Detokenizer` must decode this text exactly as the tokenizer's own decoder does.
 _PROBE_TEXT = "The naïve river runs,  twice.\n鰻 12"
+
+
+def text_bytes(text: str) -> int:
+    """Returns a text's size as UTF-8, which is what the tokenizer's time and memory depend on."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 class Tokenizer:
@@ -47,6 +57,8 @@ class Tokenizer:
             self._splits_special = loaded.split_special_tokens
             self._backend.encode_special_tokens = self._splits_special
             self.vocabulary = Vocabulary(self._backend, vocab_size)
+            # All prompts share these objects, so a token takes 8 bytes and not 40.
+            self._ids = list(range(self.vocabulary.token_count))
             (probe,) = self._encode([_PROBE_TEXT], False)
         except Exception as error:  # The Rust library raises plain Exceptions.
             reason = str(error)
@@ -63,18 +75,22 @@ class Tokenizer:
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
+        self._long_text_turn = asyncio.Lock()
 
     def encode(self, text: str, add_special_tokens: bool) -> asyncio.Future[list[int]]:
+        if text_bytes(text) > LONG_TEXT_BYTES:
+            return asyncio.create_task(self._encode_long(text, add_special_tokens))
         return self._encoder.submit(text, add_special_tokens)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool) -> asyncio.Future[str]:
-        return self._decoder.submit(tokens, skip_special_tokens)
+    async def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        if len(tokens) <= _LONG_DECODE_TOKENS:
+            return await self._decoder.submit(tokens, skip_special_tokens)
+        return await offload(self._decode_long, tokens, skip_special_tokens, size=4 * len(tokens))
 
     async def render(self, chat: Chat) -> str:
         """Returns the chat's prompt text. A long chat is rendered on another thread."""
-        if len(chat.messages) + len(chat.tools or ()) <= _MESSAGES_RENDERED_INLINE:
-            return self.template.render(chat)
-        return await asyncio.to_thread(self.template.render, chat)
+        size = _MESSAGE_BYTES * (len(chat.messages) + len(chat.tools or ()))
+        return await offload(self.template.render, chat, size=max(size, request_bytes.get()))
 
     async def encode_chat(self, chat: Chat, rendered: str) -> list[int]:
         """Returns the token ids of a chat, given the text that `render` returned for it."""
@@ -84,13 +100,35 @@ class Tokenizer:
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         """Encodes a batch, or its texts one by one if together they would need too much memory."""
-        if len(texts) > 1 and sum(map(len, texts)) > MAX_CHARACTERS:
+        if len(texts) > 1 and sum(map(text_bytes, texts)) > LONG_TEXT_BYTES:
             return [self._encode([text], add_special_tokens)[0] for text in texts]
         try:
             batch = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InvalidRequestError(f"the text cannot be tokenized: {error}", "prompt") from None
-        return [encoding.ids for encoding in batch]
+        return [self._shared(encoding.ids) for encoding in batch]
+
+    async def _encode_long(self, text: str, add_special_tokens: bool) -> list[int]:
+        async with self._long_text_turn:
+            request = LongText(self._json, self._splits_special, text, add_special_tokens)
+            ids = await encode_long_text(request)
+        return await offload(self._shared, ids, size=len(ids))
+
+    @cached_property
+    def _json(self) -> str:
+        return str(self._backend.to_str())
+
+    def _shared(self, ids: Iterable[int]) -> list[int]:
+        shared = self._ids
+        # A post-processor may add a token that the vocabulary lacks.
+        return [shared[id] if id < len(shared) else id for id in ids]
+
+    def _decode_long(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        texts = self.vocabulary.texts
+        if sum(len(texts[token] or "") for token in tokens) > 2 * MAX_TEXT_BYTES:
+            message = f"token_ids may stand for at most {2 * MAX_TEXT_BYTES} characters"
+            raise InvalidRequestError(message, "token_ids")
+        return self._decode([tokens], skip_special_tokens)[0]
 
     def _decode(self, batch: list[list[int]], skip_special_tokens: bool) -> list[str]:
         return list(self._backend.decode_batch(batch, skip_special_tokens=skip_special_tokens))

@@ -8,7 +8,7 @@ from safetensors.torch import save
 
 from headrace.config.limits import MAX_BANS, MAX_LOGIT_BIAS
 from headrace.frontend.inputs.sampling import MAX_STOP_STRINGS
-from headrace.frontend.text.tokenizer import MAX_CHARACTERS
+from headrace.frontend.text.tokenizer import MAX_TEXT_BYTES
 from headrace.ipc.client_messages import Failure, Generate
 from headrace.ipc.payloads import Sampling
 from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
@@ -124,9 +124,9 @@ def test_what_does_not_fit_the_context_is_refused(frontend, prompt, fields):
 
 
 def test_truncation_does_not_let_an_enormous_text_reach_the_tokenizer(frontend):
-    text = "cat " * (MAX_CHARACTERS // 4 + 1)
+    text = "cat " * (MAX_TEXT_BYTES // 4 + 1)
     reply = refusal(frontend, [text], SamplingParams(truncate_prompt_tokens=5))
-    assert reply.param == "prompt" and str(MAX_CHARACTERS) in reply.message
+    assert reply.param == "prompt" and str(MAX_TEXT_BYTES) in reply.message
 
 
 def test_a_model_without_eos_refuses_grammars(tmp_path):
