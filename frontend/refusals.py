@@ -23,6 +23,8 @@ REASONS = (
     "route_not_found",
     "method_not_allowed",
     "request_too_large",
+    "request_timeout",
+    "reply_too_large",
     "malformed_http",
     "invalid_api_key",
     "cors_not_allowed",

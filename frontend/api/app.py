@@ -36,7 +36,7 @@ def build_app(
         error_format = anthropic_error if anthropic else openai_error
         id_headers = (REQUEST_ID, b"request-id") if anthropic else (REQUEST_ID,)
         handlers = {"POST": lambda request: handler(processor, request.body)}
-        return Route(path, Endpoint(handlers, error_format, id_headers))
+        return Route(path, Endpoint(handlers, error_format, id_headers, processor.intake))
 
     routes = [
         post_route("/v1/completions", create_completion),

@@ -14,7 +14,9 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.replies import ErrorFormat, ErrorReply, Reply, openai_error, random_id
-from headrace.frontend.inputs.decoding import MAX_REQUEST_BYTES, too_large
+from headrace.frontend.limits.body import read_body
+from headrace.frontend.limits.budget import Share
+from headrace.frontend.limits.intake import Intake
 
 REQUEST_ID = b"x-request-id"
 _VALID_ID = re.compile(rb"[!-~]{1,200}")  # Printable ASCII without spaces.
@@ -22,7 +24,7 @@ _VALID_ID = re.compile(rb"[!-~]{1,200}")  # Printable ASCII without spaces.
 
 @dataclass(frozen=True, slots=True)
 class HttpRequest:
-    """What a handler gets: the whole body, and the parts of the URL."""
+    """What a handler gets: the whole body if its route takes one, and the parts of the URL."""
 
     body: bytes
     scope: Scope
@@ -49,10 +51,12 @@ class Endpoint:
         handlers: Mapping[str, Handler],
         error_format: ErrorFormat = openai_error,
         id_headers: tuple[bytes, ...] = (),
+        intake: Intake | None = None,
     ) -> None:
         """`handlers` has a handler for each HTTP method. The one for GET also answers HEAD.
 
-        The request id is added to each reply under every header name in `id_headers`.
+        The request id is added to each reply under every header name in `id_headers`. Only a
+        route with an `intake` reads a body.
         """
         self._methods = " or ".join(handlers)
         self._handlers = dict(handlers)
@@ -60,32 +64,44 @@ class Endpoint:
             self._handlers["HEAD"] = handlers["GET"]
         self._error_format = error_format
         self._id_headers = id_headers
+        self._intake = intake
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = _DisconnectWatcher(receive)
         try:
-            body = await self._read_body(scope, receive)
-        except InvalidRequestError as error:
-            refusal = ErrorReply(error, self._error_format)
-            refusal.headers["allow"] = ", ".join(self._handlers)
-            await self._add_request_id(refusal, scope)(scope, receive, send)
-            return
-        if body is None:
-            return
-        task = asyncio.current_task()
-        assert task is not None
-        watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
-        try:
-            response: Reply
+            reply: Reply | None
             try:
-                response = await self._handlers[scope["method"]](HttpRequest(body, scope))
+                reply = await self._handle(scope, receive, watcher)
             except Exception as error:
-                response = ErrorReply(error, self._error_format)
-            await self._add_request_id(response, scope)(scope, receive, send)
+                reply = ErrorReply(error, self._error_format)
+            if reply is not None:
+                await self._add_request_id(reply, scope)(scope, receive, send)
         except asyncio.CancelledError:
-            if not watcher.done():  # The server cancelled this task, and not the watcher.
+            if not watcher.client_left:  # The server cancelled this task, and not the watcher.
                 raise
         finally:
-            watcher.cancel()
+            watcher.stop()
+
+    async def _handle(
+        self, scope: Scope, receive: Receive, watcher: "_DisconnectWatcher"
+    ) -> Reply | None:
+        """Returns the handler's reply, or None if the client left before its body had come."""
+        if (handler := self._handlers.get(scope["method"])) is None:
+            message = f"{scope['path']} takes {self._methods}, not {scope['method']}"
+            error = InvalidRequestError(message, code="method_not_allowed")
+            refusal = ErrorReply(error, self._error_format)
+            refusal.headers["allow"] = ", ".join(self._handlers)
+            return refusal
+        if self._intake is None:
+            watcher.start()
+            return await handler(HttpRequest(b"", scope))
+        declared = next((value for name, value in scope["headers"] if name == b"content-length"), 0)
+        with Share(self._intake.bodies) as share:
+            if (body := await read_body(receive, int(declared), share)) is None:
+                return None
+            watcher.start()
+            async with self._intake.preparing(len(body)):
+                return await handler(HttpRequest(body, scope))
 
     def _add_request_id(self, reply: Reply, scope: Scope) -> Reply:
         """Adds the client's own `x-request-id` to the reply if it is valid, or else a new id."""
@@ -94,28 +110,26 @@ class Endpoint:
         reply.raw_headers += [(name, id) for name in self._id_headers]
         return reply
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
-        """Checks the method and the size, and returns the body, or None if the client left."""
-        if scope["method"] not in self._handlers:
-            raise InvalidRequestError(
-                f"{scope['path']} takes {self._methods}, not {scope['method']}",
-                code="method_not_allowed",
-            )
-        declared = next((value for name, value in scope["headers"] if name == b"content-length"), 0)
-        if int(declared) > MAX_REQUEST_BYTES:
-            raise too_large()
-        parts, size = [], 0
-        while (message := await receive())["type"] == "http.request":
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if size > MAX_REQUEST_BYTES:
-                raise too_large()
-            if not message.get("more_body"):
-                return b"".join(parts)
-        return None
 
+class _DisconnectWatcher:
+    """Cancels a request's task when its client leaves. It throws away any body that still comes."""
 
-async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[object]) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    task.cancel()
+    def __init__(self, receive: Receive) -> None:
+        self.client_left = False
+        self._receive = receive
+        self._watching: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._watching = asyncio.create_task(self._watch(task))
+
+    def stop(self) -> None:
+        if self._watching is not None:
+            self._watching.cancel()
+
+    async def _watch(self, task: asyncio.Task[object]) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.client_left = True
+        task.cancel()

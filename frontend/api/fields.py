@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.inputs.decoding import MAX_CONTAINERS, UNDECODABLE, decode_json
+from headrace.frontend.api.replies import shortened
+from headrace.frontend.inputs.decoding import UNDECODABLE, decode_json
 from headrace.frontend.inputs.unknown_fields import (
     GENERATION_FIELDS,
     holds_structs,
@@ -48,10 +49,6 @@ def read_fields(
     field is accepted with only that value, and is left out of the result. The same holds for a
     field in `unsupported`, unless it has a decoder. Any other field is ignored.
     """
-    # Each array or object takes far more memory decoded than it does in the body.
-    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
-        message = f"a body may hold at most {MAX_CONTAINERS} opening brackets"
-        raise InvalidRequestError(message, code="request_too_large")
     try:
         # Some editors start a file with a byte order mark.
         members = decode_json(body.removeprefix(b"\xef\xbb\xbf"), dict[str, msgspec.Raw])
@@ -100,7 +97,7 @@ def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        message = str(error)
+        message = shortened(str(error))
         for internal, public in names.items():
             # A message names its field first, or in the advice to "lower max_tokens".
             message = re.sub(rf"^{internal}\b|(?<=lower ){internal}\b", public, message)

@@ -39,11 +39,13 @@ _STATUS_BY_CODE = {
     "response_not_found": 404,
     "route_not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "request_too_large": 413,
 }
 
 # Proxies refuse a reply with large headers: nginx allows 4 KiB for all of them.
 MAX_HEADER_VALUE = 1024
+MAX_MESSAGE = 8192  # Characters of an error, which may quote a request.
 _PLAIN_IN_HEADERS = " " + string.punctuation.replace("%", "")
 
 
@@ -78,9 +80,15 @@ def random_id(prefix: str) -> str:
     return f"{prefix}{random.getrandbits(96):024x}"
 
 
+def shortened(message: str) -> str:
+    """Returns an error's message, without its middle if it is very long."""
+    half = MAX_MESSAGE // 2
+    return message if len(message) <= MAX_MESSAGE else f"{message[:half]}...{message[3 - half :]}"
+
+
 def openai_error(error: Exception) -> tuple[int, dict[str, Any]]:
     """Returns an error's HTTP status and its body in OpenAI's format. Logs an unexpected error."""
-    message, param, code = str(error), None, None
+    message, param, code = shortened(str(error)), None, None
     if isinstance(error, InvalidRequestError):
         status = _STATUS_BY_CODE.get(error.code or "", 400)
         param, code = error.param, error.code

@@ -1,4 +1,4 @@
-"""Holds the limits and checks for decoding untrusted requests, over HTTP and ZeroMQ alike.
+"""Holds the checks for decoding untrusted requests, over HTTP and ZeroMQ alike.
 
 A failed check raises an `InvalidRequestError`, which names the field at fault where that is known.
 """
@@ -12,9 +12,6 @@ from headrace.errors import InvalidRequestError
 from headrace.frontend.inputs.unknown_fields import known_fields
 from headrace.surrogates import replace_half_surrogates
 
-MAX_REQUEST_BYTES = 256 << 20
-# JSON arrays and objects in a request. Decoding each takes about 0.3 microseconds and 60 bytes.
-MAX_CONTAINERS = 2**21
 MAX_DEPTH = 100  # Far below the nesting at which recursive encoders and templates would fail.
 # What a msgspec decoder may raise. Invalid UTF-8, deep nesting and out-of-range timestamps do not
 # raise its own `DecodeError`.
@@ -23,13 +20,6 @@ UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError, OverflowError)
 _LIST_INDEX = re.compile(r"\[\d+\]")
 _UNKNOWN_FIELD = re.compile(r"unknown field `([^`]*)`")
 _FIELD_PATH = re.compile(r"`\$(?:\.params\[\d+\])?\.(\w+)")
-
-
-def too_large() -> InvalidRequestError:
-    """Returns the error for a request of more than `MAX_REQUEST_BYTES`."""
-    return InvalidRequestError(
-        f"a request must not exceed {MAX_REQUEST_BYTES >> 20} MiB", code="request_too_large"
-    )
 
 
 def decode_json(text: bytes, kind: Any) -> Any:

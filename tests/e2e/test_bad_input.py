@@ -22,7 +22,7 @@ from safetensors.torch import save
 
 from headrace import Client, GenerationError, SamplingParams, StructuredOutputs, launch
 from headrace.frontend.api.admin.console import FILES
-from headrace.frontend.inputs.decoding import MAX_REQUEST_BYTES
+from headrace.frontend.limits.sizes import BODY
 from headrace.ipc.client_messages import Failure, Pieces, Pong, ToClient
 from tests.support.checkpoints import SMALL, seeded_checkpoint
 from tests.support.http import Api
@@ -380,7 +380,7 @@ def test_malformed_http(api, seed):
         b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
         b"X-Request-Id: \xff\r\nContent-Encoding: gzip\r\n\r\n",
         b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
-        b"Content-Length: %d\r\n\r\n" % (MAX_REQUEST_BYTES + 1),
+        b"Content-Length: %d\r\n\r\n" % (BODY.size + 1),
     ]
     for path in PATHS:
         for method in (b"GET", b"POST", rng.choice([b"HEAD", b"PUT", b"OPTIONS", b"\0"])):

@@ -1,5 +1,6 @@
 """An HTTP client for a real cluster, with short ways to ask for a completion."""
 
+import http.client
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,3 +50,10 @@ class Api(httpx.Client):
             assert time.monotonic() < deadline, status
             time.sleep(0.02)
         return status
+
+
+def read_reply(connection):
+    """Returns the status and the body of the next reply on a plain socket."""
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    return reply.status, reply.read()

@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse
 from headrace.frontend.api.fields import decoders_for, read_fields, require
 from headrace.frontend.api.replies import Reply
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.limits.offload import offload
 
 _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 
@@ -29,7 +30,7 @@ class LoadRequest(UnloadRequest):
 
 
 async def load_adapter(processor: InputProcessor, body: bytes) -> Reply:
-    values = read_fields(body, decoders_for(LoadRequest), {})
+    values = await offload(read_fields, body, decoders_for(LoadRequest), {})
     require(values, "lora_name", "lora_path")
     request = LoadRequest(**values)
     await processor.catalog.load(request.lora_name, request.lora_path, request.load_inplace)
@@ -37,7 +38,7 @@ async def load_adapter(processor: InputProcessor, body: bytes) -> Reply:
 
 
 async def unload_adapter(processor: InputProcessor, body: bytes) -> Reply:
-    values = read_fields(body, decoders_for(UnloadRequest), {})
+    values = await offload(read_fields, body, decoders_for(UnloadRequest), {})
     require(values, "lora_name")
     processor.catalog.unload(values["lora_name"])
     return PlainTextResponse(f"Unloaded {values['lora_name']}.\n")

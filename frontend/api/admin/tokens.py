@@ -11,8 +11,10 @@ from headrace.frontend.api.fields import (
     require,
 )
 from headrace.frontend.api.replies import Reply, json_reply
+from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.unknown_fields import PROMPT_FIELDS
+from headrace.frontend.limits.offload import offload
 from headrace.params import Chat
 
 
@@ -39,7 +41,7 @@ _DETOKENIZE = decoders_for(DetokenizeOptions)
 
 async def tokenize(processor: InputProcessor, body: bytes) -> Reply:
     """Tokenizes `prompt`, or `messages` as the chat template renders them."""
-    values = read_fields(body, _TOKENIZE, {}, PROMPT_FIELDS)
+    values = await offload(read_fields, body, _TOKENIZE, {}, PROMPT_FIELDS)
     options = pop_struct(values, TokenizeOptions)
     processor.catalog.choose(options.model)  # Refuses an unknown model.
     if options.prompt is None and "messages" not in values:
@@ -53,24 +55,30 @@ async def tokenize(processor: InputProcessor, body: bytes) -> Reply:
     prompt = Chat(**values) if options.prompt is None else options.prompt
     tokens = await processor.tokenize(prompt, options.add_special_tokens is not False, None)
     names = processor.vocabulary.names
-    return json_reply(
-        {
+
+    def describe() -> dict[str, object]:
+        return {
             "count": len(tokens),
             "max_model_len": processor.engine.info.max_model_len,
             "tokens": tokens,
             "token_strs": [names[token] for token in tokens] if options.return_token_strs else None,
         }
-    )
+
+    return WholeReply(processor, lambda _: offload(describe, size=len(tokens) // 4))
 
 
 async def detokenize(processor: InputProcessor, body: bytes) -> Reply:
-    values = read_fields(body, _DETOKENIZE, {}, {})
+    values = await offload(read_fields, body, _DETOKENIZE, {}, {})
     require(values, "tokens")
     options = DetokenizeOptions(**values)
     processor.catalog.choose(options.model)
     with renaming_fields({"token_ids": "tokens"}):
         text = await processor.detokenize(options.tokens, options.skip_special_tokens)
-    return json_reply({"prompt": text})
+
+    async def write(_: ReplyBody) -> object:
+        return {"prompt": text}
+
+    return WholeReply(processor, write)
 
 
 async def tokenizer_info(processor: InputProcessor) -> Reply:

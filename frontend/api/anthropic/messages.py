@@ -13,9 +13,11 @@ from headrace.frontend.api.replies import Reply, json_reply, openai_error, rando
 from headrace.frontend.api.sse import EventStream, named_event
 from headrace.frontend.api.unenforced import naming_unenforced
 from headrace.frontend.api.usage import Usage
+from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.chat.messages import read_arguments
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
+from headrace.frontend.limits.offload import offload
 from headrace.results import Completion
 
 Json = dict[str, Any]
@@ -52,14 +54,14 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
 
 
 async def count_tokens(processor: InputProcessor, body: bytes) -> Reply:
-    request = MessageRequest(body)
+    request = await offload(MessageRequest, body)
     processor.catalog.choose(request.options.model, request.params)
     tokens = await processor.tokenize(request.chat, False, None)
     return json_reply({"input_tokens": len(tokens)})
 
 
 async def create_message(processor: InputProcessor, body: bytes) -> Reply:
-    request = MessageRequest(body, "max_tokens")
+    request = await offload(MessageRequest, body, "max_tokens")
     model_name = processor.catalog.choose(request.options.model, request.params)
     with renaming_fields(FIELD_NAMES):
         [job] = await processor.prepare([request.chat], [request.params], request.grammar_field)
@@ -67,8 +69,12 @@ async def create_message(processor: InputProcessor, body: bytes) -> Reply:
     if request.options.stream:
         events = writer.piece_events, writer.last_events, _error_event
         return naming_unenforced(EventStream(processor, [job], *events), job)
-    [piece] = await processor.run([job])
-    return naming_unenforced(json_reply(writer.whole_message(piece)), job)
+
+    async def write(_: ReplyBody) -> Json:
+        [piece] = await processor.run([job])
+        return writer.whole_message(piece)
+
+    return naming_unenforced(WholeReply(processor, write, anthropic_error), job)
 
 
 def _error_event(error: Exception) -> bytes:

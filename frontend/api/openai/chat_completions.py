@@ -11,12 +11,14 @@ from msgspec import Struct
 from headrace.frontend.api.fields import renaming_fields
 from headrace.frontend.api.openai.chat_request import ChatRequest
 from headrace.frontend.api.openai.logprobs import chat_logprobs, ranked_prompt_logprobs
-from headrace.frontend.api.replies import Reply, json_reply, random_id
+from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.api.unenforced import naming_unenforced
 from headrace.frontend.api.usage import Usage
+from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.results import Completion, FinishReason, ToolCall
 
@@ -49,7 +51,7 @@ class ChatReply(Struct, omit_defaults=True, gc=False):
 
 
 async def create_chat_completion(processor: InputProcessor, body: bytes) -> Reply:
-    request = ChatRequest(body)
+    request = await offload(ChatRequest, body)
     model_name = processor.catalog.choose(request.options.model, request.params)
     with renaming_fields(request.field_names):
         jobs = await processor.prepare([request.chat], [request.params], request.grammar_field)
@@ -58,7 +60,7 @@ async def create_chat_completion(processor: InputProcessor, body: bytes) -> Repl
     if request.options.stream:
         reply = EventStream(processor, jobs, writer.chunks, writer.last_chunks)
     else:
-        reply = json_reply(writer.whole_reply(await processor.run(jobs)))
+        reply = WholeReply(processor, writer.whole_reply)
     return naming_unenforced(reply, jobs[0])
 
 
@@ -75,20 +77,12 @@ class _ChatWriter:
         self._continuous_usage = request.options.stream_options.continuous_usage_stats
         self._usage = Usage(job)
         self._opened = 0  # How many choices have been sent the delta that carries their role.
+        self._prompt_logprobs: list[Any] | None = None
 
-    def whole_reply(self, pieces: list[Completion]) -> ChatReply:
-        """Returns the reply to a request without streaming, given each finished choice."""
-        choices = []
-        for piece in pieces:
-            message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
-            message |= self._reasoning(piece)
-            if piece.tool_calls:
-                message["content"] = piece.text or None
-                message |= self._call_fields(list(map(_tool_call_json, piece.tool_calls)))
-            choices.append(self._choice(piece, None))
-            choices[-1].message = message
-        reply = self._reply("chat.completion", choices, usage=True)
-        return self._add_prompt_fields(reply, pieces[0])
+    async def whole_reply(self, body: ReplyBody) -> ChatReply:
+        """Runs the job, and returns the reply to a request without streaming."""
+        choices = await body.choices([self._job], self._whole_choice)
+        return self._add_prompt_fields(self._reply("chat.completion", choices, usage=True))
 
     def chunks(self, piece: Completion) -> bytes:
         """Returns a piece's events. The usual piece, more text for an open choice, has one."""
@@ -111,7 +105,8 @@ class _ChatWriter:
         choices += [ChatChoice(piece.index, None, None, delta) for delta in deltas[:-1]]
         chunks = list(map(self._chunk, [*choices, self._choice(piece, deltas[-1])]))
         if not self._opened:
-            self._add_prompt_fields(chunks[0], piece)
+            self._keep_prompt_logprobs(piece)
+            self._add_prompt_fields(chunks[0])
         self._opened = max(self._opened, piece.index + 1)
         return b"".join(map(event, chunks))
 
@@ -120,6 +115,18 @@ class _ChatWriter:
         if not self._options.stream_options.include_usage:
             return DONE
         return event(self._reply("chat.completion.chunk", [], usage=True)) + DONE
+
+    def _whole_choice(self, piece: Completion) -> ChatChoice:
+        message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
+        message |= self._reasoning(piece)
+        if piece.tool_calls:
+            message["content"] = piece.text or None
+            message |= self._call_fields(list(map(_tool_call_json, piece.tool_calls)))
+        if piece.index == 0:
+            self._keep_prompt_logprobs(piece)
+        choice = self._choice(piece, None)
+        choice.message = message
+        return choice
 
     def _choice(self, piece: Completion, delta: Json | None) -> ChatChoice:
         """Returns a piece's entry in `choices`. Call it once for each piece: it adds the usage."""
@@ -148,15 +155,18 @@ class _ChatWriter:
         # Some clients read one name, and some the other.
         return {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning}
 
-    def _add_prompt_fields(self, reply: ChatReply, piece: Completion) -> ChatReply:
+    def _keep_prompt_logprobs(self, piece: Completion) -> None:
+        if piece.prompt_logprobs is not None:
+            top = self._job.params.prompt_logprobs or 0
+            self._prompt_logprobs = ranked_prompt_logprobs(
+                piece.prompt_logprobs, top, self._vocabulary
+            )
+
+    def _add_prompt_fields(self, reply: ChatReply) -> ChatReply:
         """Adds the prompt's token ids and logprobs to the reply, if they were asked for."""
         if self._options.return_token_ids:
             reply.prompt_token_ids = self._job.prompt
-        if piece.prompt_logprobs is not None:
-            top = self._job.params.prompt_logprobs or 0
-            reply.prompt_logprobs = ranked_prompt_logprobs(
-                piece.prompt_logprobs, top, self._vocabulary
-            )
+        reply.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         return reply
 
     def _chunk(self, choice: ChatChoice) -> ChatReply:

@@ -16,6 +16,7 @@ from headrace.frontend.api.openai.shared_fields import (
 )
 from headrace.frontend.inputs.fill_in_middle import FillInMiddle
 from headrace.frontend.inputs.unknown_fields import CHAT_FIELDS, GENERATION_FIELDS
+from headrace.frontend.limits.sizes import BODY
 from headrace.params import Prompt, PromptEmbeds
 
 
@@ -58,6 +59,8 @@ class CompletionRequest:
             problem = "needs a prompt that is text"
         elif params.echo or params.truncate_prompt_tokens is not None:
             problem = "cannot be combined with echo or truncate_prompt_tokens"
+        elif len(self.options.suffix) * len(texts) > BODY.size:
+            problem = f"is repeated for each prompt, and may come to {BODY.size} characters in all"
         else:
             self.prompts = [format.prompt(text, self.options.suffix) for text in texts]
             params.stop_token_ids = [*(params.stop_token_ids or ()), *format.stop_token_ids]

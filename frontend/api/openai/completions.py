@@ -6,20 +6,21 @@ A streamed reply and a whole one are written from the same pieces, so their cont
 import time
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from headrace.frontend.api.openai.completion_request import CompletionRequest
 from headrace.frontend.api.openai.logprobs import (
     LogprobsWriter,
-    RankedToken,
     TokenLogprobs,
     ranked_prompt_logprobs,
 )
-from headrace.frontend.api.replies import Reply, json_reply, random_id
+from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.sse import DONE, EventStream, event
 from headrace.frontend.api.unenforced import naming_unenforced
+from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.results import Completion, FinishReason
 
@@ -34,7 +35,7 @@ class TextChoice(Struct, omit_defaults=True, gc=False):
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[dict[int, RankedToken] | None] | None = None
+    prompt_logprobs: list[Raw | None] | None = None
 
 
 class TextCompletion(
@@ -50,18 +51,17 @@ class TextCompletion(
 
 
 async def create_completion(processor: InputProcessor, body: bytes) -> Reply:
-    request = CompletionRequest(body)
+    request = await offload(CompletionRequest, body)
     model_name = processor.catalog.choose(request.options.model, request.params)
     if request.options.suffix:
-        request.apply_suffix(processor.fill_in_middle)
+        await offload(request.apply_suffix, processor.fill_in_middle)
     jobs = await processor.prepare(request.prompts, [request.params], request.grammar_field)
     writer = _CompletionWriter(request, jobs, model_name, processor.vocabulary)
     reply: Reply
     if request.options.stream:
         reply = EventStream(processor, jobs, writer.chunk, writer.last_chunks)
     else:
-        choices = [writer.choice(piece) for piece in await processor.run(jobs)]
-        reply = json_reply(writer.reply(choices, usage=True))
+        reply = WholeReply(processor, writer.whole_reply)
     return naming_unenforced(reply, jobs[0])
 
 
@@ -81,23 +81,22 @@ class _CompletionWriter:
         self._prompt_logprobs = request.prompt_logprobs
         self._include_usage = options.stream_options.include_usage
         self._continuous_usage = options.stream_options.continuous_usage_stats
-        # One for each choice, or none if the request wants no logprobs.
-        self._logprobs_writers = [
-            LogprobsWriter(job, vocabulary, options.return_tokens_as_token_ids)
-            for job in (jobs if request.params.logprobs is not None else ())
-            for _ in range(self._n)
-        ]
+        self._jobs = jobs
+        self._as_ids = options.return_tokens_as_token_ids
+        self._logprobs_writers: dict[int, LogprobsWriter] = {}  # For the choices under way.
         self._prompt_tokens = sum(len(job.prompt) for job in jobs)
         self._cached_tokens = self._completion_tokens = 0
+
+    async def whole_reply(self, body: ReplyBody) -> TextCompletion:
+        """Runs the jobs, and returns the reply to a request without streaming."""
+        return self.reply(await body.choices(self._jobs, self.choice), usage=True)
 
     def choice(self, piece: Completion) -> TextChoice:
         """Returns a piece's entry in `choices`. Call it once for each piece: it adds the usage."""
         self._completion_tokens += len(piece.token_ids)
         if piece.cached_tokens and piece.index % self._n == 0:  # Count each prompt once.
             self._cached_tokens += piece.cached_tokens
-        logprobs = (
-            self._logprobs_writers[piece.index].write(piece) if self._logprobs_writers else None
-        )
+        logprobs = None if piece.logprobs is None else self._logprobs(piece)
         choice = TextChoice(
             piece.index, piece.text, logprobs, piece.finish_reason, piece.stop_reason
         )
@@ -119,6 +118,14 @@ class _CompletionWriter:
     def last_chunks(self) -> bytes:
         """Returns the end of the stream: the usage, if it was asked for, and [DONE]."""
         return event(self.reply([], usage=True)) + DONE if self._include_usage else DONE
+
+    def _logprobs(self, piece: Completion) -> TokenLogprobs:
+        writer = self._logprobs_writers.pop(piece.index, None) or LogprobsWriter(
+            self._jobs[piece.index // self._n], self._vocabulary, self._as_ids
+        )
+        if piece.finish_reason is None:
+            self._logprobs_writers[piece.index] = writer
+        return writer.write(piece)
 
     def _usage(self) -> dict[str, object]:
         return {

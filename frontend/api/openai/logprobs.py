@@ -1,11 +1,14 @@
 """Formats logprobs for OpenAI's completions and chat APIs, and for vLLM's `prompt_logprobs`.
 
-JSON has no infinity, so every logprob is clamped to at least `MIN_LOGPROB`.
+JSON has no infinity, so every logprob is clamped to at least `MIN_LOGPROB`. Each position's top
+logprobs are encoded at once. As objects they would take far more memory, and encoding them all in
+one call would hold the GIL for long.
 """
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.json import encode
 
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.text.detokenizer import Detokenizer, decode
@@ -20,7 +23,7 @@ class TokenLogprobs(Struct, gc=False):
 
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+    top_logprobs: list[Raw | None]
     text_offset: list[int]
 
 
@@ -101,7 +104,7 @@ class LogprobsWriter:
         top.setdefault(token_name, logprob)
         result.tokens.append(token_name)
         result.token_logprobs.append(logprob)
-        result.top_logprobs.append(top)
+        result.top_logprobs.append(Raw(encode(top)))
         result.text_offset.append(offset)
 
 
@@ -124,19 +127,24 @@ def _rank_tokens(entry: Logprobs, top: int, vocabulary: Vocabulary) -> dict[int,
 
 def ranked_prompt_logprobs(
     entries: list[Logprobs | None], top: int, vocabulary: Vocabulary
-) -> list[dict[int, RankedToken] | None]:
+) -> list[Raw | None]:
     """Returns vLLM's `prompt_logprobs`, with the `top` likeliest tokens at each position."""
-    return [None if entry is None else _rank_tokens(entry, top, vocabulary) for entry in entries]
+    return [
+        None if entry is None else Raw(encode(_rank_tokens(entry, top, vocabulary)))
+        for entry in entries
+    ]
 
 
-def chat_logprobs(entries: list[Logprobs], vocabulary: Vocabulary, as_ids: bool) -> list[ChatToken]:
-    """Returns logprobs in the format of chat completions, which responses also use."""
+def chat_logprobs(entries: list[Logprobs], vocabulary: Vocabulary, as_ids: bool) -> list[Raw]:
+    """Returns a `ChatToken` for each entry, as chat completions and responses give them."""
 
     def chat_token(token: int, logprob: float) -> ChatToken:
         name = f"token_id:{token}" if as_ids else vocabulary.names[token]
         return ChatToken(name, max(logprob, MIN_LOGPROB), list(vocabulary.bytes_of(token)))
 
-    tokens = [chat_token(entry.token_id, entry.logprob) for entry in entries]
-    for token, entry in zip(tokens, entries, strict=True):
+    def encoded(entry: Logprobs) -> Raw:
+        token = chat_token(entry.token_id, entry.logprob)
         token.top_logprobs = list(map(chat_token, entry.top_token_ids, entry.top_logprobs))
-    return tokens
+        return Raw(encode(token))
+
+    return [encoded(entry) for entry in entries]

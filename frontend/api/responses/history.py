@@ -3,6 +3,7 @@
 A reference to something that is not stored is refused, and never dropped.
 """
 
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -11,8 +12,10 @@ from msgspec import Struct
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.responses.shared_store import NOT_STORED, SharedStore, response_of
 from headrace.frontend.api.responses.store import StoredResponse
-from headrace.frontend.inputs.decoding import MAX_CONTAINERS, MAX_REQUEST_BYTES
 from headrace.frontend.inputs.log_once import log_once
+from headrace.frontend.inputs.unknown_fields import check_length
+from headrace.frontend.limits.offload import offload
+from headrace.frontend.limits.sizes import BODY, JsonCounter
 
 Json = dict[str, Any]
 
@@ -27,11 +30,33 @@ class Conversation:
     """All the items that a response follows. Each is kept as JSON too, ready to be stored."""
 
     def __init__(self, earlier: list[bytes], entries: list[bytes]) -> None:
-        self.earlier: list[Json] = list(map(msgspec.json.decode, earlier))
-        """The items up to the end of the previous response."""
-        self.entries: list[Json] = list(map(msgspec.json.decode, entries))
-        """The request's `input`, with no references left."""
         self._items = earlier + entries
+        self._earlier_count = len(earlier)
+        self.size = sum(map(len, self._items))
+        """The bytes of all the items."""
+
+    @cached_property
+    def earlier(self) -> list[Json]:
+        """The items up to the end of the previous response."""
+        return [msgspec.json.decode(item) for item in self._items[: self._earlier_count]]
+
+    @cached_property
+    def entries(self) -> list[Json]:
+        """The request's `input`, with no references left."""
+        return [msgspec.json.decode(item) for item in self._items[self._earlier_count :]]
+
+    def check_size(self) -> None:
+        """Applies the limits on a request again, since a short one can stand for a long one."""
+        counter = JsonCounter()
+        try:
+            BODY.check(self.size)
+            for item in self._items:
+                counter.add(item)
+        except InvalidRequestError as error:
+            message = (
+                f"input is too large together with the stored items that it refers to: {error}"
+            )
+            raise InvalidRequestError(message, "input", error.code) from None
 
     def save(self, store: SharedStore, response: Json) -> bool:
         """Stores a finished response with its conversation. Returns False if it is too large."""
@@ -47,16 +72,10 @@ async def read_conversation(
 ) -> Conversation:
     """Returns the conversation that has `entries` after the response `previous_id`, if any."""
     earlier = await _earlier_items(store, previous_id)
-    new = await _new_items(store, entries)
-    # A short request can stand for a long one, so the limits on a request apply again.
-    items = earlier + new
-    if (
-        sum(map(len, items)) > MAX_REQUEST_BYTES
-        or sum(item.count(b"[") + item.count(b"{") for item in items) > MAX_CONTAINERS
-    ):
-        message = "input is too large together with the stored items that it refers to"
-        raise InvalidRequestError(message, "input", "request_too_large")
-    return Conversation(earlier, new)
+    check_length("input", len(earlier) + len(entries))
+    conversation = Conversation(earlier, await _new_items(store, entries))
+    await offload(conversation.check_size, size=conversation.size)
+    return conversation
 
 
 async def _earlier_items(store: SharedStore, previous_id: str | None) -> list[bytes]:
@@ -76,16 +95,13 @@ async def _earlier_items(store: SharedStore, previous_id: str | None) -> list[by
 async def _new_items(store: SharedStore, entries: list[Json]) -> list[bytes]:
     """Returns each entry of `input` as JSON, with the stored item in place of a reference."""
     referenced: dict[str, bytes] = {}
-    items = []
+    items = await offload(lambda: [msgspec.json.encode(entry) for entry in entries])
     for index, entry in enumerate(entries):
-        if not _is_reference(entry):
-            items.append(msgspec.json.encode(entry))
-        else:
+        if _is_reference(entry):
             id = str(entry.get("id"))
             if id not in referenced:
                 for body in await store.ask("read_body", response_of(id)) or ():
-                    output = msgspec.json.decode(body, type=_Output).output
-                    referenced |= {item["id"]: _as_history(item) for item in output}
+                    referenced |= await offload(_output_items, body, size=len(body))
             if id not in referenced:
                 raise InvalidRequestError(
                     f"input[{index}] is an item_reference to {id!r:.80}, whose response is not "
@@ -94,8 +110,14 @@ async def _new_items(store: SharedStore, entries: list[Json]) -> list[bytes]:
                     "input",
                     "item_not_found",
                 )
-            items.append(referenced[id])
+            items[index] = referenced[id]
     return items
+
+
+def _output_items(body: bytes) -> dict[str, bytes]:
+    """Returns a stored response's output items as JSON, by id."""
+    output = msgspec.json.decode(body, type=_Output).output
+    return {item["id"]: _as_history(item) for item in output}
 
 
 def _is_reference(entry: Json) -> bool:

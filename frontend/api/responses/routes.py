@@ -1,6 +1,5 @@
 """Handles the routes of the Responses API: creating a response, and reading or deleting one."""
 
-import asyncio
 from functools import partial
 
 from starlette.responses import Response
@@ -17,37 +16,47 @@ from headrace.frontend.api.responses.shared_store import NOT_STORED, Action, Sha
 from headrace.frontend.api.responses.writer import ResponseWriter
 from headrace.frontend.api.sse import EventStream
 from headrace.frontend.api.unenforced import naming_unenforced
+from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
+from headrace.frontend.limits.offload import SMALL_BYTES, offload, request_bytes
+from headrace.frontend.outputs.pieces import write_pieces
 
 
 def response_routes(processor: InputProcessor, store: SharedStore) -> list[Route]:
     create = {"POST": partial(_create, processor, store)}
     by_id = {"GET": partial(_retrieve, store), "DELETE": partial(_delete, store)}
     return [
-        Route("/v1/responses", Endpoint(create, id_headers=(REQUEST_ID,))),
+        Route("/v1/responses", Endpoint(create, id_headers=(REQUEST_ID,), intake=processor.intake)),
         Route("/v1/responses/{id}", Endpoint(by_id, id_headers=(REQUEST_ID,))),
     ]
 
 
 async def _create(processor: InputProcessor, store: SharedStore, http: HttpRequest) -> Reply:
-    request = ResponseRequest(http.body)
+    request = await offload(ResponseRequest, http.body)
     options = request.options
     model_name = processor.catalog.choose(options.model, request.params)
     conversation = await read_conversation(store, options.previous_response_id, request.entries)
-    chat, tools, grammar_field = await asyncio.to_thread(build_chat, request, conversation)
-    with renaming_fields(FIELD_NAMES):
-        [job] = await processor.prepare([chat], [request.params], grammar_field)
+    async with processor.intake.preparing(conversation.size):
+        # Even a short grammar of a custom tool can be slow to translate.
+        size = max(request_bytes.get(), SMALL_BYTES + 1)
+        chat, tools, grammar_field = await offload(build_chat, request, conversation, size=size)
+        with renaming_fields(FIELD_NAMES):
+            [job] = await processor.prepare([chat], [request.params], grammar_field)
     save = partial(conversation.save, store) if options.store and store.local.max_bytes else None
     writer = ResponseWriter(
         store.new_id(), options, tools, job, model_name, processor.vocabulary, save
     )
     if options.stream:
         return naming_unenforced(_ResponseStream(processor, job, writer), job)
-    [piece] = await processor.run([job])
-    writer.add(piece)  # Only the response that these build is needed, not their events.
-    writer.finish()
-    return naming_unenforced(json_reply(writer.response), job)
+
+    async def write(_: ReplyBody) -> object:
+        # Only the response that the writer builds is needed, not its events.
+        await write_pieces(lambda pieces: writer.add(pieces[0]), await processor.run([job]))
+        writer.finish()
+        return writer.response
+
+    return naming_unenforced(WholeReply(processor, write), job)
 
 
 class _ResponseStream(EventStream):

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Raw
+
 from headrace.frontend.api.blocks import BlockDelta, BlockKind, block_deltas
-from headrace.frontend.api.openai.logprobs import ChatToken, chat_logprobs
+from headrace.frontend.api.openai.logprobs import chat_logprobs
 from headrace.frontend.api.replies import openai_error
 from headrace.frontend.api.responses.custom_tools import InputReader
 from headrace.frontend.api.responses.request import ResponseOptions
@@ -84,8 +86,8 @@ class ResponseWriter:
         self._item_fields: Json = {}  # These identify the item in each of its events.
         self._texts: list[str] = []
         self._input_reader: InputReader | None = None  # Only for a custom tool's call.
-        self._logprobs: list[ChatToken] = []  # The latest text item's, kept after it closes.
-        self._pending_logprobs: list[ChatToken] = []  # Not yet sent with a text delta.
+        self._logprobs: list[Raw] = []  # The latest text item's, kept after it closes.
+        self._pending_logprobs: list[Raw] = []  # Not yet sent with a text delta.
 
     def begin(self) -> bytes:
         """Returns the events that open the stream."""

@@ -1,12 +1,14 @@
 """Tests the API key on every route and over TCP, and the limits on what a client can use up."""
 
 import socket
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import zmq
 
 from headrace import Client, SamplingParams, ServerUnavailableError, StartupError, launch
-from headrace.frontend.inputs.decoding import MAX_REQUEST_BYTES
+from headrace.frontend.limits.sizes import BODY
 from headrace.frontend.outputs.generation import MAX_UNREAD
 from headrace.ipc.client_messages import Generate, Ping
 from headrace.ipc.curve import derive_keys
@@ -14,7 +16,7 @@ from headrace.ipc.scheduler_messages import Abort, Output, Submit
 from headrace.results import Logprobs
 from tests.frontend.scripted import RawClient, ScriptedFrontend
 from tests.support.checkpoints import copy_model, seeded_checkpoint, smol_folder
-from tests.support.http import Api
+from tests.support.http import Api, read_reply
 
 pytestmark = pytest.mark.slow  # Most of these tests start a frontend of their own.
 
@@ -55,6 +57,23 @@ def test_the_key_guards_every_route_but_the_probes_and_the_consoles_files(locked
         assert all(api.get(path).is_success for path in ("/health", "/live", "/"))
         assert api.post("/v1/messages").json()["error"]["type"] == "authentication_error"
         assert KEY not in api.get("/status", headers={"x-api-key": KEY}).text
+
+
+@pytest.mark.parametrize(
+    ("start", "status"), [("GET /health", 200), ("GET /", 200), ("POST /v1/completions", 401)]
+)
+def test_a_keyless_body_is_answered_at_once_and_never_kept(locked, start, status):
+    with Api(locked) as api:
+        processes = api.get("/status", headers={"x-api-key": KEY}).json()["processes"]
+    [memory] = [psutil.Process(p["pid"]).memory_info for p in processes if p["role"] == "frontend"]
+    before = memory().rss
+    with socket.create_connection(("127.0.0.1", urlsplit(locked.url).port), 60) as connection:
+        connection.sendall(f"{start} HTTP/1.1\r\ncontent-length: 50000000\r\n\r\n".encode())
+        assert read_reply(connection)[0] == status
+        connection.sendall(bytes(49_999_999))
+        assert memory().rss - before < 10_000_000
+        connection.sendall(b"xGET /live HTTP/1.1\r\n\r\n")
+        assert read_reply(connection)[0] == 200
 
 
 def test_tcp_needs_the_first_key(locked, monkeypatch):
@@ -117,7 +136,7 @@ def post_head(frontend, length):
 
 
 def test_a_body_that_is_too_large_is_refused_unread(frontend):
-    with post_head(frontend, MAX_REQUEST_BYTES + 1) as connection:
+    with post_head(frontend, BODY.size + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
