@@ -1,7 +1,8 @@
 """Wraps the model's tokenizer, so that the event loop can use it without blocking.
 
 Encoding and decoding run in batches on one thread, in Rust calls that release the GIL. The results
-equal those of transformers. A very long input is handled elsewhere, so that it delays no other.
+equal those of transformers. A short text never waits for a longer kind: medium texts have a second
+thread, and a long one gets a process.
 """
 
 import asyncio
@@ -26,7 +27,8 @@ from headrace.params import Chat
 
 MAX_BATCH = 32  # Texts or token lists in one call to the tokenizer.
 MAX_TEXT_BYTES = 8 << 20  # In one text, as UTF-8.
-LONG_TEXT_BYTES = 1 << 20  # The most that this process encodes at once. Each needs about 150 more.
+SHORT_TEXT_BYTES = 64 << 10
+LONG_TEXT_BYTES = 1 << 20  # The most that a thread encodes at once. Each byte needs about 150 more.
 _LONG_DECODE_TOKENS = 2**16
 _MESSAGE_BYTES = SMALL_BYTES // 128  # Even an empty message renders as slowly as so much text.
 # At start-up, `Detokenizer` must decode this text exactly as the tokenizer's own decoder does.
@@ -75,17 +77,22 @@ class Tokenizer:
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
+        # `_encode_sanitized` changes the backend's settings, so nothing may run beside it.
+        self._medium_thread = self._thread if self._sanitizes else ThreadPoolExecutor(1, "medium")
+        self._medium_encoder = MicroBatcher(self._encode, self._medium_thread, MAX_BATCH)
         self._long_text_turn = asyncio.Lock()
 
     def encode(self, text: str, add_special_tokens: bool) -> asyncio.Future[list[int]]:
-        if text_bytes(text) > LONG_TEXT_BYTES:
+        if (size := text_bytes(text)) > LONG_TEXT_BYTES:
             return asyncio.create_task(self._encode_long(text, add_special_tokens))
-        return self._encoder.submit(text, add_special_tokens)
+        encoder = self._medium_encoder if size > SHORT_TEXT_BYTES else self._encoder
+        return encoder.submit(text, add_special_tokens)
 
     async def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         if len(tokens) <= _LONG_DECODE_TOKENS:
             return await self._decoder.submit(tokens, skip_special_tokens)
-        return await offload(self._decode_long, tokens, skip_special_tokens, size=4 * len(tokens))
+        work = self._medium_thread.submit(self._decode_long, tokens, skip_special_tokens)
+        return await asyncio.wrap_future(work)
 
     async def render(self, chat: Chat) -> str:
         """Returns the chat's prompt text. A long chat is rendered on another thread."""

@@ -152,3 +152,25 @@ def test_a_long_text_gets_the_same_tokens_from_its_own_process(tmp_path, monkeyp
     monkeypatch.setattr(tokenizer, "LONG_TEXT_BYTES", 100)
     monkeypatch.setattr(ours, "_encoder", None)
     assert asyncio.run(encode()) == expected
+
+
+def test_a_short_text_does_not_wait_for_a_medium_one(tmp_path, monkeypatch):
+    write_metaspace_tokenizer(tmp_path)
+    release, encode = threading.Event(), tokenizer.Tokenizer._encode
+
+    def slow_if_medium(self, texts, add_special_tokens):
+        if len(texts[0]) > tokenizer.SHORT_TEXT_BYTES:
+            release.wait(60)
+        return encode(self, texts, add_special_tokens)
+
+    monkeypatch.setattr(tokenizer.Tokenizer, "_encode", slow_if_medium)
+    ours = tokenizer.Tokenizer(tmp_path, 0, ServerConfig())
+
+    async def main():
+        medium = ours.encode(text := "river " * 11_000 + "runs", False)
+        assert await ours.decode(await ours.encode("The river", False), False) == "The river"
+        assert not medium.done()
+        release.set()
+        assert await ours.decode(await medium, False) == text
+
+    asyncio.run(main())
