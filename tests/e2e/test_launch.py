@@ -21,6 +21,7 @@ from headrace import Client, SamplingParams, ServerUnavailableError, StartupErro
 from headrace.bootstrap import python_command
 from headrace.config.addresses import default_socket, user_folder
 from tests.support.checkpoints import copy_model, short_vocab_checkpoint
+from tests.support.http import get
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.timeout(300)
@@ -124,7 +125,7 @@ def assert_gone(processes):
 
 def members(url):
     """Returns the server's processes by role."""
-    listed = httpx.get(f"{url}/status", headers={"x-api-key": "sesame"}).json()["processes"]
+    listed = get(f"{url}/status", headers={"x-api-key": "sesame"}).json()["processes"]
     return {each["role"]: psutil.Process(each["pid"]) for each in listed}
 
 
@@ -135,7 +136,7 @@ def free_port():
 
 def healthy(url):
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health").status_code == 200
+        return get(f"{url}/health").status_code == 200
 
 
 def test_serve_from_the_first_health_check_to_ctrl_c(model, run, tmp_path):

@@ -6,14 +6,13 @@ import subprocess
 import sys
 import time
 
-import httpx
 import psutil
 import pytest
 
 from headrace import Client, GenerationError, SamplingParams, ServerUnavailableError, launch
 from tests.support.adapters import KINDS, make_adapter
 from tests.support.checkpoints import short_vocab_checkpoint
-from tests.support.http import Api
+from tests.support.http import Api, get
 from tests.support.paths import ROOT
 
 FLAGS = {"kv_cache_tokens": 65536, "max_num_seqs": 8, "max_num_batched_tokens": 256}
@@ -51,13 +50,13 @@ def model(tmp_path_factory):
 
 
 def process(cluster, role):
-    listed = httpx.get(f"{cluster.url}/status").json()["processes"]
+    listed = get(f"{cluster.url}/status").json()["processes"]
     return next(psutil.Process(each["pid"]) for each in listed if each["role"] == role)
 
 
 def wait_for_health(cluster, status):
     deadline = time.monotonic() + 120
-    while httpx.get(f"{cluster.url}/health").status_code != status:
+    while get(f"{cluster.url}/health").status_code != status:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -119,9 +118,9 @@ def test_a_hang_meets_the_deadline_and_a_poisonous_request_fails_alone(
             with pytest.raises(GenerationError, match="the worker crashed 3 times on this request"):
                 client.generate("Hello", SamplingParams(max_tokens=99, ignore_eos=True, seed=666))
         assert [tokens_of(*stream) for stream in streams] == expected
-        before = httpx.get(f"{cluster.url}/status").json()["worker_restarts"]
+        before = get(f"{cluster.url}/status").json()["worker_restarts"]
         assert client.generate("Hello", SamplingParams(seed=777))[0].finish_reason
-        assert httpx.get(f"{cluster.url}/status").json()["worker_restarts"] == before + 1 <= 6
+        assert get(f"{cluster.url}/status").json()["worker_restarts"] == before + 1 <= 6
 
 
 def test_no_stream_resumes_on_other_weights_and_each_is_told_why(tmp_path):

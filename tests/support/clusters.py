@@ -5,10 +5,10 @@ A cluster takes seconds to start. Where sockets and processes do not matter, use
 
 from contextlib import contextmanager
 
-import httpx
 import pytest
 
 from headrace import Client, launch
+from tests.support.http import get
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def served(folder, **flags):
     with launch(str(folder), **flags) as cluster, Client(cluster.socket) as client:
 
         def status():
-            return httpx.get(f"{cluster.url}/status").json()
+            return get(f"{cluster.url}/status").json()
 
         yield client, status
 

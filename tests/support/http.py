@@ -9,6 +9,15 @@ import httpx
 from tests.frontend.scripted import events, strict_json
 
 
+def get(url, **options):
+    """Is `httpx.get` for polling a plain HTTP server, over a new connection each time.
+
+    By default httpx loads every root certificate for each call, which takes 50 ms of CPU time, so a
+    loop that polls with it takes a whole core from the server that it waits for.
+    """
+    return httpx.get(url, verify=False, trust_env=False, **options)
+
+
 class Api(httpx.Client):
     """Each method's keywords are fields of a /v1/completions request, greedy by default."""
 

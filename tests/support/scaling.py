@@ -6,9 +6,8 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-
 from headrace import Client, SamplingParams
+from tests.support.http import get
 
 FLAGS = {"data_parallel_size": 2, "kv_cache_tokens": 32768, "device": "cpu", "deterministic": True}
 LONG = SamplingParams(max_tokens=700, ignore_eos=True, seed=0)
@@ -18,7 +17,7 @@ def status_of(cluster, condition=lambda status: True):
     """Polls `/status` until it meets the condition, and returns it."""
     deadline = time.monotonic() + 200
     while True:
-        reply = httpx.get(f"{cluster.url}/status", timeout=30, trust_env=False)
+        reply = get(f"{cluster.url}/status", timeout=30)
         if reply.is_success and condition(reply.json()):
             return reply.json()
         assert time.monotonic() < deadline, reply.text
@@ -68,5 +67,5 @@ def assert_no_token_is_lost(cluster, replica, cause_failure):
         cause_failure(before)
         for first, stream, tokens in zip(firsts, streams, expected, strict=True):
             assert [token for piece in (first, *stream) for token in piece.token_ids] == tokens
-            assert httpx.get(f"{cluster.url}/health", trust_env=False).is_success
+            assert get(f"{cluster.url}/health").is_success
     status_of(cluster, all_ready)
