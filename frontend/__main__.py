@@ -3,6 +3,7 @@
 The server is imported only after torch has been hidden, so that torch never loads in this process.
 """
 
+import gc
 import os
 import sys
 
@@ -17,8 +18,11 @@ def main(process_config: ProcessConfig) -> None:
     for package in ("torch", "mistral_common"):
         sys.modules[package] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    gc.disable()  # Imports make many objects and little garbage, so collections only slow them.
     from headrace.frontend.server import run
 
+    gc.freeze()
+    gc.enable()
     run(process_config)
     os._exit(0)  # A plain exit would wait for a thread that is still tokenizing a huge prompt.
 
