@@ -1,12 +1,14 @@
 """Compiles the CUDA kernels for a GPU that need not be present.
 
-python -m tests.support.cross_compile ARCH DENSE WINDOWED HYBRID GEMMA
+python -m tests.support.cross_compile DENSE WINDOWED HYBRID GEMMA
 
-ARCH is a compute capability such as 90, and the rest are checkpoints. The worker's own warm-up runs
-against a Triton driver that only names the target. It prints a line of JSON for each variant.
+The arguments are checkpoints, and each line of standard input is a compute capability such as 90.
+The worker's own warm-up runs against a Triton driver that only names that target. Each answer is a
+line of JSON that lists the kernels' variants, or is null after a failure.
 """
 
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,18 +16,19 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
-from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
 from headrace.worker.startup.warmup import compile_kernels
 from headrace.worker.state.capacity import choose_capacity
+from tests.support.lazy_compiler import LazyCompiler
 
 # The most shared memory that a thread block may use, by compute capability.
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -72,23 +75,23 @@ def compile_model(folder, tokens, seqs=24, **flags):
     )
     decoder = Decoder(weights)
     draft = decoder if config.speculative == "itself" else None
-    compile_kernels(Runner(decoder, capacity, GrammarCompiler(model), config, draft))
+    compile_kernels(Runner(decoder, capacity, LazyCompiler(model), config, draft))
 
 
-if __name__ == "__main__":
-    pretend_gpu(int(sys.argv[1]))
-    dense, windowed, hybrid, gemma = map(Path, sys.argv[2:])
+def compile_all(arch, dense, windowed, hybrid, gemma):
+    """Compiles for one generation of GPU, and yields the facts about each variant."""
+    pretend_gpu(arch)
     compile_model(dense, 4400)
     compile_model(dense, 16, seqs=1, speculative="ngram", max_loras=3, max_lora_rank=20)
     compile_model(dense, 144, seqs=1, deterministic=True)
     compile_model(dense, 16, seqs=1, speculative="itself")
     of_dense = {kernel for _, kernel in compiled_variants()}
     compile_model(windowed, 48, logprobs_mode="processed_logprobs")
-    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if int(sys.argv[1]) >= 89 else {}
+    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if arch >= 89 else {}
     compile_model(hybrid, 144, seqs=1, **fp8)
     compile_model(gemma, 16, seqs=1)
     for name, kernel in compiled_variants():
-        facts = {
+        yield {
             "name": ".".join(name.split(".")[-2:]),
             "of_dense_model": kernel in of_dense,
             "shared": kernel.metadata.shared,
@@ -96,4 +99,19 @@ if __name__ == "__main__":
             "overlaps": "griddepcontrol.wait" in kernel.asm["ptx"],
             "uses_tensor_memory": "tcgen05.mma" in kernel.asm["ptx"],
         }
-        print(json.dumps(facts))
+
+
+def print_variants(arch):
+    print(json.dumps(list(compile_all(arch, *map(Path, sys.argv[1:])))), flush=True)
+
+
+if __name__ == "__main__":
+    # A process can pretend to have only one GPU. With a fork for each, they share the imports, and
+    # the hash of Triton's own files that is a part of every cache key.
+    triton_key()
+    while line := sys.stdin.readline():
+        child = multiprocessing.get_context("fork").Process(target=print_variants, args=[int(line)])
+        child.start()
+        child.join()
+        if child.exitcode:
+            print("null", flush=True)

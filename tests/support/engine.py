@@ -29,9 +29,9 @@ from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.scheduler_messages import EngineInfo, Submit
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step
 from headrace.scheduler.scheduler import Scheduler
-from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.server import describe
 from headrace.worker.startup.build import start_runner
+from tests.support.lazy_compiler import LazyCompiler
 
 DEFAULT_FLAGS = {
     "dtype": "float32",
@@ -49,7 +49,7 @@ class Engine:
         config = parse_flags(DEFAULT_FLAGS | flags | {"model": folder})
         self._model = read_model_config(folder)
         self._config = resolve_adapters(config, self._model)
-        self._compiler = GrammarCompiler(self._model)
+        self._compiler = LazyCompiler(self._model)
         if torch.cuda.is_available():
             gc.collect()  # An earlier engine's CUDA graphs must not be freed during a capture.
         draft = resolve_draft_model(config, self._model)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -46,13 +47,28 @@ def checkpoints(tmp_path_factory):
     return dense, seeded_checkpoint(root / "windowed", "mistral", sliding_window=50), hybrid, gemma
 
 
+@pytest.fixture(scope="module")
+def compiler(checkpoints):
+    """The process of `cross_compile`. Its forks are in its process group, and end with it."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.support.cross_compile", *checkpoints],
+        cwd=ROOT,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    ) as process:
+        yield process
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 @pytest.mark.timeout(1800)  # With an empty Triton cache, each takes minutes even on an idle CPU.
 @pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_every_kernel_compiles(arch, checkpoints):
-    command = [sys.executable, "-m", "tests.support.cross_compile", str(arch), *checkpoints]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
-    variants = [json.loads(line) for line in lines]
+def test_every_kernel_compiles(arch, compiler):
+    print(arch, file=compiler.stdin, flush=True)
+    variants = json.loads(compiler.stdout.readline())
+    assert variants, "compiling failed; see the captured stderr"
 
     early = launched_kernels("launch_early")
     expected = early | launched_kernels("launch")
