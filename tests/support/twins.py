@@ -18,9 +18,10 @@ pytest.importorskip("triton", reason="Triton is only built for Linux")
 from headrace.kernels import cpu, cuda, reference
 from tests.support.interpreter import skip_idle_work
 
-skip_idle_work()
-
 ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    skip_idle_work()
+
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 BACK_ENDS = (cuda, reference) if ON_GPU else (cuda, cpu, reference)
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
