@@ -16,9 +16,11 @@ from headrace import (
 from tests.support.adapters import adapted_oracle, make_adapter
 from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
 from tests.support.clusters import served
+from tests.support.engine import Engine
 from tests.support.families import family_checkpoint, mean_error, with_vision_tower
 from tests.support.fp8 import in_fp8
 from tests.support.oracle import (
+    COUNTING,
     DEVICE,
     PASSAGE,
     assert_completion_agrees,
@@ -82,15 +84,35 @@ def test_an_fp8_checkpoint_on_two_ranks(block, tmp_path):
     assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, half_precision)
 
 
+# Several of torch's threads would wait for each other, as other tests keep the cores busy.
+FALLBACK = {"threads": 1, "speculative": "ngram", "num_speculative_tokens": 3}
+
+
+def assert_greedy(folder, completions):
+    oracle = load_oracle(folder)
+    for done in completions:
+        assert shortfalls(oracle, done.prompt_token_ids, done.token_ids).max() < 1e-3
+
+
 def test_gpt2_runs_through_the_transformers_fallback(capfd):
-    # Several of torch's threads would wait for each other, as other tests keep the cores busy.
-    flags = {"kv_cache_tokens": 256, "max_num_batched_tokens": 48, "threads": 1}
-    flags |= {"speculative": "ngram", "num_speculative_tokens": 3}
-    greedy, oracle = SamplingParams(temperature=0, max_tokens=16), load_oracle(gpt2_folder())
-    with served(gpt2_folder(), **flags) as (client, _):
-        results = client.generate([*real_prompts(24)[::3], PASSAGE], greedy)
-        results += client.generate([PASSAGE], greedy)
+    """The published weights are slow on a CPU, so the longer workload below has random ones."""
+    greedy, prompt = SamplingParams(temperature=0, max_tokens=8), COUNTING[:80]
+    with served(gpt2_folder(), max_num_batched_tokens=16, **FALLBACK) as (client, status):
+        results = client.generate([prompt, *real_prompts(2)], greedy)
+        results += client.generate([prompt], greedy)
+        assert status()["accepted_tokens"] > 0
     assert "slower path" in capfd.readouterr().err
     assert results[-1].cached_tokens > 0
-    for done in results:
-        assert shortfalls(oracle, done.prompt_token_ids, done.token_ids).max() < 1e-3
+    assert_greedy(gpt2_folder(), results)
+
+
+def test_gpt2s_architecture_with_chunks_preemption_hits_and_drafts(tmp_path):
+    absent = dict.fromkeys(["intermediate_size", "num_key_value_heads", "head_dim"], ...)
+    folder = seeded_checkpoint(tmp_path, "gpt2", **absent)
+    engine = Engine(folder, kv_cache_tokens=256, max_num_batched_tokens=48, **FALLBACK)
+    greedy = SamplingParams(temperature=0, max_tokens=32)
+    results = engine.generate([*real_prompts(24)[::3], PASSAGE], greedy)
+    results += engine.generate([PASSAGE], greedy)
+    assert results[-1].cached_tokens > 0
+    assert engine.stats().preemptions > 0 and engine.stats().draft_tokens > 0
+    assert_greedy(folder, results)
