@@ -1,13 +1,16 @@
 """Settings for every test, and the models and the cluster that tests in several files share."""
 
+import atexit
 import gc
 import os
+import sys
 import tempfile
 
 import pytest
 
 # Torch reads this when it is imported. Its idle threads would spin on the other tests' cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # So would those of numpy's matmuls.
 
 import torch
 
@@ -22,6 +25,8 @@ from tests.support.paths import ROOT
 
 # At the default of 700, collections slow down imports, Triton's interpreter and the simulator.
 gc.set_threshold(50_000)
+# jsonschema would import this for IRIs, which no test has, and building its parsers takes seconds.
+sys.modules["rfc3987_syntax"] = None
 
 # The tests in these folders start clusters, or compile or interpret kernels.
 SLOW_FOLDERS = [ROOT / "tests" / name for name in ("e2e", "gpu", "kernels")]
@@ -30,6 +35,21 @@ SLOW_FOLDERS = [ROOT / "tests" / name for name in ("e2e", "gpu", "kernels")]
 def pytest_itemcollected(item):
     if any(map(item.path.is_relative_to, SLOW_FOLDERS)):
         item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the millions of objects that the imports made."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_import_index(tmp_path_factory):
+    """Makes each process that a test starts run `tests/support/site/sitecustomize.py`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"), prepend=os.pathsep)
+        patch.setenv("HEADRACE_TEST_INDEX", str(tmp_path_factory.mktemp("import_index")))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

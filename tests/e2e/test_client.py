@@ -7,11 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-import httpx
 import numpy as np
 import pytest
 
 from headrace import AsyncClient, Chat, InvalidRequestError, SamplingParams, StructuredOutputs
+from tests.support.http import get
 
 RIVER = [504, 4626, 7313]  # "The river runs"
 GREEDY = SamplingParams(max_tokens=4, temperature=0)
@@ -25,7 +25,7 @@ def forced(token, count=2, **extra):
 
 def settle(cluster):
     """Returns the server's status once it has nothing left to do."""
-    while (status := httpx.get(f"{cluster.url}/status").json())["running"] or status["waiting"]:
+    while (status := get(f"{cluster.url}/status").json())["running"] or status["waiting"]:
         time.sleep(0.02)
     return status
 
@@ -112,7 +112,7 @@ def test_another_thread_can_abort_generate(client, cluster):
     settle(cluster)
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(client.generate, ["a", "b"], LONG)
-        while not httpx.get(f"{cluster.url}/status").json()["running"]:
+        while not get(f"{cluster.url}/status").json()["running"]:
             time.sleep(0.02)
         client.abort()
     assert [done.finish_reason for done in batch.result()] == ["abort", "abort"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import httpx
 import psutil
 import pytest
 
