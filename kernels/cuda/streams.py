@@ -21,12 +21,12 @@ _MAX_TOKENS = 128
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(priority=-1)
 
 
 def run_branches(main: Callable[[], Main], side: Callable[[], Side]) -> tuple[Main, Side]:
     """Returns the results of `main` and `side`, whose kernels may overlap."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not torch.cuda.is_initialized():
         return main(), side()  # The kernels are only being interpreted or compiled.
     current, other = torch.cuda.current_stream(), _side_stream()
     other.wait_stream(current)
