@@ -1,11 +1,14 @@
 """Wraps the model's tokenizer, so that the event loop can use it without blocking.
 
 Encoding and decoding run in batches on one thread, in Rust calls that release the GIL. The results
-equal those of transformers.
+equal those of transformers. A short text never waits for a longer kind: medium texts have a second
+thread, and a long one gets a process.
 """
 
 import asyncio
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +18,27 @@ from transformers import AutoTokenizer
 from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat.template import ChatTemplate
+from headrace.frontend.limits.offload import SMALL_BYTES, offload, request_bytes
 from headrace.frontend.text.batcher import MicroBatcher
 from headrace.frontend.text.detokenizer import decode
-from headrace.frontend.text.pieces import PiecedText, encode_pieces, text_only
+from headrace.frontend.text.long_text import LongText, encode_long_text
+from headrace.frontend.text.pieces import Piece, PiecedText, encode_pieces, text_only
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.params import Chat
 
 MAX_BATCH = 32  # Texts or token lists in one call to the tokenizer.
-MAX_CHARACTERS = 2**23  # In one call to the encoder, which needs about 150 bytes for each.
-# Jinja holds the GIL, so a thread only pays off for a conversation that renders slowly.
-_MESSAGES_RENDERED_INLINE = 128
+MAX_TEXT_BYTES = 8 << 20  # In one text, as UTF-8.
+SHORT_TEXT_BYTES = 64 << 10
+LONG_TEXT_BYTES = 1 << 20  # The most that a thread encodes at once. Each byte needs about 150 more.
+_LONG_DECODE_TOKENS = 2**16
+_MESSAGE_BYTES = SMALL_BYTES // 128  # Even an empty message renders as slowly as so much text.
 # At start-up, `Detokenizer` must decode this text exactly as the tokenizer's own decoder does.
 _PROBE_TEXT = "The naïve river runs,  twice.\n鰻 12"
+
+
+def text_bytes(text: str) -> int:
+    """Returns a text's size as UTF-8, which is what the tokenizer's time and memory depend on."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 class Tokenizer:
@@ -48,6 +60,8 @@ class Tokenizer:
             self._splits_special = loaded.split_special_tokens
             self._backend.encode_special_tokens = self._splits_special
             self.vocabulary = Vocabulary(self._backend, vocab_size)
+            # All prompts share these objects, so a token takes 8 bytes and not 40.
+            self._ids = list(range(self.vocabulary.token_count))
             (probe,) = self._encode([_PROBE_TEXT], False)
         except Exception as error:  # The Rust library raises plain Exceptions.
             reason = str(error)
@@ -66,37 +80,75 @@ class Tokenizer:
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
+        # `_encode_sanitized` changes the backend's settings, so nothing may run beside it.
+        self._medium_thread = self._thread if self._sanitizes else ThreadPoolExecutor(1, "medium")
+        self._medium_encoder = MicroBatcher(self._encode, self._medium_thread, MAX_BATCH)
+        self._long_text_turn = asyncio.Lock()
 
     def encode(self, text: str, add_special_tokens: bool) -> asyncio.Future[list[int]]:
-        return self._encoder.submit(text, add_special_tokens)
+        if (size := text_bytes(text)) > LONG_TEXT_BYTES:
+            return asyncio.create_task(self._encode_long(text, add_special_tokens))
+        encoder = self._medium_encoder if size > SHORT_TEXT_BYTES else self._encoder
+        return encoder.submit(text, add_special_tokens)
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool) -> asyncio.Future[str]:
-        return self._decoder.submit(tokens, skip_special_tokens)
+    async def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        if len(tokens) <= _LONG_DECODE_TOKENS:
+            return await self._decoder.submit(tokens, skip_special_tokens)
+        work = self._medium_thread.submit(self._decode_long, tokens, skip_special_tokens)
+        return await asyncio.wrap_future(work)
 
     async def render(self, chat: Chat) -> str:
         """Returns the chat's prompt text. A long chat is rendered on another thread."""
-        if len(chat.messages) + len(chat.tools or ()) <= _MESSAGES_RENDERED_INLINE:
-            return self.template.render(chat)
-        return await asyncio.to_thread(self.template.render, chat)
+        size = _MESSAGE_BYTES * (len(chat.messages) + len(chat.tools or ()))
+        return await offload(self.template.render, chat, size=max(size, request_bytes.get()))
 
     async def encode_chat(self, chat: Chat, rendered: str) -> list[int]:
         """Returns the token ids of a chat, given the text that `render` returned for it."""
         if isinstance(rendered, PiecedText):
-            work = self._thread.submit(encode_pieces, self._text_only, rendered.pieces)
-            return await asyncio.wrap_future(work)
+            return await self._encode_pieced(rendered)
         if self._sanitizes:
             return await asyncio.wrap_future(self._thread.submit(self._encode_sanitized, chat))
         return await self.encode(rendered, False)  # The template has written any BOS itself.
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         """Encodes a batch, or its texts one by one if together they would need too much memory."""
-        if len(texts) > 1 and sum(map(len, texts)) > MAX_CHARACTERS:
+        if len(texts) > 1 and sum(map(text_bytes, texts)) > LONG_TEXT_BYTES:
             return [self._encode([text], add_special_tokens)[0] for text in texts]
         try:
             batch = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InvalidRequestError(f"the text cannot be tokenized: {error}", "prompt") from None
-        return [encoding.ids for encoding in batch]
+        return [self._shared(encoding.ids) for encoding in batch]
+
+    async def _encode_pieced(self, text: PiecedText) -> list[int]:
+        """Encodes the pieces on the thread, or in the process, that suits the whole text's size."""
+        if (size := text_bytes(text)) > LONG_TEXT_BYTES:
+            return await self._encode_long(text.pieces, False)
+        thread = self._medium_thread if size > SHORT_TEXT_BYTES else self._thread
+        work = thread.submit(lambda: self._shared(encode_pieces(self._text_only, text.pieces)))
+        return await asyncio.wrap_future(work)
+
+    async def _encode_long(self, text: str | list[Piece], add_special_tokens: bool) -> list[int]:
+        async with self._long_text_turn:
+            request = LongText(self._json, self._splits_special, text, add_special_tokens)
+            ids = await encode_long_text(request)
+        return await offload(self._shared, ids, size=len(ids))
+
+    @cached_property
+    def _json(self) -> str:
+        return str(self._backend.to_str())
+
+    def _shared(self, ids: Iterable[int]) -> list[int]:
+        shared = self._ids
+        # A post-processor may add a token that the vocabulary lacks.
+        return [shared[id] if id < len(shared) else id for id in ids]
+
+    def _decode_long(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        texts = self.vocabulary.texts
+        if sum(len(texts[token] or "") for token in tokens) > 2 * MAX_TEXT_BYTES:
+            message = f"token_ids may stand for at most {2 * MAX_TEXT_BYTES} characters"
+            raise InvalidRequestError(message, "token_ids")
+        return self._decode([tokens], skip_special_tokens)[0]
 
     def _decode(self, batch: list[list[int]], skip_special_tokens: bool) -> list[str]:
         return list(self._backend.decode_batch(batch, skip_special_tokens=skip_special_tokens))

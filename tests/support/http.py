@@ -1,11 +1,21 @@
 """An HTTP client for a real cluster, with short ways to ask for a completion."""
 
+import http.client
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
 from tests.frontend.scripted import events, strict_json
+
+
+def get(url, **options):
+    """Is `httpx.get` for polling a plain HTTP server, over a new connection each time.
+
+    By default httpx loads every root certificate for each call, which takes 50 ms of CPU time, so a
+    loop that polls with it takes a whole core from the server that it waits for.
+    """
+    return httpx.get(url, verify=False, trust_env=False, **options)
 
 
 class Api(httpx.Client):
@@ -49,3 +59,10 @@ class Api(httpx.Client):
             assert time.monotonic() < deadline, status
             time.sleep(0.02)
         return status
+
+
+def read_reply(connection):
+    """Returns the status and the body of the next reply on a plain socket."""
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    return reply.status, reply.read()

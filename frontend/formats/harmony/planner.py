@@ -16,6 +16,7 @@ from headrace.frontend.chat.messages import ROLES, read_message
 from headrace.frontend.formats.harmony.calls import Harmony
 from headrace.frontend.formats.harmony.channels import ChannelSplitter
 from headrace.frontend.formats.harmony.tags import STOP_TAGS, Tag, analysis_tables, marked_tokens
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.parsing.budgets import EFFORT_BUDGETS, check_closers
 from headrace.frontend.parsing.call_grammar import build_call_grammar
 from headrace.frontend.parsing.call_parser import CallPlan
@@ -43,11 +44,11 @@ class HarmonyPlanner:
         self, chat: Chat, prompt: str, effort: object, params: SamplingParams, sampling: Sampling
     ) -> tuple[Sampling, Markup]:
         """Does what `ChatPlanner.plan` does. `effort` is the template's `reasoning_effort`."""
-        toolset = read_toolset(chat) or Toolset([], {}, False, False)
+        toolset = await offload(read_toolset, chat) or Toolset([], {}, False, False)
         budget = params.thinking_token_budget
         if budget is None and effort in ("none", "minimal"):  # These are below the lowest level.
             budget = EFFORT_BUDGETS[str(effort)]
-        continued = _continues_answer(chat, prompt)
+        continued = chat.continue_final_message and await offload(_has_begun, chat, prompt)
         if continued and toolset.required:
             message = "tool_choice cannot require a call while gpt-oss continues an answer"
             raise InvalidRequestError(message, "tool_choice")
@@ -91,10 +92,8 @@ class HarmonyPlanner:
         )
 
 
-def _continues_answer(chat: Chat, prompt: str) -> bool:
-    """Returns whether the prompt ends inside a message, so that only its text is left to write."""
-    if not chat.continue_final_message:
-        return False
+def _has_begun(chat: Chat, prompt: str) -> bool:
+    """Returns whether the prompt ends inside the last message, so that only its text is left."""
     last = read_message(chat.messages[-1] | {"role": "assistant"}, "the last message", ROLES)
     # `write_prompt` does not begin an empty message, but a Jinja template does.
     return bool(last["content"]) or prompt.endswith(Tag.MESSAGE)

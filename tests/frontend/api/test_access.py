@@ -1,12 +1,14 @@
 """Tests the API key on every route and over TCP, and the limits on what a client can use up."""
 
 import socket
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import zmq
 
 from headrace import Client, SamplingParams, ServerUnavailableError, StartupError, launch
-from headrace.frontend.inputs.decoding import MAX_REQUEST_BYTES
+from headrace.frontend.limits.sizes import BODY
 from headrace.frontend.outputs.generation import MAX_UNREAD
 from headrace.ipc.client_messages import Generate, Ping
 from headrace.ipc.curve import derive_keys
@@ -14,7 +16,7 @@ from headrace.ipc.scheduler_messages import Abort, Output, Submit
 from headrace.results import Logprobs
 from tests.frontend.scripted import RawClient, ScriptedFrontend
 from tests.support.checkpoints import copy_model, seeded_checkpoint, smol_folder
-from tests.support.http import Api
+from tests.support.http import Api, read_reply
 
 pytestmark = pytest.mark.slow  # Most of these tests start a frontend of their own.
 
@@ -57,6 +59,23 @@ def test_the_key_guards_every_route_but_the_probes_and_the_consoles_files(locked
         assert KEY not in api.get("/status", headers={"x-api-key": KEY}).text
 
 
+@pytest.mark.parametrize(
+    ("start", "status"), [("GET /health", 200), ("GET /", 200), ("POST /v1/completions", 401)]
+)
+def test_a_keyless_body_is_answered_at_once_and_never_kept(locked, start, status):
+    with Api(locked) as api:
+        processes = api.get("/status", headers={"x-api-key": KEY}).json()["processes"]
+    [memory] = [psutil.Process(p["pid"]).memory_info for p in processes if p["role"] == "frontend"]
+    before = memory().rss
+    with socket.create_connection(("127.0.0.1", urlsplit(locked.url).port), 60) as connection:
+        connection.sendall(f"{start} HTTP/1.1\r\ncontent-length: 50000000\r\n\r\n".encode())
+        assert read_reply(connection)[0] == status
+        connection.sendall(bytes(49_999_999))
+        assert memory().rss - before < 10_000_000
+        connection.sendall(b"xGET /live HTTP/1.1\r\n\r\n")
+        assert read_reply(connection)[0] == 200
+
+
 def test_tcp_needs_the_first_key(locked, monkeypatch):
     monkeypatch.delenv("HEADRACE_API_KEY", raising=False)
     assert Client(locked.socket, api_key=KEY).tokenize(" cat") == [2644]
@@ -97,6 +116,16 @@ def test_a_full_queue_refuses_until_there_is_room():
         assert frontend.expect(Submit).prompt == [7]
 
 
+def test_a_redirect_never_names_the_host_that_the_request_gave(frontend):
+    def get(path):
+        return frontend.http.get(frontend.http.base_url.copy_with(raw_path=path), headers=host)
+
+    host = {"host": "elsewhere.example"}
+    reply = get(b"/version/?a=b")
+    assert (reply.status_code, reply.headers["location"]) == (307, "/version?a=b")
+    assert [get(path).status_code for path in (b"//elsewhere.example/", b"/none/")] == [404, 404]
+
+
 def post_head(frontend, length):
     """Sends only the headers of a POST with a body of this length, and returns the connection."""
     connection = socket.create_connection(("127.0.0.1", frontend.port), timeout=60)
@@ -107,7 +136,7 @@ def post_head(frontend, length):
 
 
 def test_a_body_that_is_too_large_is_refused_unread(frontend):
-    with post_head(frontend, MAX_REQUEST_BYTES + 1) as connection:
+    with post_head(frontend, BODY.size + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
