@@ -82,8 +82,9 @@ class Ops(Protocol):
     ) -> tuple[Main, Side]:
         """Returns the results of `main` and `side`, whose ops the backend may run at the same time.
 
-        Neither may write a tensor that the other uses, or communicate with other ranks. `side`
-        should be the shorter one, and `num_tokens` is the number of tokens that they work on.
+        Neither may write a tensor that the other uses, or communicate with other ranks. Only one
+        of them may call a given plan's function, since a plan owns scratch memory. `side` should
+        be the shorter one, and `num_tokens` is the number of tokens that they work on.
         """
 
     # Weight matrices

@@ -4,7 +4,8 @@ A small kernel spends its time waiting for memory and for the kernel before it, 
 the GPU idle, so a second chain beside it costs little. In a CUDA graph the chains become branches.
 
 The side stream starts after all earlier work, and all later work waits for it. Tensors can
-therefore pass between the streams without `record_stream`.
+therefore pass between the streams without `record_stream`, as long as the caller keeps the side
+chain's inputs alive until both chains have been launched.
 """
 
 import functools
@@ -15,17 +16,21 @@ import torch
 from headrace.kernels.interface import Main, Side
 
 # With more tokens, one chain fills the GPU. The side stream's tensors would also need memory of
-# their own, since torch does not reuse one stream's memory on another.
+# their own, since torch does not reuse one stream's memory on another. Start-up does not
+# measure that memory, which at this size fits in its allowance for the driver.
 _MAX_TOKENS = 128
 
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream(priority=-1)
+    return torch.cuda.Stream(priority=-1)  # Its short kernels should not queue behind long ones.
 
 
 def run_branches(main: Callable[[], Main], side: Callable[[], Side]) -> tuple[Main, Side]:
-    """Returns the results of `main` and `side`, whose kernels may overlap."""
+    """Returns the results of `main` and `side`, whose kernels may overlap.
+
+    Neither may write memory that the other uses. In a large step, `side` must allocate nothing.
+    """
     if not torch.cuda.is_initialized():
         return main(), side()  # The kernels are only being interpreted or compiled.
     current, other = torch.cuda.current_stream(), _side_stream()

@@ -31,8 +31,8 @@ from headrace.kernels.cuda.delta.heads import (
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch
 
-# The grid of `_delta_prefill` has programs for a prefill per 128 tokens, up to this many. Any
-# more prefills wait their turn, since launching idle programs takes time too.
+# The grid of `_delta_prefill` has programs for a prefill per 128 tokens, from two up to this many.
+# Any more prefills wait their turn, since launching idle programs takes time too.
 _MAX_PARALLEL_PREFILLS = 8
 _GATED_TOKENS = 32  # per program of `_gate_outputs`
 

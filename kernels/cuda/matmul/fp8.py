@@ -160,7 +160,8 @@ def _quantize(
 def _choose_piece(num_tokens: int, width: int, blockwise: bool) -> tuple[int, int]:
     """Returns the features per program of `_quantize`, and the number of warps.
 
-    A few wide tokens would keep only a few SMs busy, so they are cut into about 256 pieces in all.
+    A few wide tokens would keep only a few SMs busy, so they are cut into pieces of at least
+    4,096 features, up to about 256 in all.
     """
     padded_width = triton.next_power_of_2(width)
     if blockwise:
