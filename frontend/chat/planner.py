@@ -5,25 +5,23 @@ parameters, and a think block may add a token budget or delay a grammar. The sam
 the `Markup` are made together, so the parser expects exactly what the worker enforces.
 """
 
-import asyncio
 import functools
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from headrace.config.reply_formats import ReasoningParser
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.frontend.chat.messages import ROLES, read_message
 from headrace.frontend.chat.template import ChatTemplate
+from headrace.frontend.chat.tool_grammar import build_tool_grammar
 from headrace.frontend.limits.offload import offload
-from headrace.frontend.parsing.call_grammar import build_call_grammar
 from headrace.frontend.parsing.call_parser import CallPlan
 from headrace.frontend.parsing.markup import Markup
 from headrace.frontend.parsing.think_splitter import SKIPPED
 from headrace.frontend.parsing.think_tags import ThinkTags, build_thinking, find_think_tags
 from headrace.frontend.parsing.toolset import Toolset, read_toolset
-from headrace.frontend.structured.grammar import CACHED_GRAMMARS, Grammar
+from headrace.frontend.structured.helpers import Grammar
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.payloads import Sampling, Thinking
 from headrace.params import Chat, SamplingParams
@@ -34,7 +32,7 @@ EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 
 class ChatPlanner:
-    """Plans chats for one model, and caches the tool grammars and token tables that they need."""
+    """Plans chats for one model, and caches the token tables that they need."""
 
     def __init__(
         self,
@@ -47,7 +45,6 @@ class ChatPlanner:
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids
         self._think_tags = find_think_tags(reasoning_parser, template.source)
-        self._call_grammar = functools.lru_cache(CACHED_GRAMMARS)(self._build_call_grammar)
         self._thinking_tables = functools.cache(self._build_thinking_tables)
         self._special_texts = functools.cache(self._find_special_texts)
 
@@ -98,19 +95,17 @@ class ChatPlanner:
             raise InvalidRequestError(
                 "enforced tools need an EOS token to end on, and this model has none", "tools"
             )
-        toolset_json = msgspec.json.encode(toolset)  # The cache needs a hashable key.
-        grammar = await asyncio.to_thread(self._call_grammar, toolset_json, sampling.grammar)
+        grammar = await self._call_grammar(toolset, sampling.grammar)
         stop_ids = tuple(dict.fromkeys([*self._eos_ids, *sampling.stop_token_ids]))
         return (
             replace(sampling, grammar=grammar.text, stop_token_ids=stop_ids),
             CallPlan(call_format, toolset, True, only_at_start, grammar.unenforced),
         )
 
-    def _build_call_grammar(self, toolset_json: bytes, answer_grammar: str | None) -> Grammar:
+    async def _call_grammar(self, toolset: Toolset, answer_grammar: str | None) -> Grammar:
         """Builds the grammar. If the template lacks tool support, it tries every tool's schema."""
-        toolset = msgspec.json.decode(toolset_json, type=Toolset)
         build = functools.partial(
-            build_call_grammar,
+            build_tool_grammar,
             self._template.call_format,
             toolset,
             answer_grammar,
@@ -119,8 +114,8 @@ class ChatPlanner:
         if not (toolset.required or self._template.supports_tools):
             # The request did not ask for this, so it is not told what is left out or what fails.
             with suppress(InvalidRequestError, GenerationError):
-                return build(all_schemas=True)._replace(unenforced=())
-        return build(all_schemas=toolset.required)
+                return (await build(all_schemas=True))._replace(unenforced=())
+        return await build(all_schemas=toolset.required)
 
     def _think_block_state(self, tags: ThinkTags, chat: Chat, prompt: str) -> bool | None:
         """Returns whether the prompt has opened a think block, or None if the reply has none.

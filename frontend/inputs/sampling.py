@@ -13,7 +13,7 @@ from headrace.config.server_config import LogprobsMode
 from headrace.errors import InvalidRequestError
 from headrace.frontend.inputs.defaults import Defaults
 from headrace.frontend.inputs.ranges import NO_LIMIT, RANGES, check_range, check_token_ids
-from headrace.frontend.structured.grammar import compile_grammar
+from headrace.frontend.structured.grammar import build_grammar
 from headrace.frontend.text.stops import StopStrings
 from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.payloads import Sampling
@@ -65,7 +65,7 @@ async def resolve_sampling(
     _check_bans(bad_words, stop_ids if params.min_tokens else (), allowed, model.token_count)
     grammar = None
     if spec is not None:
-        grammar = await asyncio.to_thread(compile_grammar, spec, field, strict=strict)
+        grammar = await build_grammar(spec, field, strict=strict)
     temperature, top_k, top_p, min_p = _resolve_temperature_and_filters(
         params, defaults, model.token_count, logprobs_mode
     )

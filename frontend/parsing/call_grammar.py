@@ -14,7 +14,7 @@ from headrace.frontend.parsing.call_format import ANY_ARGUMENTS, CallFormat
 from headrace.frontend.parsing.call_rules import CallRules, escape_regex
 from headrace.frontend.parsing.toolset import Tool, Toolset
 from headrace.frontend.structured.compile_check import find_problem, join_grammars
-from headrace.frontend.structured.grammar import Grammar
+from headrace.frontend.structured.helpers import Grammar
 from headrace.frontend.structured.schema_rules import ANY_TEXT, SchemaRules
 
 
@@ -26,7 +26,7 @@ def build_call_grammar(
     *,
     all_schemas: bool,
 ) -> Grammar:
-    """Returns the grammar for a reply with tools. Blocks while the grammar is test-compiled.
+    """Returns the grammar for a reply with tools, with no limit on the work that this takes.
 
     `answer_grammar` is the request's structured output, which applies to a reply that calls
     nothing. `control_tokens` maps the tokens that llguidance never matches as text to their ids.

@@ -1,25 +1,27 @@
 """Turns a request's structured output into the grammar text that llguidance compiles.
 
-`compile_grammar` test-compiles each grammar, and checks that some first byte is allowed. A bad
-constraint is therefore refused before the reply begins, and not when the worker compiles it.
+The server calls `build_grammar`, which runs `compile_grammar` in a helper process. That
+test-compiles each grammar, and checks that some first byte is allowed. A bad constraint is
+therefore refused before the reply begins, and not when the worker compiles it.
 """
 
-import functools
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from llguidance import regex_to_lark
+from msgspec.structs import asdict
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.structured import helpers
 from headrace.frontend.structured.compile_check import find_problem, join_grammars
 from headrace.frontend.structured.gbnf import convert_gbnf, is_gbnf
+from headrace.frontend.structured.helpers import Grammar
 from headrace.frontend.structured.regex import escape_class_operators
 from headrace.frontend.structured.schema_rules import SchemaRules
 from headrace.params import StructuredOutputs
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-CACHED_GRAMMARS = 128
 # llguidance compiles rules and bracketed groups recursively. A chain of 3,500 overflows the
 # stack and crashes the process.
 MAX_RULES_AND_GROUPS = 2000
@@ -35,16 +37,17 @@ _LARK_TOKEN = re.compile(
 )
 
 
-class Grammar(NamedTuple):
-    """A structured output in the form that the worker enforces."""
+async def build_grammar(spec: StructuredOutputs, param: str, *, strict: bool = True) -> Grammar:
+    """Returns what `compile_grammar` does, within the helpers' limits and from their cache."""
+    return await helpers.pool.build(param, _compile_fields, asdict(spec), param, strict)
 
-    text: str
-    unenforced: tuple[str, ...] = ()
-    """The JSON pointers of the schema's keywords that the grammar does not enforce."""
+
+def _compile_fields(fields: dict[str, Any], param: str, strict: bool) -> Grammar:
+    return compile_grammar(StructuredOutputs(**fields), param, strict=strict)
 
 
 def compile_grammar(spec: StructuredOutputs, param: str, *, strict: bool = True) -> Grammar:
-    """Returns the grammar for a structured output. Blocks while the grammar is test-compiled.
+    """Returns the grammar for a structured output, with no limit on the work that this takes.
 
     A constraint that cannot be enforced raises `InvalidRequestError`, naming the field `param`.
     Unless `strict`, a JSON schema's keywords that cannot be enforced are left out instead.
@@ -58,7 +61,7 @@ def compile_grammar(spec: StructuredOutputs, param: str, *, strict: bool = True)
 
 
 def _kind_and_text(spec: StructuredOutputs) -> tuple[str, str]:
-    """Returns the kind of constraint and its text, which together are the cache's key."""
+    """Returns the kind of constraint and its text."""
     kinds = [kind for kind in KINDS if getattr(spec, kind) is not None]
     if spec.json_object is False:
         kinds.remove("json_object")
@@ -77,7 +80,6 @@ def _kind_and_text(spec: StructuredOutputs) -> tuple[str, str]:
         raise ValueError(f"the schema is not JSON: {error}") from None
 
 
-@functools.lru_cache(CACHED_GRAMMARS)
 def _compile(kind: str, text: str, strict: bool) -> Grammar:
     """Builds and test-compiles a grammar. Raises `ValueError` if it cannot be used."""
     body: dict[str, Any]
