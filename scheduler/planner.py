@@ -1,8 +1,8 @@
 """Decides what each step computes: who is admitted, who gets tokens, and who is preempted.
 
 `Scheduler` owns a `Planner`, queues requests in it, and tells it what each step's result changed.
-Finishing, aborting and preempting all go through `unschedule`, and release a row and its blocks
-only once no step in flight names the row.
+Finishing, aborting, preempting and sitting out all go through `unschedule`, and release a row and
+its blocks only once no step in flight names the row.
 """
 
 from collections import deque
@@ -13,6 +13,7 @@ from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step, WorkerReady
 from headrace.scheduler.cache.kv_cache import KvCacheManager
 from headrace.scheduler.cache.prefix import PendingPrefixes, reusable_hashes
+from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.lora_pool import LoraPool
 from headrace.scheduler.pacing import token_budget
 from headrace.scheduler.request import Request
@@ -41,7 +42,12 @@ class Planner:
     """Holds the queue, the batch and the KV cache, and plans steps ahead of their results."""
 
     def __init__(
-        self, worker: WorkerReady, max_in_flight: int, prefix_caching: bool, totals: Totals
+        self,
+        worker: WorkerReady,
+        max_in_flight: int,
+        prefix_caching: bool,
+        totals: Totals,
+        grammars: GrammarGate,
     ) -> None:
         self.slots = SlotTable()
         snapshots = worker.snapshots if prefix_caching else 0
@@ -59,6 +65,7 @@ class Planner:
         self._max_in_flight = max_in_flight
         self._prefix_caching = prefix_caching
         self._totals = totals
+        self._grammars = grammars
 
         self._pending_prefixes = PendingPrefixes()
         self._lora_pool = LoraPool(worker.max_loras)
@@ -209,6 +216,7 @@ class Planner:
     def _assign_row(self, request: Request, hashes: list[bytes]) -> Admission:
         """Starts a request that the cache has admitted, and returns the worker's message for it."""
         self._pending_prefixes.register(request)
+        request.mask_is_late = False
         request.row = self._free_rows.pop()
         self.by_row[request.row] = request
         self.slots.add(request.row)
@@ -233,6 +241,7 @@ class Planner:
             adapter=request.adapter,
             lora_index=self._lora_pool.acquire(request, self.arrivals),
             snapshot=snapshot,
+            key=request.arrival,
         )
 
     def _plan_chunk(self, plan: _Plan, request: Request, *, just_admitted: bool = False) -> bool:
@@ -266,8 +275,17 @@ class Planner:
 
     def drop(self, request: Request) -> None:
         """Stops planning for a request that is done."""
+        self._grammars.drop(request)
         self.waiting.extend(self._lora_pool.cancel_claim(request))
         if request.row in self.slots:
+            self.unschedule(request)
+
+    def sit_out(self, request: Request) -> None:
+        """Takes a request whose mask was late out of the batch, as a preemption would."""
+        request.mask_is_late = True
+        if request.done:
+            self._grammars.drop(request)
+        elif request.row in self.slots:  # It has left already if its last step was planned.
             self.unschedule(request)
 
     def _preempt(self, request: Request) -> None:
@@ -294,5 +312,9 @@ class Planner:
             self._free_rows.append(request.row)
             request.row = 0
             self._blocked_head = None
-            if not request.done:  # It was preempted.
+            if request.done:
+                continue
+            if request.mask_is_late:
+                self._grammars.await_mask(request)
+            else:  # It was preempted.
                 self.waiting.extend([request])

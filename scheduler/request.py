@@ -51,6 +51,8 @@ class Request:
         """The prompt logprobs gathered so far, or None if none are wanted or they were sent."""
         self.done = False
         """Whether it has finished, failed or been aborted. Results in flight are then discarded."""
+        self.mask_is_late = False
+        """Whether it sits out until its next admission. That discards results in flight too."""
 
         # The rest describes a running request, and starts over with each admission.
         self.row = 0

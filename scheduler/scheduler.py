@@ -5,8 +5,8 @@
 
     waiting -> prefill -> decode -> draining -> released (or waiting again, if it was preempted)
 
-A waiting request may be parked outside the queue, until its grammar has been compiled, its LoRA
-adapter fits, or another request has computed its prefix.
+A waiting request may be parked outside the queue, until its grammar has been compiled, its late
+mask is ready, its LoRA adapter fits, or another request has computed its prefix.
 
 `planner.py` decides what each step computes. Only `commit` advances a request's tokens and KV
 length.
@@ -20,6 +20,7 @@ from headrace.ipc.scheduler_messages import Output, Slot, Stats, Submit
 from headrace.ipc.worker_messages import (
     DraftResult,
     GrammarCompiled,
+    MaskReady,
     SampleFailure,
     Step,
     StepResult,
@@ -47,9 +48,9 @@ class Scheduler:
         totals: Totals | None = None,
     ) -> None:
         self._totals = totals or Totals()
-        self.planner = Planner(worker, max_in_flight, prefix_caching, self._totals)
-        self.cache, self.in_flight = self.planner.cache, self.planner.in_flight
         self.grammars = GrammarGate()
+        self.planner = Planner(worker, max_in_flight, prefix_caching, self._totals, self.grammars)
+        self.cache, self.in_flight = self.planner.cache, self.planner.in_flight
         self._worker = worker
         self._restarts = restarts
         self._requests: dict[tuple[bytes, int], Request] = {}  # All that are not done.
@@ -88,15 +89,17 @@ class Scheduler:
             output = self._finish(request, "error", f"the grammar does not compile: {answer.error}")
             output.caused_by_request = True
 
+    def mask_ready(self, answer: MaskReady) -> None:
+        """Queues a request that has sat out."""
+        self.planner.waiting.extend(self.grammars.resolve_mask(answer.key))
+
     def abort(self, frontend: bytes, ids: list[int]) -> None:
         """Drops requests without any further output. Unknown ids are ignored."""
         for request_id in ids:
             if request := self._requests.get((frontend, request_id)):
                 self._mark_done(request)
         self.planner.release_drained()
-        if len(self.planner.waiting) > 2 * len(
-            self._requests
-        ):  # Most of the queue has been aborted.
+        if len(self.planner.waiting) > 2 * len(self._requests):  # Most of the queue is aborted.
             self.planner.waiting.drop_done()
 
     def abort_all(self, frontend: bytes) -> None:
@@ -122,7 +125,7 @@ class Scheduler:
         """Returns, by frontend, the ids of the requests that the worker is busy with.
 
         If the worker dies, one of these may be the cause: the worker was computing their tokens or
-        compiling their grammars.
+        their masks, or compiling their grammars.
         """
         busy = set(self.grammars.parked())
         for step, requests in self.in_flight:
@@ -159,19 +162,22 @@ class Scheduler:
         return self.planner.plan()
 
     def commit(self, result: StepResult) -> None:
-        """Applies the result of the oldest step in flight, skipping the requests that are done."""
+        """Applies the result of the oldest step in flight, but for requests done or sitting out."""
         step, requests = self.planner.pop_step()
         self._totals.steps += 1
         for slot, failure in result.failures.items():
             self._fail(requests[slot], failure)
+        for slot in result.late:
+            self.planner.sit_out(requests[slot])
 
         for slot in range(step.decodes):
             request = requests[slot]
-            if not request.done:
+            if not (request.done or request.mask_is_late):
                 self._commit_decode(request, result.tokens[slot], result.logprobs.get(slot))
         for slot, allowed in enumerate(step.drafts):
             self._commit_drafts(requests[slot], allowed, result.verified.get(slot))
 
+        # A chunk does not depend on the mask that follows it, so it counts even if that was late.
         for slot in range(step.decodes, len(requests)):
             if step.query_lens[slot] and not requests[slot].done:
                 self._commit_chunk(requests[slot], step.query_lens[slot], result, slot)
@@ -179,7 +185,7 @@ class Scheduler:
             for slot, snapshot in step.saves.items():
                 snapshots.commit(requests[slot], snapshot)
         for sample, slot in enumerate(step.finishing, step.decodes):
-            if not requests[slot].done:
+            if not (requests[slot].done or requests[slot].mask_is_late):
                 self._append_token(requests[slot], result.tokens[sample], result.logprobs.get(slot))
         self.planner.release_drained()
 
@@ -194,7 +200,7 @@ class Scheduler:
         """Replaces a decode's allowance of drafts by the tokens that the accepted ones gave."""
         request.unverified_drafts -= allowed
         request.planned_length -= allowed
-        if verified is not None:
+        if verified is not None and not request.mask_is_late:
             request.planned_length += len(verified.tokens)
             self._totals.drafts += 1
             self._totals.draft_tokens += verified.drafted
@@ -248,6 +254,8 @@ class Scheduler:
 
     def _fail(self, request: Request, failure: SampleFailure) -> None:
         """Ends a request for which the worker could not sample a token."""
+        if request.mask_is_late:
+            return  # The sample followed a void token.
         is_nan = failure.kind == "nan"
         if is_nan:
             # NaN shows only in the logits, so it may be in a block that was published long before.

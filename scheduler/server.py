@@ -34,11 +34,11 @@ from headrace.ipc.scheduler_messages import (
     ToScheduler,
 )
 from headrace.ipc.worker_messages import (
-    CompileGrammar,
     Flush,
     Forwarded,
     FromWorker,
     GrammarCompiled,
+    MaskReady,
     StepResult,
     ToWorker,
     WorkerReady,
@@ -175,6 +175,8 @@ class Server:
             self._deadline = math.inf
         elif isinstance(message, GrammarCompiled):
             self._scheduler.grammar_compiled(message)
+        elif isinstance(message, MaskReady):
+            self._scheduler.mask_ready(message)
         return not isinstance(message, WorkerReady)
 
     def _report_overdue(self) -> None:
@@ -207,8 +209,6 @@ class Server:
                     self._send_to_frontend(frontend, scheduler.stats())
                 case Adapter() | DropAdapter() as message:
                     self._send_to_worker(Forwarded(message))
-        for grammar in scheduler.grammars.take_unasked():
-            self._send_to_worker(CompileGrammar(grammar))
 
     def _send_steps(self) -> None:
         """Sends every step that can be planned now, and starts the deadline for the next result."""
@@ -221,6 +221,8 @@ class Server:
         if len(self._scheduler.in_flight) == 1 and not self._flushed:
             self._send_to_worker(Flush())
             self._flushed = True
+        for message in self._scheduler.grammars.take_messages():
+            self._send_to_worker(message)
 
     def _send_to_worker(self, message: ToWorker) -> None:
         self._send(self._workers, self._worker, message)  # If it is gone, `run` gets an event.

@@ -56,7 +56,7 @@ class Runner:
         ngram_drafts = config.speculative == "ngram" and compiler is not None
         self.sampler = Sampler(model, arena, arena.rows, config.logprobs_mode, ngram_drafts)
         self.prompts = PromptTracker(model, arena.rows)
-        self._grammars = Grammars(compiler) if compiler else None
+        self.grammars = Grammars(compiler) if compiler else None
         self._num_logprobs: dict[int, int] = {}  # By row, for the requests that want logprobs.
 
         decode_sizes = bucket_sizes(1, capacity.batch_slots, step=8)
@@ -87,11 +87,11 @@ class Runner:
         On a GPU, this step's own result comes from the next `run` or `flush`.
         """
         pending = self._launch_forward(step)
-        if self._grammars and pending.constraints:
+        if self.grammars and pending.constraints:
             # The masks depend on the previous step's tokens. The host waits for those and fills
             # the masks while the device runs this step's forward pass.
             yield from self.flush()
-            pending.upload_masks(self._grammars, self.sampler)
+            pending.upload_masks(self.grammars, self.sampler)
         if pending.num_samples:
             self.sampling.run(pending.num_samples)
         pending.copy_to_host(self.sampler)
@@ -118,9 +118,11 @@ class Runner:
                 self.speculation.observe(pending, result)
 
     def reset(self) -> None:
-        """Discards the pending step and the adapters, when a new scheduler takes over."""
+        """Discards the pending step, slow masks and adapters, when a new scheduler takes over."""
         for _ in self.flush():
             pass
+        if self.grammars:
+            self.grammars.slow.clear()
         if self.adapters:
             self.adapters.drop_all()
 
@@ -149,8 +151,8 @@ class Runner:
         pending.num_logprobs = {
             index: by_row[row] for index, row in enumerate(pending.rows) if row in by_row
         }
-        if self._grammars:
-            layout.masks = pending.assign_masks(self._grammars.constraints(pending.rows))
+        if self.grammars:
+            layout.masks = pending.assign_masks(self.grammars.constraints(pending.rows))
         staging.write_step(layout)
         self.model.ops.apply_writes(self.arena.words, staging.finish())
         if drafts and (self.model.ranks or pending.constraints):
@@ -183,7 +185,7 @@ class Runner:
         admit(admission, self.arena.rows, staging)
         if admission.snapshot:
             self.forward.states.restore(admission.row, admission.snapshot)
-        for feature in (self.prompts, self._grammars, self.adapters, self.speculation):
+        for feature in (self.prompts, self.grammars, self.adapters, self.speculation):
             if feature:
                 feature.admit(admission)
         self._num_logprobs.pop(admission.row, None)

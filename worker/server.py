@@ -6,6 +6,8 @@ answered, in the order in which they came. A worker outlives its scheduler and k
 
 import gc
 import os
+import threading
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -18,10 +20,14 @@ from headrace.ipc.launcher_messages import ProcessConfig, WorkerLoaded
 from headrace.ipc.process import keep_alive, make_lossless, report, watch_disconnects
 from headrace.ipc.rank_messages import Reset
 from headrace.ipc.worker_messages import (
+    Abandon,
+    AwaitMask,
     CompileGrammar,
     Flush,
     Forwarded,
     GrammarCompiled,
+    GrammarWork,
+    MaskReady,
     Step,
     ToWorker,
     WorkerReady,
@@ -69,9 +75,9 @@ def _serve_schedulers(
     followers: Followers,
 ) -> None:
     """Runs rank 0's loop. If the scheduler is replaced, ZeroMQ reconnects to the next by itself."""
-    # A socket belongs to one thread, so the grammar compiler's thread answers through its own.
+    # A socket is not thread-safe, so the grammars' threads answer through their own, with a lock.
     step_socket = context.socket(zmq.DEALER)
-    grammar_socket = context.socket(zmq.DEALER)
+    grammar_socket, grammar_lock = context.socket(zmq.DEALER), threading.Lock()
     disconnects = watch_disconnects(step_socket)
     for socket in (step_socket, grammar_socket):
         make_lossless(socket)
@@ -82,8 +88,9 @@ def _serve_schedulers(
     encode = msgspec.msgpack.Encoder().encode
     decode = msgspec.msgpack.Decoder(ToWorker).decode
 
-    def send_compiled(compiled: GrammarCompiled) -> None:
-        grammar_socket.send(msgspec.msgpack.encode(compiled))
+    def answer(message: GrammarCompiled | MaskReady) -> None:
+        with grammar_lock:
+            grammar_socket.send(msgspec.msgpack.encode(message))
 
     def greet_scheduler() -> None:
         # A new scheduler overwrites each row that it uses, so rows need no clearing.
@@ -109,11 +116,30 @@ def _serve_schedulers(
             case Flush():
                 for result in runner.flush():
                     step_socket.send(encode(result))
-            case CompileGrammar(grammar):
-                compiler.compile_soon(grammar, send_compiled)
             case Forwarded(message) as forwarded:
                 followers.send(forwarded)
                 update_adapters(message, runner)
+            case work:
+                start_grammar_work(work, runner, compiler, answer)
+
+
+def start_grammar_work(
+    work: GrammarWork,
+    runner: Runner,
+    compiler: GrammarCompiler,
+    answer: Callable[[GrammarCompiled | MaskReady], None],
+) -> None:
+    """Passes a scheduler's message to the grammars' threads, any of which may call `answer`."""
+    assert runner.grammars is not None
+    match work:
+        case CompileGrammar(grammar):
+            compiler.compile_soon(grammar, answer)
+        case AwaitMask(key):
+            runner.grammars.slow.when_ready(key, lambda: answer(MaskReady(key)))
+        case Abandon(str(grammar)):
+            compiler.cancel(grammar)
+        case Abandon(int(key)):
+            runner.grammars.slow.take(key)
 
 
 def describe(

@@ -78,6 +78,8 @@ class Admission(Struct, array_like=True):
     """
     snapshot: int = 0
     """This snapshot holds the recurrent state at `kv_length`. Zero means none to restore."""
+    key: int = 0
+    """This identifies the request across its admissions. An older request has a lower key."""
 
 
 class NewBlocks(Struct, array_like=True, gc=False):
@@ -132,6 +134,19 @@ class CompileGrammar(Struct, tag=True, array_like=True):
     grammar: str
 
 
+class AwaitMask(Struct, tag=True, array_like=True):
+    """From the scheduler, for a request whose mask was late: asks for `MaskReady`."""
+
+    key: int
+
+
+class Abandon(Struct, tag=True, array_like=True):
+    """From the scheduler: stops work that no request waits for any more."""
+
+    work: str | int
+    """This is the grammar of a `CompileGrammar`, or the key of a request whose mask was late."""
+
+
 class Forwarded(Struct, tag=True, array_like=True):
     """From the scheduler, and on from rank 0 to the other ranks: a frontend's adapter message."""
 
@@ -147,6 +162,12 @@ class GrammarCompiled(Struct, tag=True, array_like=True):
     grammar: str
     error: str | None
     """This is None if the grammar has compiled."""
+
+
+class MaskReady(Struct, tag=True, array_like=True):
+    """From the worker, through that socket too: the request can be admitted again."""
+
+    key: int
 
 
 class SampleFailure(Struct, array_like=True, frozen=True):
@@ -182,7 +203,14 @@ class StepResult(Struct, tag=True, array_like=True):
     """This maps a slot to the failure that ends its request. Its entry in `tokens` is void."""
     verified: dict[int, DraftResult] = {}
     """This maps each decode slot that had draft tokens to their result."""
+    late: list[int] = []
+    """These slots were sampled without their grammar masks, which were not ready in time.
+
+    All that their rows sample, in this step and in later ones, is void. The worker goes on with
+    each mask, and keeps it until the request is admitted again or abandoned.
+    """
 
 
-ToWorker = Step | Flush | CompileGrammar | Forwarded
-FromWorker = WorkerReady | StepResult | GrammarCompiled
+GrammarWork = CompileGrammar | AwaitMask | Abandon
+ToWorker = Step | Flush | GrammarWork | Forwarded
+FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady

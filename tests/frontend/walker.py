@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.ipc.worker_messages import Admission
 from headrace.worker.grammar.compiler import GrammarCompiler
+from headrace.worker.grammar.mask_job import MaskJob
 from headrace.worker.grammar.matchers import Grammars
 from tests.frontend.pipeline import EOS
 
@@ -32,7 +33,8 @@ class Walker:
 
     def __init__(self, pipeline):
         self.pipeline = pipeline
-        self._grammars = Grammars(GrammarCompiler(pipeline.model))
+        self._compiler = GrammarCompiler(pipeline.model)
+        self._grammars = Grammars(self._compiler)
         self._masks = np.zeros((1, pipeline.model.vocab_size // 32), np.int32)
         self._encoded = functools.cache(self._encode)
 
@@ -90,7 +92,9 @@ class Walker:
     def _fill_mask(self):
         self._masks[:] = -1
         if constraints := self._grammars.constraints([1]):
-            assert self._grammars.fill_masks(constraints, {}, self._masks) == {}
+            job = MaskJob(self._compiler, constraints, {}, self._masks)
+            job.lexers_are_free = True
+            assert job.run() == {}
 
     def _allows(self, token):
         return self._masks.item(token >> 5) >> (token & 31) & 1

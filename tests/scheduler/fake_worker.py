@@ -23,6 +23,7 @@ from headrace.results import Logprobs
 
 VOCAB_SIZE = 40
 EMBED_BYTES = 4
+SLOW_GRAMMAR = "slow"
 
 
 def worker_ready(
@@ -92,12 +93,14 @@ class Row:
     tokens: list
     kv_length: int
     tables: list = field(default_factory=list)
+    late: bool = False
 
 
 class FakeWorker:
     """Runs steps on a paged cache of hashes, and asserts that each step obeys the protocol.
 
     `failures` maps a request's seed to the length at which its sampling fails, and the kind.
+    Under `SLOW_GRAMMAR` a request's mask is often late, and its tokens are then wrong.
     """
 
     def __init__(self, ready, failures=None):
@@ -109,6 +112,7 @@ class FakeWorker:
         ]
         self.recurrent_state, self.snapshots = {}, {}
         self.computed = 0
+        self.late_keys = set()
         self.lora_adapters = {0: None}
         self.rng = random.Random(0)
 
@@ -118,6 +122,7 @@ class FakeWorker:
             tables = [{} for _ in self.ready.groups]
             row = Row(admission, list(admission.tokens), admission.kv_length, tables)
             self.rows[admission.row] = row
+            self.late_keys.discard(admission.key)
             assert (admission.adapter is None) == (admission.lora_index == 0)
             assert admission.lora_index <= self.ready.max_loras
             self.lora_adapters[admission.lora_index] = admission.adapter
@@ -127,7 +132,18 @@ class FakeWorker:
             assert all(1 <= block <= self.ready.groups[new.group].blocks for block in new.blocks)
             self.rows[new.row].tables[new.group].update(enumerate(new.blocks, new.first))
 
+        late = []
+        for slot in [*range(step.decodes), *step.finishing]:
+            row = self.rows[step.rows[slot]]
+            is_slow = row.admission.sampling.grammar == SLOW_GRAMMAR
+            if is_slow and not row.late and self.rng.random() < 0.3:
+                row.late = True
+                late.append(slot)
+                self.late_keys.add(row.admission.key)
         result = self.forward(step)
+        result.late = late
+        for slot in late:
+            result.failures.pop(slot, None)
         for slot, snapshot in step.saves.items():
             assert 1 <= snapshot <= self.ready.snapshots
             self.snapshots[snapshot] = self.recurrent_state[step.rows[slot]]
@@ -205,7 +221,7 @@ class FakeWorker:
             sampling = row.admission.sampling
             assert row.kv_length == len(row.tokens), "a sample from the middle of a row"
             assert len(row.tokens) < row.admission.prompt_length + sampling.max_tokens
-            token = sample_token(last[slot], sampling)
+            token = (sample_token(last[slot], sampling) + row.late) % VOCAB_SIZE
             length, kind = self.failures.get(sampling.seed, (None, None))
             if length == len(row.tokens):
                 result.failures[slot] = SampleFailure(kind, f"failed with {kind}")

@@ -12,11 +12,18 @@ import msgspec
 from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.payloads import Embeds, Sampling
 from headrace.ipc.scheduler_messages import Submit
-from headrace.ipc.worker_messages import GrammarCompiled
+from headrace.ipc.worker_messages import (
+    Abandon,
+    AwaitMask,
+    CompileGrammar,
+    GrammarCompiled,
+    MaskReady,
+)
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.slots import SlotTable
 from tests.scheduler.fake_worker import (
     EMBED_BYTES,
+    SLOW_GRAMMAR,
     VOCAB_SIZE,
     FakeWorker,
     reference,
@@ -25,6 +32,7 @@ from tests.scheduler.fake_worker import (
 
 FRONTENDS = (b"one", b"two")
 BROKEN_GRAMMAR = "broken"
+GRAMMARS = ("a", "b", BROKEN_GRAMMAR, *[SLOW_GRAMMAR] * 3)
 
 
 class WatchedSlots(SlotTable):
@@ -93,7 +101,7 @@ class Simulation:
         self.slots = self.scheduler.planner.slots = WatchedSlots(self.seen)
         self.worker = FakeWorker(self.ready)
         self.queued_steps, self.results, self.compiling = deque(), deque(), []
-        self.compiled = set()
+        self.compiled, self.awaited_masks = set(), []
         self.prefixes = [
             [rng.randrange(VOCAB_SIZE) for _ in range(self.ready.max_model_len)] for _ in range(2)
         ]
@@ -112,6 +120,9 @@ class Simulation:
                 self.abort(rng.choice(list(self.submits)))
             if self.compiling and rng.random() < 0.2:
                 self.compile()
+            if self.awaited_masks and rng.random() < 0.3:
+                key = self.awaited_masks.pop(rng.randrange(len(self.awaited_masks)))
+                self.scheduler.mask_ready(MaskReady(key))
             self.plan()
             while self.queued_steps and rng.random() < 0.5:
                 self.results.append(self.worker.run(self.queued_steps.popleft()))
@@ -119,7 +130,7 @@ class Simulation:
                 self.scheduler.commit(self.results.popleft())
                 self.plan()
             self.receive()
-            if not (self.scheduler.in_flight or self.compiling):
+            if not (self.scheduler.in_flight or self.compiling or self.awaited_masks):
                 assert not self.unfinished, "the scheduler is idle while requests wait"
                 if not unsent:
                     self.check_nothing_leaked()
@@ -148,7 +159,7 @@ class Simulation:
             stop_token_ids=tuple(rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 1, 4]))),
             logprobs=rng.choice([None, 0]),
             prompt_logprobs=0 if embeds is None and rng.random() < 0.2 else None,
-            grammar=rng.choice(["a", "b", BROKEN_GRAMMAR]) if rng.random() < 0.1 else None,
+            grammar=rng.choice(GRAMMARS) if rng.random() < 0.2 else None,
         )
         submit = Submit(
             id=seed // len(FRONTENDS),
@@ -171,15 +182,29 @@ class Simulation:
         self.submits[key], self.received[key] = submit, len(submit.output)
         self.unfinished.add(key)
         self.scheduler.add(key[0], submit)
-        for grammar in self.scheduler.grammars.take_unasked():
-            assert grammar not in self.compiling and grammar not in self.compiled
-            self.compiling.append(grammar)
         self.receive()
+
+    def send_grammar_work(self):
+        for message in self.scheduler.grammars.take_messages():
+            match message:
+                case CompileGrammar(grammar):
+                    assert grammar not in self.compiling and grammar not in self.compiled
+                    self.compiling.append(grammar)
+                case AwaitMask(key):
+                    assert key in self.worker.late_keys
+                    self.seen["late masks"] += 1
+                    self.awaited_masks.append(key)
+                case Abandon(str(grammar)):
+                    self.compiling.remove(grammar)
+                case Abandon(key):  # If it is awaited, the answer still comes.
+                    self.seen["abandoned masks"] += 1
+                    self.worker.late_keys.remove(key)
 
     def abort(self, key):
         self.seen["aborts"] += key in self.unfinished
         self.unfinished.discard(key)
         self.scheduler.abort(key[0], [key[1]])
+        self.send_grammar_work()
 
     def compile(self):
         grammar = self.compiling.pop(self.rng.randrange(len(self.compiling)))
@@ -225,6 +250,7 @@ class Simulation:
         self.salts.add(salt)
 
     def receive(self):
+        self.send_grammar_work()
         for frontend, outputs in self.scheduler.take_outputs().items():
             for output in outputs:
                 self.check_output((frontend, output.id), output)
@@ -265,6 +291,7 @@ class Simulation:
         assert sorted(planner._free_rows) == list(range(1, self.ready.rows + 1))
         assert not planner._pending_prefixes._producers and not planner._pending_prefixes._waiters
         assert not planner._lora_pool._parked
+        assert not self.worker.late_keys and not self.scheduler.grammars.parked()
         assert not any(entry.users or entry.claimant for entry in planner._lora_pool._entries)
         self.seen["accepted drafts"] += stats.accepted_tokens
         for group in filter(None, [*planner.cache.groups, planner.cache.snapshots]):

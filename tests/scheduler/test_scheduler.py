@@ -10,7 +10,7 @@ import pytest
 from headrace.errors import StartupError
 from headrace.ipc.payloads import Embeds, Sampling
 from headrace.ipc.scheduler_messages import Submit
-from headrace.ipc.worker_messages import GrammarCompiled
+from headrace.ipc.worker_messages import Abandon, CompileGrammar, GrammarCompiled
 from headrace.scheduler.grammars import MAX_REMEMBERED
 from headrace.scheduler.scheduler import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, reference, worker_ready
@@ -334,7 +334,7 @@ def test_a_grammar_is_asked_for_once_and_blocks_nobody_else():
     engine = Engine()
     for grammar in ("good", "good", "bad", None):
         engine.add(prompt(3), grammar=grammar)
-    assert engine.scheduler.grammars.take_unasked() == ["good", "bad"]
+    assert engine.scheduler.grammars.take_messages() == [*map(CompileGrammar, ("good", "bad"))]
     engine.run()
     assert engine.finished == [3]
     assert engine.scheduler.stats().waiting == 3
@@ -345,18 +345,28 @@ def test_a_grammar_is_asked_for_once_and_blocks_nobody_else():
     assert [engine.outputs[n][0].finish_reason for n in range(3)] == ["length", "length", "error"]
     engine.add(prompt(3), grammar="good")
     engine.add(prompt(3), grammar="bad")
-    assert engine.scheduler.grammars.take_unasked() == ["bad"]
+    assert engine.scheduler.grammars.take_messages() == [CompileGrammar("bad")]
+
+
+def test_a_grammar_is_abandoned_when_its_last_request_leaves():
+    engine = Engine()
+    first, second = (engine.add(prompt(3), grammar="g") for _ in range(2))
+    engine.scheduler.abort(FRONTEND, [first])
+    assert engine.scheduler.grammars.take_messages() == [CompileGrammar("g")]
+    engine.scheduler.abort(FRONTEND, [second])
+    engine.add(prompt(3), grammar="g")
+    assert engine.scheduler.grammars.take_messages() == [Abandon("g"), CompileGrammar("g")]
 
 
 def test_only_recent_grammars_are_remembered():
     engine = Engine()
     for number in range(MAX_REMEMBERED + 1):
         engine.add(prompt(3), grammar=str(number))
-        (grammar,) = engine.scheduler.grammars.take_unasked()
-        engine.scheduler.grammar_compiled(GrammarCompiled(grammar, None))
+        (message,) = engine.scheduler.grammars.take_messages()
+        engine.scheduler.grammar_compiled(GrammarCompiled(message.grammar, None))
     engine.add(prompt(3), grammar="0")
     engine.add(prompt(3), grammar="1")
-    assert engine.scheduler.grammars.take_unasked() == ["0"]
+    assert engine.scheduler.grammars.take_messages() == [CompileGrammar("0")]
 
 
 # Statistics

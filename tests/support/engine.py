@@ -27,9 +27,9 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import read_defaults
 from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.scheduler_messages import EngineInfo, Submit
-from headrace.ipc.worker_messages import Admission, NewBlocks, Step
+from headrace.ipc.worker_messages import Admission, CompileGrammar, NewBlocks, Step
 from headrace.scheduler.scheduler import Scheduler
-from headrace.worker.server import describe
+from headrace.worker.server import describe, start_grammar_work
 from headrace.worker.startup.build import start_runner
 from tests.support.lazy_compiler import LazyCompiler
 
@@ -54,6 +54,8 @@ class Engine:
             gc.collect()  # An earlier engine's CUDA graphs must not be freed during a capture.
         draft = resolve_draft_model(config, self._model)
         self.runner, capacity = start_runner(self._config, self._model, self._compiler, draft)
+        self.runner.grammars.wait_seconds = 60  # A busy machine must not make a mask late.
+        self._ready_masks = SimpleQueue()
         ready = describe(self.runner, capacity, self._config)
         self.scheduler = Scheduler(ready)
         info = EngineInfo(
@@ -106,14 +108,19 @@ class Engine:
     @torch.inference_mode()
     def _advance(self):
         """Runs one step and commits the results that it yields. Returns False if all is idle."""
-        for grammar in self.scheduler.grammars.take_unasked():
-            answers = SimpleQueue()
-            self._compiler.compile_soon(grammar, answers.put)
-            self.scheduler.grammar_compiled(answers.get())
+        for work in self.scheduler.grammars.take_messages():
+            answers = SimpleQueue() if isinstance(work, CompileGrammar) else self._ready_masks
+            start_grammar_work(_over_the_wire(work), self.runner, self._compiler, answers.put)
+            if isinstance(work, CompileGrammar):
+                self.scheduler.grammar_compiled(answers.get())
+        while not self._ready_masks.empty():
+            self.scheduler.mask_ready(self._ready_masks.get())
         while (step := self.scheduler.plan()) is not None:
             self._planned.append(_over_the_wire(step))
         if not self.scheduler.in_flight:
-            return False
+            if sitting_out := bool(self.scheduler.grammars.parked()):
+                self.scheduler.mask_ready(self._ready_masks.get(timeout=120))
+            return sitting_out
         results = self.runner.run(self._planned.popleft()) if self._planned else self.runner.flush()
         for result in results:
             self.scheduler.commit(_over_the_wire(result))

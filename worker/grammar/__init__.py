@@ -1,5 +1,7 @@
 """Constrained decoding in the worker: grammars and thinking budgets become token bitmasks.
 
-`compiler.py` compiles grammars with llguidance, `matchers.py` keeps each request's state and fills
-a step's masks, and `thinking.py` constrains the think block that may precede the answer.
+`matchers.py` is the entry point, and decides which masks a step waits for. `constraint.py` holds a
+request's state, `mask_job.py` computes masks from it, and `slow_masks.py` does so for the requests
+that sit out. `compiler.py` compiles grammars with llguidance, and `thinking.py` constrains the
+think block that may precede the answer.
 """

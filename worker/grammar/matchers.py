@@ -1,86 +1,64 @@
-"""Keeps the grammar and thinking state of each constrained request, and fills a step's masks.
+"""Gets each step its grammar masks, and never lets a step wait long for them.
 
-The runner calls `Grammars.fill_masks` before it samples, while the forward pass runs. Whenever a
-mask is computed, the request's matcher has consumed the whole answer so far. llguidance raises no
-exception when a matcher fails: it sets `is_error()` and then allows nothing but EOS.
+The runner calls `Grammars.fill_masks` before it samples, while the forward pass runs. A mask comes
+from the first of these that finishes it in time:
+
+1. One job computes all the step's masks in parallel. This is the usual case.
+2. If that overruns, nothing shows whose fault it was. So each grammar gets a job of its own.
+3. The masks that are still missing are late. The scheduler discards what is sampled without them,
+   and their requests sit out until `SlowMasks` has finished. A request that is known to be slow, or
+   whose grammar is stuck there, goes straight to this stage.
+
+A request could also slow every step without ever overrunning. So while steps wait long on average,
+each one times a mask that is chosen at random, which soon finds that request.
 """
 
+import random
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLExecutor
 
-from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission
-from headrace.worker.grammar.bitmask import ALLOW_ALL, forbid_tokens, is_allowed
 from headrace.worker.grammar.compiler import LANES, GrammarCompiler
-from headrace.worker.grammar.thinking import ThinkingConstraint
+from headrace.worker.grammar.constraint import QUICK_SECONDS, Constraint
+from headrace.worker.grammar.mask_job import MaskJob
+from headrace.worker.grammar.slow_masks import SlowMasks
 
-REPLAY_CHUNK = 64  # Tokens that a replay consumes between resets of the lexer's limit on work.
-RETRY_SECONDS = 3.0  # Once a step's masks have taken this long, failed requests are not retried.
+# Each of the first two stages may take this long, and this much longer for each mask in the step.
+WAIT_SECONDS = 0.03
+WAIT_SECONDS_PER_MASK = 0.0005
+_MAX_THREADS = 16  # For each of the two stages. A job that has overrun keeps its thread a while.
 
 
 @dataclass
-class Constraint:
-    """The state of one request that has a grammar, a thinking budget or both."""
+class FilledMasks:
+    """What became of a step's masks. All positions are mask indices."""
 
-    row: int
-    sampling: Sampling
-    output: list[int]
-    num_consumed: int = 0
-    """How many tokens of `output` the matcher and the thinking state have advanced over."""
-    matcher: LLMatcher | None = None
-    """The grammar's matcher, or None if the request has only a thinking budget."""
-    initial_matcher: LLMatcher | None = None
-    """The matcher that `matcher` was copied from. It shares the lexer, and consumes nothing."""
-    thinking: ThinkingConstraint | None = None
-    """The state of the think block. It is None once the answer has begun."""
-    error: str | None = None
-    """Why the thinking budget cannot be enforced, if it cannot."""
-
-    def add(self, token: int) -> None:
-        """Records a sampled token. Consuming it waits for the next mask, so no result waits."""
-        self.output.append(token)
-
-    def fork(self) -> "Constraint":
-        """Returns an independent copy, which can advance over draft tokens."""
-        matcher = None if self.matcher is None else self.matcher.deep_copy()
-        thinking = None if self.thinking is None else self.thinking.fork(matcher)
-        return replace(self, output=[*self.output], matcher=matcher, thinking=thinking)
-
-    def lexer_failed(self) -> bool:
-        """Returns whether the shared lexer has failed, by trying it from the grammar's start.
-
-        The matcher's own error does not tell, because it may blame the token being consumed.
-        """
-        assert self.initial_matcher is not None
-        probe = self.initial_matcher.deep_copy()
-        probe.compute_bitmask()
-        return probe.is_error()
-
-    def consume_until(self, end: int) -> None:
-        """Advances over the output tokens before index `end` that are not yet consumed."""
-        for token in self.output[self.num_consumed : end]:
-            if self.thinking is not None:
-                self.thinking.consume(token)
-                if self.thinking.done:
-                    self.thinking = None
-            elif self.matcher is not None:
-                self.matcher.consume_token(token)
-        self.num_consumed = end
+    errors: dict[int, str] = field(default_factory=dict)
+    late: list[int] = field(default_factory=list)
+    """The first mask of each request that has to sit out. Its masks hold rubbish."""
+    moved: np.ndarray | None = None
+    """If set, the masks are here, and a job that overran may write to the old array at any time."""
 
 
 class Grammars:
-    """Holds the `Constraint` of each row that has one, and computes their masks in parallel."""
+    """Holds the `Constraint` of each row that has one. Only the steps' thread calls it."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
+        self.slow = SlowMasks(compiler)
+        self.wait_seconds = WAIT_SECONDS
         self._compiler = compiler
         self._executor = LLExecutor(LANES)
+        self._step_threads = ThreadPoolExecutor(_MAX_THREADS, "masks")
+        self._grammar_threads = ThreadPoolExecutor(_MAX_THREADS, "masks-by-grammar")
         self._by_row: dict[int, Constraint] = {}
+        self._overrunning: list[Future[dict[int, str]]] = []  # Stopped jobs that may still run.
+        self._average_seconds = 0.0  # The first stage's time, over about the last ten steps.
 
     def admit(self, admission: Admission) -> None:
         """Sets up a row for a new or resumed request, in place of the row's previous state."""
@@ -88,8 +66,11 @@ class Grammars:
         self._by_row.pop(row, None)
         if sampling.grammar or sampling.thinking:
             output = admission.tokens[admission.prompt_length :]
-            self._by_row[row] = constraint = Constraint(row, sampling, output)
-            self._replay(constraint)
+            constraint = self.slow.take(admission.key)
+            if constraint is None or constraint.output != output:
+                constraint = Constraint(admission.key, row, sampling, output)
+            constraint.row = row
+            self._by_row[row] = constraint
 
     def constraints(self, sample_rows: Sequence[int]) -> dict[int, Constraint]:
         """Returns the constraints of the rows that have one, keyed by index in `sample_rows`."""
@@ -98,119 +79,77 @@ class Grammars:
 
     def fill_masks(
         self, constraints: dict[int, Constraint], drafts: dict[int, int], masks: np.ndarray
-    ) -> dict[int, str]:
-        """Fills `masks`, of shape [masks, vocab_size / 32], and returns any errors by mask index.
+    ) -> FilledMasks:
+        """Fills a step's masks, which are laid out as for a `MaskJob`.
 
-        A request with k draft tokens owns k + 1 consecutive masks. `constraints` is keyed by the
-        index of each request's first mask. `drafts[i]` is the draft token that mask i must allow,
-        and mask i + 1 is for the position after that token. Masks that follow a draft which is
-        not allowed are left unchanged, because that draft will be rejected.
+        If any are late or have moved, the rows' constraints have changed, so ask for them again.
         """
-        deadline = time.monotonic() + RETRY_SECONDS
-        errors = self._fill_with_retries(constraints, masks, deadline)
-        forked = False
-        # Each round goes one draft deeper, on copies, since the drafts may yet be rejected.
-        while drafts and constraints:
-            constraints = {
-                index + 1: constraint if forked else constraint.fork()
-                for index, constraint in constraints.items()
-                if index in drafts
-                and index not in errors
-                and is_allowed(masks[index], drafts[index])
-            }
-            forked = True
-            for index, constraint in constraints.items():
-                constraint.add(drafts[index - 1])
-            errors |= self._fill_with_retries(constraints, masks, deadline)
-        return errors
-
-    def _replay(self, constraint: Constraint) -> None:
-        """Gives the constraint a new matcher and thinking state, and consumes its whole output."""
-        sampling = constraint.sampling
-        if sampling.grammar:
-            initial = self._compiler.matcher(sampling.grammar, constraint.row % LANES)
-            constraint.initial_matcher = initial
-            constraint.matcher = initial.deep_copy()
-        if sampling.thinking is not None:
-            try:
-                tokenizer = self._compiler.tokenizer()
-                constraint.thinking = ThinkingConstraint(
-                    sampling.thinking, tokenizer, constraint.matcher
-                )
-            except Exception as failure:  # Without a grammar, this is the tokenizer's first use.
-                constraint.error = f"a thinking budget does not work with this tokenizer: {failure}"
-        constraint.num_consumed = 0
-        length = len(constraint.output)
-        for start in range(0, length, REPLAY_CHUNK):
-            if start and constraint.matcher is not None:
-                constraint.matcher.compute_bitmask()  # Only this resets the lexer's limit on work.
-            constraint.consume_until(min(start + REPLAY_CHUNK, length))
-
-    def _fill_with_retries(
-        self, constraints: dict[int, Constraint], masks: np.ndarray, deadline: float
-    ) -> dict[int, str]:
-        """Fills one mask for each constraint, and retries those whose lexer failed.
-
-        A lexer that reaches one of its limits fails every matcher that shares it, permanently. So
-        each of those is replayed alone: first on its lane's current lexer, which an earlier retry
-        may have replaced, and then on a newly compiled one.
-        """
-        errors = self._fill(constraints, masks)
-        for index in list(errors):
-            constraint = constraints[index]
-            grammar = constraint.sampling.grammar
-            for recompile in (False, True):
-                out_of_time = time.monotonic() >= deadline
-                if out_of_time or not (grammar and index in errors and constraint.lexer_failed()):
-                    break
-                if recompile:
-                    self._compiler.recompile(grammar, constraint.row % LANES)
-                self._replay(constraint)
-                del errors[index]
-                errors |= self._fill({index: constraint}, masks)
-        return errors
-
-    def _fill(self, constraints: dict[int, Constraint], masks: np.ndarray) -> dict[int, str]:
-        """Consumes each constraint's new tokens and fills its mask. Returns any errors."""
-        lanes: list[list[tuple[LLMatcher, int]]] = [[] for _ in range(LANES)]
-        for index, constraint in constraints.items():
-            output = constraint.output
-            if constraint.thinking is None and (matcher := constraint.matcher) is not None:
-                # The usual case is inlined, because with a small model the GPU waits for this loop.
-                for token in output[constraint.num_consumed :]:
-                    matcher.consume_token(token)
-                constraint.num_consumed = len(output)
-                lanes[constraint.row % LANES].append((matcher, index))
-                continue
-            constraint.consume_until(len(output))
-            if constraint.thinking is not None:
-                constraint.thinking.fill_mask(masks[index])
-            elif constraint.matcher is not None:
-                lanes[constraint.row % LANES].append((constraint.matcher, index))
-            else:
-                # Only the thinking was constrained, so later steps need no mask for this row.
-                masks[index] = ALLOW_ALL
-                if self._by_row.get(constraint.row) is constraint:  # It is not a draft's fork.
-                    del self._by_row[constraint.row]
-        # Each thread takes a contiguous part of the list, so matchers that share a lexer, and
-        # would wait for each other, are listed together.
-        if matchers := list(chain(*lanes)):
-            fill_next_token_bitmask_par(self._executor, matchers, masks)
-        errors = {}
-        for index, constraint in constraints.items():
-            if (matcher := constraint.matcher) is None:
+        stuck = self.slow.stuck_grammars(self.wait_seconds)  # A mask would wait for their lexers.
+        apart = {
+            index: each
+            for index, each in constraints.items()
+            if each.cost.slow or each.mask is not None or (stuck and each.sampling.grammar in stuck)
+        }
+        if apart:
+            constraints = {index: each for index, each in constraints.items() if index not in apart}
+        filled = FilledMasks()
+        if constraints:
+            apart |= self._fill_in_time(constraints, drafts, masks, filled)
+        masks = masks if filled.moved is None else filled.moved
+        for index, constraint in apart.items():
+            if constraint.mask is None:
+                filled.late.append(index)
+                del self._by_row[constraint.row]
+                self.slow.add(constraint, masks.shape[1])
+            else:  # The request returns as a prefill, so it has no drafts.
+                masks[index], constraint.mask = constraint.mask, None
                 if constraint.error is not None:
-                    errors[index] = constraint.error
-            elif matcher.is_error():
-                errors[index] = matcher.get_error().removesuffix("<non-verbose/>").strip()
-            elif len(constraint.output) < constraint.sampling.min_tokens:
-                _apply_min_tokens(masks[index], constraint.sampling.stop_token_ids)
-        return errors
+                    filled.errors[index] = constraint.error
+        return filled
 
+    def _fill_in_time(
+        self,
+        constraints: dict[int, Constraint],
+        drafts: dict[int, int],
+        masks: np.ndarray,
+        filled: FilledMasks,
+    ) -> dict[int, Constraint]:
+        """Runs the first two stages. Returns the constraints whose masks are still missing."""
+        seconds = self.wait_seconds + WAIT_SECONDS_PER_MASK * len(masks)
+        job = MaskJob(self._compiler, constraints, drafts, masks, self._executor)
+        self._overrunning = [each for each in self._overrunning if not each.done()]
+        job.lexers_are_free = self.slow.idle and not self._overrunning
+        if self._average_seconds > QUICK_SECONDS:
+            job.timed = random.choice(list(constraints))
+        start = time.monotonic()
+        missing = self._run([job], self._step_threads, seconds, filled)
+        self._average_seconds += (time.monotonic() - start - self._average_seconds) / 10
+        if not missing:
+            return missing
+        self._executor = LLExecutor(LANES)  # The old one's threads are still busy.
+        filled.moved = masks = np.zeros_like(masks)
+        by_grammar: defaultdict[str | None, dict[int, Constraint]] = defaultdict(dict)
+        for index, constraint in missing.items():
+            by_grammar[constraint.sampling.grammar][index] = constraint
+        jobs = [MaskJob(self._compiler, each, drafts, masks) for each in by_grammar.values()]
+        return self._run(jobs, self._grammar_threads, seconds, filled)
 
-def _apply_min_tokens(mask: np.ndarray, stop_token_ids: tuple[int, ...]) -> None:
-    """Forbids the stop tokens, unless the grammar allows nothing else."""
-    without_stops = mask.copy()
-    forbid_tokens(without_stops, stop_token_ids)
-    if without_stops.any():
-        mask[:] = without_stops
+    def _run(
+        self, jobs: list[MaskJob], threads: ThreadPoolExecutor, seconds: float, filled: FilledMasks
+    ) -> dict[int, Constraint]:
+        """Runs the jobs for up to `seconds`. Returns new constraints for those that overran."""
+        futures = [threads.submit(job.run) for job in jobs]
+        done, _ = wait(futures, seconds)
+        missing = {}
+        for job, future in zip(jobs, futures, strict=True):
+            if future in done:
+                filled.errors |= future.result()
+                for constraint in job.unconstrained:
+                    if self._by_row.get(constraint.row) is constraint:  # It is not a draft's fork.
+                        del self._by_row[constraint.row]
+            else:
+                job.stop()
+                self._overrunning.append(future)
+                for index, constraint in job.constraints.items():
+                    missing[index] = self._by_row[constraint.row] = constraint.restored()
+        return missing

@@ -8,13 +8,15 @@ waiting for the step's CUDA event.
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.ipc.worker_messages import DraftResult, SampleFailure, Step, StepResult
 from headrace.kernels.state import NAN_LOGITS, NO_TOKEN_LEFT, REJECTED
 from headrace.results import Logprobs
-from headrace.worker.grammar.matchers import Constraint, Grammars
+from headrace.worker.grammar.constraint import Constraint
+from headrace.worker.grammar.matchers import Grammars
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.staging import Staging
 from headrace.worker.step.logprobs import read_reports
@@ -49,6 +51,11 @@ class HostBuffers:
     def copy_decode_tokens(self, tokens: Tensor) -> None:
         self.decode_tokens.copy_(tokens, non_blocking=True)
         self.record_event()
+
+    def replace_masks(self, first: np.ndarray) -> None:
+        """Leaves the memory of `masks` to a thread that still uses it, and starts on new memory."""
+        self.masks = torch.empty_like(self.masks, pin_memory=self._event is not None)
+        self.masks.numpy()[: len(first)] = first
 
     def record_event(self) -> None:
         """Marks the work that has been launched so far as the work that `wait` waits for."""
@@ -95,6 +102,7 @@ class PendingStep:
         self._drafts = drafts  # The number of drafts, by index.
         self._masked_samples: list[int] = []  # By mask.
         self._grammar_errors: dict[int, str] = {}  # By sample.
+        self._late: list[int] = []  # Indices.
 
     def assign_masks(self, constraints: dict[int, Constraint]) -> list[int]:
         """Gives a mask to each sample of the constrained requests. Returns `Layout.masks`."""
@@ -112,7 +120,7 @@ class PendingStep:
 
     def upload_masks(self, grammars: Grammars, sampler: Sampler) -> None:
         """Computes the grammar masks on the host, and starts copying them to the sampler."""
-        masks = self.buffers.masks[: len(self._masked_samples)]
+        count = len(self._masked_samples)
         draft_tokens: dict[int, int] = {}  # By the mask that has to allow the draft.
         if self._drafts:
             self.buffers.wait()
@@ -126,9 +134,18 @@ class PendingStep:
                 mask += len(samples)
         else:
             by_first_mask = dict(enumerate(self.constraints.values()))
-        errors = grammars.fill_masks(by_first_mask, draft_tokens, masks.numpy())
-        self._grammar_errors = {self._masked_samples[mask]: error for mask, error in errors.items()}
-        sampler.masks[: len(masks)].copy_(masks, non_blocking=True)
+        masks = self.buffers.masks.numpy()[:count]
+        filled = grammars.fill_masks(by_first_mask, draft_tokens, masks)
+        if filled.moved is not None:
+            self.buffers.replace_masks(filled.moved)
+        sampler.masks[:count].copy_(self.buffers.masks[:count], non_blocking=True)
+
+        for mask, error in filled.errors.items():
+            self._grammar_errors[self._masked_samples[mask]] = error
+        if filled.late or filled.moved is not None:
+            index_of = dict(zip(by_first_mask, self.constraints, strict=True))
+            self._late = [index_of[mask] for mask in filled.late]
+            self.constraints = grammars.constraints(self.rows)
 
     def copy_to_host(self, sampler: Sampler) -> None:
         """Starts copying the sampler's results into this step's buffers."""
@@ -152,6 +169,9 @@ class PendingStep:
         if failures:
             by_slot = zip(slots, map(failures.get, first), strict=True)
             result.failures = {slot: failure for slot, failure in by_slot if failure}
+        result.late = [slots[index] for index in self._late]
+        for slot in result.late:
+            result.failures.pop(slot, None)  # Its mask was rubbish.
         for index, constraint in self.constraints.items():
             token = result.tokens[index]
             constraint.add(token if token > 0 else 0)  # A failed sample adds 0, as on the device.

@@ -1,12 +1,12 @@
 """Tests the masks of requests that share a grammar, and their recovery when its lexer fails."""
 
 import math
-import queue
 import random
+from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher
 from tokenizers import Tokenizer
 
 from headrace import StructuredOutputs
@@ -17,9 +17,9 @@ from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission
 from headrace.worker.grammar import compiler as grammar_compiler
-from headrace.worker.grammar import matchers
 from headrace.worker.grammar.bitmask import is_allowed
-from headrace.worker.grammar.matchers import Grammars
+from headrace.worker.grammar.mask_job import MaskJob
+from headrace.worker.grammar.matchers import FilledMasks, Grammars
 from tests.support.checkpoints import smol_folder
 
 
@@ -27,8 +27,9 @@ from tests.support.checkpoints import smol_folder
 def test_rows_of_one_grammar_each_get_their_own_masks(monkeypatch, quick):
     monkeypatch.setattr(grammar_compiler, "MAX_COPY_SECONDS", math.inf if quick else 0)
     model, rng = read_model_config(smol_folder()), random.Random(0)
-    compiler, answers = grammar_compiler.GrammarCompiler(model), queue.Queue()
+    compiler = grammar_compiler.GrammarCompiler(model)
     grammars = Grammars(compiler)
+    grammars.wait_seconds = 60
     text = compile_grammar(StructuredOutputs(regex="([a-z]{3}-[0-9]{2};){90}"), "field").text
     masks = np.zeros((24, model.vocab_size // 32), np.int32)
 
@@ -36,12 +37,11 @@ def test_rows_of_one_grammar_each_get_their_own_masks(monkeypatch, quick):
     for row in rng.sample(range(1, 99), len(masks)):
         grammars.admit(Admission(row, [5], 1, 0, Sampling(max_tokens=99, grammar=text)))
         alone[row] = LLMatcher(compiler.tokenizer(), text)
-        compiler.compile_soon(text, answers.put)  # It answers after the thread's earlier work.
-        assert answers.get(timeout=60).error is None
+        compiler._long_thread.submit(int).result()  # It answers after the thread's earlier work.
 
         rows = rng.sample(list(alone), len(alone))
         constraints = grammars.constraints(rows)
-        assert grammars.fill_masks(constraints, {}, masks) == {}
+        assert grammars.fill_masks(constraints, {}, masks) == FilledMasks()
         for index, each in enumerate(rows):
             assert masks[index].tobytes() == alone[each].compute_bitmask()[: masks[index].nbytes]
             bits = np.unpackbits(masks[index].view(np.uint8), bitorder="little")
@@ -62,6 +62,7 @@ class SharedLexer:
         self.text = compile_grammar(StructuredOutputs(regex=regex), "field").text
         self.words = self.tokenizer.tokenize_str("Once upon a time nobody in an odd village slept")
         self.masks = np.zeros((4, model.vocab_size // 32), np.int32)
+        self.executor = LLExecutor(2)
         self.writer, self.rng = self.admit(1), random.Random(0)
 
     def admit(self, row, thinking=None, output=None):
@@ -69,11 +70,14 @@ class SharedLexer:
         self.grammars.admit(Admission(row, [5, output or self.words[0]], 1, 0, sampling))
         return self.grammars.constraints([row])[0]
 
+    def fill(self, constraints, drafts=None):
+        return MaskJob(self.compiler, constraints, drafts or {}, self.masks, self.executor).run()
+
     def step(self):
         """Fills one step's masks. Row 1 has a draft token, so it owns masks 0 and 1."""
         others = {index: self.admit(index) for index in (2, 3)}
         draft = self.rng.choice(self.words)
-        errors = self.grammars.fill_masks({0: self.writer} | others, {0: draft}, self.masks)
+        errors = self.fill({0: self.writer} | others, {0: draft})
         assert 0 in errors or is_allowed(self.masks[0], draft)
         self.writer.add(draft)
         return errors
@@ -91,7 +95,6 @@ class SharedLexer:
 
 @pytest.fixture(autouse=True)
 def _untimed(monkeypatch):
-    monkeypatch.setattr(matchers, "RETRY_SECONDS", math.inf)
     monkeypatch.setattr(grammar_compiler, "MAX_COPY_SECONDS", 0)
 
 
@@ -114,13 +117,13 @@ def test_a_lexer_that_has_filled_up_is_replaced():
     assert shared.masks_are_right(0, 1, 2, 3)
 
 
-def test_a_step_that_is_out_of_time_compiles_no_more(monkeypatch):
-    monkeypatch.setattr(matchers, "RETRY_SECONDS", 0)
-    shared = SharedLexer(r"(\w+\W*){1,300}")
-    assert any(shared.step().keys() >= {2, 3} for _ in range(250))
-
-    monkeypatch.setattr(matchers, "RETRY_SECONDS", math.inf)
-    shared.writer = shared.admit(1)
+def test_a_job_that_is_stopped_compiles_no_more():
+    shared = SharedLexer("Once [a-z ]+")
+    job = MaskJob(shared.compiler, {0: shared.writer}, {}, shared.masks)
+    job.stop()
+    with pytest.raises(CancelledError):
+        job.run()
+    assert shared.compiler.cache.bytes == 0
     assert shared.step() == {} and shared.masks_are_right(0, 1, 2, 3)
 
 
@@ -131,7 +134,7 @@ def test_a_failed_lexer_does_not_force_a_reply_to_think():
     vocabulary = Vocabulary(tokenizer, tokenizer.get_vocab_size())
     thinking = build_thinking(find_think_tags("qwen3", ""), vocabulary)
     constraint = shared.admit(1, thinking, *tokenizer.encode("\n").ids)
-    assert shared.grammars.fill_masks({0: constraint}, {}, shared.masks) == {}
+    assert shared.fill({0: constraint}) == {}
     assert is_allowed(shared.masks[0], shared.words[0])
 
 
@@ -146,7 +149,7 @@ def test_a_lexer_that_fails_on_consuming_a_token_fails_nobody(admitted):
         constraints = shared.grammars.constraints([1])
         for token in output[admitted:]:
             constraints[0].add(token)
-        assert shared.grammars.fill_masks(constraints, {}, shared.masks) == {}
+        assert shared.fill(constraints) == {}
         first.compute_bitmask()
 
 
@@ -154,5 +157,5 @@ def test_a_wrong_token_compiles_nothing():
     shared = SharedLexer("Once [0-9]+")
     before = shared.compiler._compiled(shared.text).by_lane[:]
     shared.writer.add(shared.words[1])
-    assert "doesn't satisfy" in shared.grammars.fill_masks({0: shared.writer}, {}, shared.masks)[0]
+    assert "doesn't satisfy" in shared.fill({0: shared.writer})[0]
     assert shared.compiler._compiled(shared.text).by_lane == before
