@@ -21,7 +21,7 @@ class Harmony(CallFormat):
     `ChannelSplitter`, which reduces a call to CALL name MESSAGE arguments END, in `MARKS`.
     """
 
-    tags = (MARKS[Tag.CALL], *Tag)
+    tags = (MARKS[Tag.CALL], *(tag.value for tag in Tag))
 
     def parse(self, state: ParseState) -> Parser[bool]:
         cursor = state.cursor

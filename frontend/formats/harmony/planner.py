@@ -5,31 +5,28 @@ for a guarantee. Then the worker follows a first message of reasoning as a think
 grammar gives the messages after it, so that the model cannot begin to reason again.
 """
 
-import asyncio
 import functools
 
-import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.chat.messages import ROLES, read_message
+from headrace.frontend.chat.tool_grammar import build_tool_grammar
 from headrace.frontend.formats.harmony.calls import Harmony
 from headrace.frontend.formats.harmony.channels import ChannelSplitter
 from headrace.frontend.formats.harmony.tags import STOP_TAGS, Tag, analysis_tables, marked_tokens
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.parsing.budgets import EFFORT_BUDGETS, check_closers
-from headrace.frontend.parsing.call_grammar import build_call_grammar
 from headrace.frontend.parsing.call_parser import CallPlan
 from headrace.frontend.parsing.markup import Markup
 from headrace.frontend.parsing.toolset import Toolset, read_toolset
-from headrace.frontend.structured.grammar import CACHED_GRAMMARS, Grammar
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.payloads import Sampling
 from headrace.params import Chat, SamplingParams
 
 
 class HarmonyPlanner:
-    """Plans chats for one model, and caches their grammars."""
+    """Plans chats for one model, whose token tables it builds once."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: list[int]) -> None:
         self._control_tokens = vocabulary.control_tokens
@@ -38,7 +35,6 @@ class HarmonyPlanner:
         self._stop_ids = [*eos_ids, *(self._control_tokens[tag] for tag in STOP_TAGS)]
         self._thinking = analysis_tables(vocabulary)
         self._special_texts = {skip: marked_tokens(vocabulary, skip) for skip in (False, True)}
-        self._grammar = functools.lru_cache(CACHED_GRAMMARS)(self._build_grammar)
 
     async def plan(
         self, chat: Chat, prompt: str, effort: object, params: SamplingParams, sampling: Sampling
@@ -80,16 +76,11 @@ class HarmonyPlanner:
             message = "a constrained reply needs an EOS token to end on, and this model has none"
             raise InvalidRequestError(message, "messages")
         check_closers(set(self._thinking.closers), sampling)
-        toolset_json = msgspec.json.encode(toolset)  # The cache needs a hashable key.
-        grammar = await asyncio.to_thread(self._grammar, toolset_json, sampling.grammar)
+        grammar = await build_tool_grammar(
+            Harmony(), toolset, sampling.grammar, self._control_tokens, all_schemas=toolset.required
+        )
         thinking = replace(self._thinking, budget=budget)
         return replace(sampling, grammar=grammar.text, thinking=thinking), grammar.unenforced
-
-    def _build_grammar(self, toolset_json: bytes, answer: str | None) -> Grammar:
-        toolset = msgspec.json.decode(toolset_json, type=Toolset)
-        return build_call_grammar(
-            Harmony(), toolset, answer, self._control_tokens, all_schemas=toolset.required
-        )
 
 
 def _has_begun(chat: Chat, prompt: str) -> bool:
