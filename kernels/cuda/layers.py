@@ -167,7 +167,7 @@ def _packed_matmul(
     linear: Linear,
     apply_lora: LoraFn | None = None,
     gated: bool = False,
-    allow_split_k: bool = False,
+    allow_partial_sums: bool = False,
 ) -> Tensor:
     """Does the work of `_matmul` for a matrix in a `GroupFormat`."""
     if len(x) > packed_gemm.MAX_TOKENS:
@@ -177,7 +177,7 @@ def _packed_matmul(
     tiling = packed_gemm.choose_tiling(len(x), linear, allow_split_k=not gated)
     out = packed_gemm.matmul_with_lora(x, linear, tiling, apply_lora, gated)
     # This kernel gains so much from split-K that it pays to add up the splits in another one.
-    return out if allow_split_k or out.ndim == 2 else sum_partials(out, x.dtype)
+    return out if allow_partial_sums or out.ndim == 2 else sum_partials(out, x.dtype)
 
 
 def _finish(
@@ -201,7 +201,7 @@ def _matvec(x: Tensor, linear: Linear) -> Tensor:
 def linear(x: Tensor, linear: Linear, apply_lora: LoraFn | None = None) -> Tensor:
     """Multiplies by `linear`. The result may be partial sums, [splits, tokens, out_features]."""
     if linear.grouped:
-        return _packed_matmul(x, linear, apply_lora, allow_split_k=True)
+        return _packed_matmul(x, linear, apply_lora, allow_partial_sums=True)
     if len(x) == 1 and not apply_lora:
         return _matvec(x, linear)
     tiling = _choose_tiling(len(x), x.dtype, linear, allow_split_k=True)

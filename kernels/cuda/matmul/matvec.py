@@ -126,6 +126,7 @@ def matvec(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, [1, out_features], and the new residual, which is `x` if none came in."""
+    assert x.ndim == 2, "this kernel takes no partial sums"
     num_channels, in_features = linear.weight.shape
     out_features = num_channels // 2 if gated else num_channels
     out = x.new_empty(1, out_features, dtype=dtype)

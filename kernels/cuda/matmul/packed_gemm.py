@@ -34,22 +34,23 @@ def choose_tiling(
     of them. A few tokens get those from slices, and more tokens from split-K. With `invariant`, the
     tiles all add up their products in one order, which rules out slices.
     """
-    block_m = triton.next_power_of_2(num_tokens)
+    rows = triton.next_power_of_2(num_tokens)  # Warm-up compiles for each power of two.
     large = gpu().has_large_shared_memory
-    if block_m <= 8 and not invariant:
-        return Tiling(max(block_m, 4), 16, 1024, split_k=1, num_stages=3, slices=4)
-    if block_m <= 32:
-        tiling = Tiling(max(block_m, 16), 64, 256, split_k=1, num_stages=3)
-    elif block_m <= 128 or not large:
-        tiling = Tiling(64, 128, 128, split_k=1, num_stages=4 if large else 3, num_warps=8)
+    if rows <= 8 and not invariant:
+        # One token must not give partial sums, which `matvec.py` could not take.
+        return Tiling(max(rows, 4), 16, 1024, split_k=1, num_stages=3, slices=4)
+    if rows <= 32:
+        programs_per_sm, tiling = 3, Tiling(max(rows, 16), 64, 256, split_k=1, num_stages=3)
+    elif rows <= 128 or not large:
+        num_stages = 4 if large else 3
+        programs_per_sm, tiling = 2, Tiling(64, 128, 128, 1, num_stages, num_warps=8)
     else:
-        tiling = Tiling(128, 128, 128, split_k=1, num_stages=4, num_warps=8)
+        programs_per_sm, tiling = 1, Tiling(128, 128, 128, 1, num_stages=4, num_warps=8)
     if not allow_split_k:
         return tiling
     num_channels, in_features = linear.shape
-    num_tiles = triton.cdiv(num_channels, tiling.block_n) * triton.cdiv(num_tokens, tiling.block_m)
-    resident = {128: 1, 64: 2}.get(tiling.block_m, 3) * gpu().num_sms
-    split_k = min(resident // num_tiles, in_features // 512, MAX_SPLIT_K)
+    num_tiles = triton.cdiv(num_channels, tiling.block_n) * triton.cdiv(rows, tiling.block_m)
+    split_k = min(programs_per_sm * gpu().num_sms // num_tiles, in_features // 512, MAX_SPLIT_K)
     return replace(tiling, split_k=max(split_k, 1))
 
 
@@ -188,8 +189,7 @@ def _dequantize(
     weight = unpacking.load_tile(
         packed, channel, start, in_features, PACKING, out.dtype.element_ty, BLOCK_K
     )
-    if packed[3] is not None:
-        weight = weight.to(tl.float32) * tl.load(packed[3] + channel)[:, None]
+    weight = unpacking.apply_factors(weight, packed, channel)
     k = start + tl.arange(0, BLOCK_K)[None, :]
     mask = (row < num_channels)[:, None] & (k < in_features)
     tl.store(out + row[:, None].to(tl.int64) * in_features + k, weight, mask)

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.errors import StartupError
 from headrace.kernels.state import GroupedWeights, GroupFormat, Linear
 
 BLOCK = tl.constexpr(128)
@@ -117,6 +118,8 @@ def _pack_fp4_scales(lines: GroupedWeights) -> tuple[Tensor, Tensor]:
     scales = lines.scales.double()
     if lines.format.codes == "mxfp4":
         scales = torch.exp2(scales - 127)
+    if not (scales >= 0).all():
+        raise StartupError("the checkpoint has an NVFP4 scale that is negative or not a number")
     _, exponent = torch.frexp(scales.amax(1))  # The scales are below 2 ** exponent.
     power = torch.exp2(exponent.double())
     relative = (scales * 2**16 / power[:, None]).half()
@@ -135,6 +138,8 @@ def load_grouped(linear: Linear, first: int, lines: GroupedWeights, gated: bool 
     )
     if linear.factors is None:
         linear.scales[groups] = lines.scales.float() / INTEGER_UNIT.value
+        if linear.scales.dtype == torch.float16 and linear.scales[groups].isinf().any():
+            raise StartupError("a weight's scale is too large for float16; use --dtype bfloat16")
     else:
         linear.scales[groups], linear.factors[channels] = _pack_fp4_scales(lines)
     if linear.zero_points is not None and lines.zero_points is not None:

@@ -128,7 +128,8 @@ def _load_fp4_scales(
     """
     words = _load_words(table, channel, start, in_features, 4 * GROUP, 2 * BLOCK, BLOCK_K)
     pairs = _integer_pairs(words, 8)
-    pairs = pairs << 4 | 0x70007000 if tl.bfloat16 == DTYPE else pairs << 7
+    # A bfloat16 has three more bits of exponent, and setting them all gives that factor.
+    pairs = (pairs << 4 | 0x70007000) if tl.bfloat16 == DTYPE else pairs << 7
     in_order = tl.permute(_halves(pairs, DTYPE), (0, 1, 3, 2))
     return tl.reshape(in_order, (channel.shape[0], BLOCK_K // GROUP, 1))
 
@@ -151,25 +152,36 @@ def load_tile(
     UNPACKED: tl.constexpr = DTYPE if BITS == 4 else tl.float16
     IS_BF16: tl.constexpr = tl.bfloat16 == UNPACKED
 
-    words = _load_words(packed[0], channel, start, in_features, 32 // BITS, BLOCK, BLOCK_K)
+    code_words, scale_words, zero_point_words, _ = packed
+    words = _load_words(code_words, channel, start, in_features, 32 // BITS, BLOCK, BLOCK_K)
     pairs = _fp4_pairs(words, 6 if IS_BF16 else 9) if IS_FP4 else _integer_pairs(words, BITS)
     codes = tl.reshape(_halves(pairs, UNPACKED), (BLOCK_N, BLOCK_K // BLOCK, 8, 8, 2))
     codes = tl.reshape(tl.permute(codes, (0, 1, 3, 2, 4)), (BLOCK_N, BLOCK_K // GROUP, GROUP))
 
     if IS_FP4:
-        scales = _load_fp4_scales(packed[1], channel, start, in_features, GROUP, DTYPE, BLOCK_K)
+        scales = _load_fp4_scales(scale_words, channel, start, in_features, GROUP, DTYPE, BLOCK_K)
     else:
-        scales = _load_per_group(packed[1], channel, start, in_features, GROUP, DTYPE, BLOCK_K)
-        if packed[2] is None:
+        scales = _load_per_group(scale_words, channel, start, in_features, GROUP, DTYPE, BLOCK_K)
+        if zero_point_words is None:
             offsets = tl.full(codes.shape, -(2 ** (BITS - 1)) * INTEGER_UNIT, UNPACKED)
         else:
             offsets = _load_per_group(
-                packed[2], channel, start, in_features, GROUP, UNPACKED, BLOCK_K
+                zero_point_words, channel, start, in_features, GROUP, UNPACKED, BLOCK_K
             )
-        # The code is a multiple of the smallest subnormal. This step rounds nothing.
+        # The code was read as a multiple of the smallest subnormal, which is 2 ** -133 or 2 ** -24.
+        # Scaling it up and adding the offset rounds nothing.
         gain = tl.full(codes.shape, 2.0 ** (133 if IS_BF16 else 24) * INTEGER_UNIT, UNPACKED)
         codes = tl.fma(codes, gain, tl.broadcast_to(offsets, codes.shape)).to(DTYPE)
     return tl.reshape(codes * scales, (BLOCK_N, BLOCK_K))
+
+
+@triton.jit
+def apply_factors(values, packed, channel):
+    """Multiplies each row of `values` by its channel's factor, if the format has factors."""
+    _, _, _, factors = packed
+    if factors is not None:
+        values = values.to(tl.float32) * tl.load(factors + channel)[:, None]
+    return values
 
 
 @triton.jit
@@ -201,9 +213,7 @@ def multiply(
         k += tl.multiple_of(start, BLOCK_K)
         acc = tl.dot(weight, tl.load(x_ptrs + k, x_mask & (k < in_features), 0.0), acc)
     result = acc if SLICES == 1 else tl.sum(acc, 0)
-    if packed[3] is not None:
-        result *= tl.load(packed[3] + channel)[:, None]
-    return result
+    return apply_factors(result, packed, channel)
 
 
 @triton.jit

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from headrace import StartupError
 from headrace.kernels.cuda import invariant
 from headrace.kernels.cuda.matmul import packed_gemm
 from headrace.kernels.reference.matrices import dense
 from headrace.kernels.state import Experts, GroupedWeights, Norm
-from tests.support.grouped import FORMATS, load_twins
+from tests.support.grouped import FORMATS, load_twins, random_lines
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, randn, reference
 
 DTYPES = [torch.float16] + [torch.bfloat16] * ON_GPU
@@ -55,6 +56,25 @@ def test_fp4_scales_of_any_size_are_kept_exactly(name, exponents):
     got, expected = packed_gemm.dequantize(tested, DTYPE), dense(baseline, DTYPE)
     # In bfloat16, a scale of zero becomes 2 ** -30 of the largest.
     torch.testing.assert_close(got, expected, rtol=0, atol=2**-28 * expected.max().item())
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "message"),
+    [("int4", 128, "too large for float16"), ("nvfp4", -1, "negative")],
+)
+def test_a_scale_that_cannot_be_packed_is_refused(name, scale, message):
+    lines = random_lines(FORMATS[name], 2, 128, DEVICE)
+    lines.scales[1, 0] = scale
+    linear = cuda.new_grouped((2, 128), torch.float16, DEVICE, False, FORMATS[name])
+    with pytest.raises(StartupError, match=message):
+        cuda.load_grouped(linear, 0, lines)
+
+
+def test_an_order_may_repeat_features_of_a_narrower_input():
+    order = torch.randint(100, (192,), device=DEVICE).int()
+    tested, baseline = (replace(each, order=order) for each in twins("int4-reordered", 22, 128))
+    x = randn(3, 200, dtype=DTYPE)[:, :100]
+    assert_close(cuda.linear(x, tested), reference.linear(x.float(), baseline))
 
 
 @each_format
