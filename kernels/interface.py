@@ -38,12 +38,18 @@ Side = TypeVar("Side")
 # A `plan_*` op does once per step the work that all layers share, and returns one of these
 # functions for each layer to call.
 
-AttentionFn = Callable[[Tensor, LayerCache], Tensor]
-"""`attend(q, cache)` runs one layer's attention.
 
-It takes queries [tokens, heads, head_dim] and returns [tokens, heads * head_dim]. Scores are scaled
-by 1 / sqrt(head_dim). The step's own keys and values must already be in the cache.
-"""
+class AttentionFn(Protocol):
+    def __call__(self, q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
+        """Runs one layer's attention.
+
+        It takes queries [tokens, heads, head_dim] and returns [tokens, heads * head_dim]. Scores
+        are scaled by 1 / sqrt(head_dim). The step's own keys and values must already be in `cache`.
+
+        `sinks` [heads] is float32. A head's sink is one more score in each of its softmaxes, which
+        is not scaled and whose value is zero.
+        """
+
 
 LoraFn = Callable[..., Tensor]
 """`apply_lora(x, out, linear, gated)` adds each token's LoRA adapter to the result of a matmul.

@@ -261,6 +261,7 @@ def _attend(
     q,  # [tokens, kv_heads * group, head_dim], with q_stride between tokens
     keys,  # [blocks, kv_heads, head_dim, BLOCK_SIZE]
     values,  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
+    sinks,  # [kv_heads * group], or None
     out,  # [tokens, kv_heads * group, head_dim]
     positions,  # [tokens]
     token_rows,  # [tokens]
@@ -303,6 +304,9 @@ def _attend(
             store(queries, query * head_dim + dim, remaining, load(source, dim, remaining) * scale)
             store(acc, query * padded_dim + dim, LANES, splat(0))
         states[2 * query], states[2 * query + 1] = _LOWEST, 0
+        if sinks is not None:  # The sink is the first score that the softmax sees.
+            sink = max(sinks[kv_head * group + head_in_group], _LOWEST)
+            states[2 * query], states[2 * query + 1] = sink, 1
 
     table, position = at(block_table, token_rows[token] * table_width), positions[token]
     block_stride = kv_heads * BLOCK_SIZE * head_dim
@@ -366,10 +370,10 @@ def plan_attention(
 ) -> AttentionFn:
     _, kv_heads, _, head_dim = cache.keys.shape
 
-    def attend(q: Tensor, cache: LayerCache) -> Tensor:
+    def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         out = empty(len(q), heads * head_dim, dtype=operand_dtype(cache.keys.dtype))
         launch(
-            _attend, len(q), kv_heads, 1, q, cache.keys, cache.values, out, batch.positions,
+            _attend, len(q), kv_heads, 1, q, cache.keys, cache.values, sinks, out, batch.positions,
             batch.token_rows, block_table, q.stride(0), block_table.stride(0), kv_heads,
             heads // kv_heads, head_dim, window or 0,
         )  # fmt: skip

@@ -116,14 +116,14 @@ def plan_attention(
     max_decodes = min(len(batch.positions), len(batch.order.rows))
     work = count_work(batch, None, queries_per_kv, window, WHOLE_CONTEXT, prefill_tiling.block_m)
 
-    def attend(q: Tensor, cache: LayerCache) -> Tensor:
+    def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         out = q.new_empty(q.shape)
         args = q, cache, out, batch, block_table, window or 0, work.seq_lens
         prefill.attend(
-            *args, work.decode_ends, decode_tiling, invariant=True, num_programs=max_decodes
+            *args, work.decode_ends, decode_tiling, sinks, invariant=True, num_programs=max_decodes
         )
         if batch.has_prefills:
-            prefill.attend(*args, work.prefill_ends, prefill_tiling, invariant=True)
+            prefill.attend(*args, work.prefill_ends, prefill_tiling, sinks, invariant=True)
         return out.flatten(1)
 
     return attend

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.interface import AttentionFn
@@ -78,7 +78,7 @@ def plan_attention(
             )
         )
 
-    def attend(q: Tensor, cache: LayerCache) -> Tensor:
+    def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         # A KV head's query heads are folded into the query length, so KV is never repeated.
         q = q.unflatten(1, (kv_heads, group))
         out = torch.zeros_like(q)
@@ -89,7 +89,15 @@ def plan_attention(
                 for pool in pools
             )
             folded = q[plan.tokens].transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
-            attended = scaled_dot_product_attention(folded, k, v, plan.mask)
+            mask = plan.mask
+            if sinks is not None:
+                # A sink is a position of zeros, whose whole score comes from an additive mask.
+                k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+                mask = folded.new_zeros(*folded.shape[:3], k.shape[2])
+                mask[..., -1] = sinks.view(kv_heads, group).repeat(1, folded.shape[2] // group)
+                if plan.mask is not None:
+                    mask[..., :-1].masked_fill_(~plan.mask, -torch.inf)
+            attended = scaled_dot_product_attention(folded, k, v, mask)
             out[plan.tokens] = attended.reshape(kv_heads, -1, group, head_dim).transpose(0, 1)
         return out.flatten(1)
 

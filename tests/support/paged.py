@@ -36,3 +36,12 @@ def paged_step(decodes, prefills, kv_heads, head_dim, window, dtype, first_block
     order.decodes.copy_(integers([len(decodes)]))
     tokens = sum(query_len for query_len, _ in slots) + 3
     return reference.prepare_inputs(rows, order, tokens, bool(prefills)), table, LayerCache(*pools)
+
+
+def random_sinks(heads, dtype):
+    """Returns attention sinks, from negligible ones to some that outweigh a long context.
+
+    Float16 gets smaller ones, because a short context's output would underflow.
+    """
+    highest = 4 if dtype == torch.float16 else 14
+    return (torch.linspace(-8, 4 * highest, heads).round() / 4)[torch.randperm(heads)].to(DEVICE)

@@ -16,7 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, attend_range, empty_state, kv_offset
+from headrace.kernels.cuda.attention.paging import (
+    BLOCK_SIZE,
+    add_sinks,
+    attend_range,
+    empty_state,
+    kv_offset,
+)
 from headrace.kernels.cuda.launching import gpu, launch_early, prefetch, wait_for_inputs
 from headrace.kernels.state import Batch, LayerCache
 
@@ -86,6 +92,7 @@ def _decode(
     q,  # [tokens, heads, HEAD_DIM]; decodes come first, so a decode's token has its slot's index
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     v_cache,  # as `k_cache`
+    sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
     partial_outputs,  # output; see `Partials`
     partial_lse,  # output; see `Partials`
@@ -140,6 +147,8 @@ def _decode(
             offsets = kv_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)
             kv_ptrs = tl.where(lane < BLOCK_N, k_cache, v_cache) + offsets
             prefetch(kv_ptrs, tl.where(visible, HEAD_DIM, 0))
+    if sinks is not None:
+        head_sinks = tl.load(sinks + head)
     wait_for_inputs(USE_PDL)
 
     while tile < split_end:
@@ -167,6 +176,8 @@ def _decode(
         acc /= l_i[:, None]
         is_complete = (start <= window_start) & (end == seq_len) if members is None else False
         if is_complete:
+            if sinks is not None:
+                acc *= (l_i / add_sinks(l_i, m_i, head_sinks))[:, None]
             tl.store(out + (slot * NUM_HEADS + head)[:, None] * HEAD_DIM + dim, acc, mask)
         else:
             entry = tl.where(starts_segment, slot, num_slots + split * GROUP_SIZE + member)
@@ -186,6 +197,7 @@ def attend(
     block_table: Tensor,
     window: int,
     schedule: Schedule,
+    sinks: Tensor | None = None,
 ) -> Partials:
     """Runs one pass. Complete results go to `out`, and the rest are returned for `merge`."""
     num_tokens, num_heads, head_dim = q.shape
@@ -199,7 +211,7 @@ def attend(
     lse = q.new_empty(num_partials, num_heads, dtype=torch.float32)
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     launch_early(
-        _decode, (kv_heads, num_splits), q, cache.keys, cache.values, out, outputs, lse,
+        _decode, (kv_heads, num_splits), q, cache.keys, cache.values, sinks, out, outputs, lse,
         block_table, batch.order.rows, schedule.seq_lens, schedule.tile_ends, schedule.members,
         num_slots, q.stride(0), block_table.stride(0), qk_scale, len(schedule.seq_lens), group_size,
         kv_heads, num_heads // kv_heads, head_dim, window, tiling.block_m, block_d, tiling.block_n,

@@ -29,7 +29,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from headrace.kernels.cuda.attention import hopper_plan
 from headrace.kernels.cuda.attention.hopper_plan import BLOCK_M, load_tile
-from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, MIN_SCORE, kv_offset
+from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, MIN_SCORE, add_sinks, kv_offset
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import LayerCache
 
@@ -213,6 +213,7 @@ def _attend_item(q_tile, ring, n, qk_scale, start, end, first_position, q_positi
 @gluon.jit
 def _consume(
     tensors,  # `q`, `out`, `partial_outputs` and `partial_lse`
+    sinks,
     q_stride,
     qk_scale,
     counts,
@@ -256,6 +257,10 @@ def _consume(
                 partial_ptrs = partial_outputs + (first_partial + out_row) * HEAD_DIM + out_dim
                 gl.store(partial_ptrs, output, first_query + out_row < num_queries)
             else:
+                if sinks is not None:
+                    head = kv_head * QUERIES_PER_KV + (first_query + row) % QUERIES_PER_KV
+                    # The output is normalized, so its denominator is 1 at the maximum `lse`.
+                    output = _scale_rows(output, 1 / add_sinks(1.0, lse, gl.load(sinks + head)))
                 q_tile.store(output.to(q_tile.dtype))
                 out_ptrs = out + token * (KV_HEADS * QUERIES_PER_KV * HEAD_DIM) + column
                 gl.store(out_ptrs, q_tile.load(_COPY_LAYOUT), query < num_queries)
@@ -275,6 +280,7 @@ def _hopper_prefill(
     q,  # [tokens, heads, HEAD_DIM]
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], with this step's keys already stored
     v_cache,  # as `k_cache`
+    sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
     partial_outputs,  # This and the next come from `hopper_plan.new_partials`.
     partial_lse,
@@ -306,10 +312,10 @@ def _hopper_prefill(
     wait_for_inputs(USE_PDL)
     gl.warp_specialize(
         [
-            (_consume, (tensors, q_stride, qk_scale, counts, tiles, ring, first_q, 0, KV_HEADS,
-                        QUERIES_PER_KV)),
-            (_consume, (tensors, q_stride, qk_scale, counts, tiles, ring, second_q, _ROWS, KV_HEADS,
-                        QUERIES_PER_KV)),
+            (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, first_q, 0,
+                        KV_HEADS, QUERIES_PER_KV)),
+            (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, second_q, _ROWS,
+                        KV_HEADS, QUERIES_PER_KV)),
             (_produce, (k_cache, v_cache, block_table, table_stride, counts, tiles, ring,
                         KV_HEADS)),
         ],
@@ -319,7 +325,12 @@ def _hopper_prefill(
 
 
 def attend(
-    q: Tensor, cache: LayerCache, out: Tensor, block_table: Tensor, plan: hopper_plan.Plan
+    q: Tensor,
+    cache: LayerCache,
+    out: Tensor,
+    block_table: Tensor,
+    plan: hopper_plan.Plan,
+    sinks: Tensor | None,
 ) -> None:
     """Writes to `out` the attention of the prefills in `plan`."""
     _, num_heads, head_dim = q.shape
@@ -328,8 +339,8 @@ def attend(
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     block_n = 128 if head_dim <= 128 else 64
     launch_early(
-        _hopper_prefill, (gpu().num_sms,), q, cache.keys, cache.values, out, *partials, block_table,
-        plan.counts, plan.tiles, q.stride(0), block_table.stride(0), qk_scale, kv_heads,
-        num_heads // kv_heads, head_dim, block_n, num_warps=4, maxnreg=168,
+        _hopper_prefill, (gpu().num_sms,), q, cache.keys, cache.values, sinks, out, *partials,
+        block_table, plan.counts, plan.tiles, q.stride(0), block_table.stride(0), qk_scale,
+        kv_heads, num_heads // kv_heads, head_dim, block_n, num_warps=4, maxnreg=168,
     )  # fmt: skip
-    hopper_plan.merge_splits(plan, partials, out, kv_heads)
+    hopper_plan.merge_splits(plan, partials, sinks, out, kv_heads)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.attention.paging import MIN_SCORE
+from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks
 from headrace.kernels.cuda.launching import gpu, launch, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch
 
@@ -141,6 +141,7 @@ def new_partials(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 def _merge_splits(
     partial_outputs,  # This and the next come from `new_partials`.
     partial_lse,
+    sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
     counts,  # This and the next are from `Plan`.
     tiles,
@@ -180,14 +181,18 @@ def _merge_splits(
                 m_i = m_new
             token = (first_token + query // QUERIES_PER_KV).to(tl.int64)
             head = (token * KV_HEADS + kv_head) * QUERIES_PER_KV + query % QUERIES_PER_KV
+            if sinks is not None:
+                l_i = add_sinks(l_i, m_i, tl.load(sinks + head % (KV_HEADS * QUERIES_PER_KV)))
             tl.store(out + head * HEAD_DIM + dim, acc / l_i, mask)
 
 
-def merge_splits(plan: Plan, partials: tuple[Tensor, Tensor], out: Tensor, kv_heads: int) -> None:
+def merge_splits(
+    plan: Plan, partials: tuple[Tensor, Tensor], sinks: Tensor | None, out: Tensor, kv_heads: int
+) -> None:
     """Completes `out` after the attention kernel has run."""
     if plan.max_split_items:
         _, num_heads, head_dim = out.shape
         launch_early(
-            _merge_splits, (4 * gpu().num_sms,), *partials, out, plan.counts, plan.tiles, kv_heads,
-            num_heads // kv_heads, head_dim,
+            _merge_splits, (4 * gpu().num_sms,), *partials, sinks, out, plan.counts, plan.tiles,
+            kv_heads, num_heads // kv_heads, head_dim,
         )  # fmt: skip

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.attention.decode import Partials
-from headrace.kernels.cuda.attention.paging import MIN_SCORE, empty_state
+from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks, empty_state
 from headrace.kernels.cuda.attention.shared_prefix import CascadeGroups
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 
@@ -59,6 +59,7 @@ def _merge(
     own,  # the fields of `Partials`, from the pass over each slot's own KV
     shared,  # the fields of `Partials`, from the cascade pass; or None
     groups,  # the `prefix_lens`, `leaders` and `member_indices` of `CascadeGroups`; or None
+    sinks,  # [NUM_HEADS], or None
     PADDED_SLOTS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -80,6 +81,9 @@ def _merge(
         shared_first, shared_last = _split_range(tl.load(leaders + slot), shared, PADDED_SLOTS)
         shared_last = tl.where(has_prefix, shared_last, -1)
         needs_merge |= has_prefix
+    if sinks is not None:
+        sink_head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+        head_sinks = tl.load(sinks + sink_head, sink_head < NUM_HEADS, other=MIN_SCORE)
     wait_for_inputs(USE_PDL)
 
     if needs_merge:
@@ -89,7 +93,9 @@ def _merge(
             state = _add_partials(
                 state, shared, shared_first, shared_last, member, NUM_HEADS, HEAD_DIM
             )
-        acc, _, l_i = state
+        acc, m_i, l_i = state
+        if sinks is not None:
+            l_i = add_sinks(l_i, m_i, head_sinks)
         head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
         dim = tl.arange(0, BLOCK_D)[None, :]
         out_ptrs = out + (slot * NUM_HEADS + head) * HEAD_DIM + dim
@@ -97,7 +103,11 @@ def _merge(
 
 
 def merge(
-    out: Tensor, own: Partials, shared: Partials | None, groups: CascadeGroups | None
+    out: Tensor,
+    own: Partials,
+    shared: Partials | None,
+    groups: CascadeGroups | None,
+    sinks: Tensor | None,
 ) -> None:
     """Completes `out` from the decodes' own partial results, and any from the cascade pass."""
     num_partials, num_heads, block_d = own.outputs.shape
@@ -106,5 +116,5 @@ def merge(
     group_fields = (groups.prefix_lens, groups.leaders, groups.member_indices) if groups else None
     launch_early(
         _merge, (num_slots, triton.cdiv(num_heads, BLOCK_H.value)), out, tuple(own), shared_fields,
-        group_fields, len(own.tile_ends), num_heads, out.shape[2], block_d,
+        group_fields, sinks, len(own.tile_ends), num_heads, out.shape[2], block_d,
     )  # fmt: skip

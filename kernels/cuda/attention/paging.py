@@ -3,7 +3,12 @@
 The loop is FlashAttention's online softmax. Its state is a tuple of `acc`, the weighted sum of
 values so far; `m_i`, each query's highest score; and `l_i`, the softmax denominator. Scores are
 scaled by log2(e), so that the kernels can use `exp2`.
+
+An attention sink must count once, however the KV is split. Partial results therefore leave it out,
+and whichever kernel writes a query's output adds it with `add_sinks`.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -13,6 +18,7 @@ from headrace.config import limits
 BLOCK_SIZE = tl.constexpr(limits.BLOCK_SIZE)
 # A finite start for the running maximum: with -inf, a wholly masked tile would give NaN.
 MIN_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -79,6 +85,13 @@ def attend_range(
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
         m_i = m_new
     return acc, m_i, l_i
+
+
+@triton.jit
+def add_sinks(l_i, m_i, sinks):
+    """Returns the denominators `l_i` with each query's sink. An overflow makes the output zero."""
+    # An explicit FMA rounds alike in every variant of a kernel, as batch invariance needs.
+    return l_i + tl.exp2(tl.fma(sinks, _LOG2_E, -m_i))
 
 
 @triton.jit

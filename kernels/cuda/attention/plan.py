@@ -126,16 +126,16 @@ def plan_attention(
             cascade_tiling, groups.prefix_lens, work.cascade_ends, groups.members
         )
 
-    def attend(q: Tensor, cache: LayerCache) -> Tensor:
+    def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         out = q.new_empty(q.shape)
         args = q, cache, out, batch, block_table, window or 0
         shared = decode.attend(*args, cascade_schedule) if cascade_schedule else None
-        own = decode.attend(*args, own_schedule)
-        merge(out, own, shared, groups)
+        own = decode.attend(*args, own_schedule, sinks)
+        merge(out, own, shared, groups, sinks)
         if items:
-            hopper.attend(q, cache, out, block_table, items)
+            hopper.attend(q, cache, out, block_table, items, sinks)
         elif batch.has_prefills:
-            prefill.attend(*args, work.seq_lens, work.prefill_ends, prefill_tiling)
+            prefill.attend(*args, work.seq_lens, work.prefill_ends, prefill_tiling, sinks)
         return out.flatten(1)
 
     return attend

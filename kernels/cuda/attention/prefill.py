@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.attention.paging import attend_range, empty_state
+from headrace.kernels.cuda.attention.paging import add_sinks, attend_range, empty_state
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch, LayerCache
 
@@ -55,6 +55,7 @@ def _prefill(
     q,  # [tokens, heads, HEAD_DIM]
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], with this step's keys already stored
     v_cache,  # as `k_cache`
+    sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
     block_table,  # [rows, table_stride]
     slot_rows,  # [slots]: each slot's row
@@ -127,12 +128,15 @@ def _prefill(
             state, q_tile, positions, cache, full_start, full_end,
             window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=False,
         )  # fmt: skip
-        acc, _, l_i = attend_range(
+        acc, m_i, l_i = attend_range(
             state, q_tile, positions, cache, full_end, end,
             window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
         )  # fmt: skip
         if INVARIANT:
             l_i = tl.max(l_i, 1)  # The columns are all equal.
+        if sinks is not None:
+            head = kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV
+            l_i = add_sinks(l_i, m_i, tl.load(sinks + head))
         out_ptrs = out + token * (KV_HEADS * QUERIES_PER_KV * HEAD_DIM) + column
         tl.store(out_ptrs, acc / l_i[:, None], mask)
         tile -= tl.num_programs(1)
@@ -148,6 +152,7 @@ def attend(
     seq_lens: Tensor,
     tile_ends: Tensor,
     tiling: Tiling,
+    sinks: Tensor | None,
     invariant: bool = False,
     num_programs: int | None = None,
 ) -> None:
@@ -162,7 +167,7 @@ def attend(
     block_d = max(triton.next_power_of_2(head_dim), 16)
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     launch_early(
-        _prefill, (kv_heads, num_programs), q, cache.keys, cache.values, out, block_table,
+        _prefill, (kv_heads, num_programs), q, cache.keys, cache.values, sinks, out, block_table,
         order.rows, order.query_lens, batch.slot_ends, seq_lens, tile_ends, q.stride(0),
         block_table.stride(0), qk_scale, len(seq_lens), kv_heads, queries_per_kv, head_dim, window,
         tiling.block_m, block_d, tiling.block_n, invariant,

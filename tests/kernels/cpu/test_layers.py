@@ -15,7 +15,7 @@ from headrace.kernels import cpu, reference
 from headrace.kernels.cpu.layers import operand_dtype
 from headrace.kernels.cpu.runtime import launching, target
 from headrace.kernels.state import LayerCache, Linear, Norm
-from tests.support.paged import paged_step
+from tests.support.paged import paged_step, random_sinks
 from tests.support.twins import DEVICE, ON_GPU, TOLERANCES, integers
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason='needs CUDA_VISIBLE_DEVICES="" beside a GPU')
@@ -112,8 +112,9 @@ def transposed(keys):
         (4, 4, 80, 300),
     ],
 )
-def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, window):
-    rng = random.Random(0)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, window, has_sinks):
+    rng, sinks = random.Random(0), random_sinks(heads, dtype) if has_sinks else None
     steps = [
         ([1], []),
         ([700, 64, 65, 2], []),
@@ -124,9 +125,9 @@ def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, win
         batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, window, dtype)
         q = 2 * torch.randn(len(batch.positions), heads + 3, head_dim)[:, :heads]
         upcast = LayerCache(cache.keys.float(), cache.values.float())
-        expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast)
+        expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast, sinks)
         cache = LayerCache(transposed(cache.keys), cache.values)
-        got = cpu.plan_attention(batch, table, window, heads, cache)(q, cache)
+        got = cpu.plan_attention(batch, table, window, heads, cache)(q, cache, sinks)
         assert got.dtype == operand_dtype(dtype)
         by_head = (tokens := int(batch.slot_ends[-1]), heads, -1)
         assert_close(got[:tokens].view(by_head), expected[:tokens].view(by_head), got.dtype)

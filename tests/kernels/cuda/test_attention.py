@@ -7,31 +7,41 @@ import torch
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.state import LayerCache, Norm
-from tests.support.paged import paged_step
+from tests.support.paged import paged_step, random_sinks
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
 find_cascade_groups = cuda.attention.shared_prefix.find_cascade_groups
 
 # Heads, KV heads, head size and window.
 MODELS = [(4, 2, 16, None), (7, 1, 24, 100), (2, 2, 128, 7)]
+WITH_SINKS = [(6, 2, 16, None)]
 if ON_GPU:
     MODELS += [(32, 8, 128, None), (9, 3, 64, None), (28, 4, 128, 300), (8, 2, 256, None)]
     MODELS += [(8, 1, 512, None)]
+    WITH_SINKS += [(64, 8, 64, None), (64, 8, 64, 128), (9, 3, 64, None)]
 
 
-def compare_attention(heads, window, batch, table, cache, q):
+def each_model(models, with_sinks):
+    cases = [(*model, False) for model in models] + [(*model, True) for model in with_sinks]
+    return pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window", "has_sinks"), cases)
+
+
+def compare_attention(heads, window, batch, table, cache, q, has_sinks=False):
     """Asserts that each head of each real token matches the reference in float32."""
+    sinks = random_sinks(heads, q.dtype) if has_sinks else None
     tokens = int(batch.slot_ends[-1])
     upcast = LayerCache(cache.keys.float(), cache.values.float())
-    expected = reference.plan_attention(batch, table, window, heads, upcast)(q.float(), upcast)
-    got = cuda.plan_attention(batch, table, window, heads, cache)(q, cache)
+    expected = reference.plan_attention(batch, table, window, heads, upcast)(
+        q.float(), upcast, sinks
+    )
+    got = cuda.plan_attention(batch, table, window, heads, cache)(q, cache, sinks)
     by_head = (tokens, heads, -1)
     assert_close(got[:tokens].reshape(by_head), expected[:tokens].reshape(by_head))
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), MODELS)
-def test_attention_over_a_cache_full_of_nan(dtype, heads, kv_heads, head_dim, window):
+@each_model(MODELS, WITH_SINKS)
+def test_attention_over_a_cache_full_of_nan(dtype, heads, kv_heads, head_dim, window, has_sinks):
     torch.manual_seed(0)
     rng = random.Random(0)
     # A step is the decodes' sequence lengths, and each prefill's query and sequence lengths.
@@ -47,12 +57,12 @@ def test_attention_over_a_cache_full_of_nan(dtype, heads, kv_heads, head_dim, wi
     for decodes, prefills in steps:
         batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, window, dtype)
         q = randn(len(batch.positions), heads + 3, head_dim, dtype=dtype)[:, :heads]
-        compare_attention(heads, window, batch, table, cache, 2 * q)
+        compare_attention(heads, window, batch, table, cache, 2 * q, has_sinks)
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), MODELS)
-def test_attention_over_shared_prefixes(dtype, heads, kv_heads, head_dim, window):
+@each_model(MODELS, WITH_SINKS)
+def test_attention_over_shared_prefixes(dtype, heads, kv_heads, head_dim, window, has_sinks):
     torch.manual_seed(0)
     sharers, longest = (70, 9000) if ON_GPU else (10, 1100)
     decodes = [longest, longest - 30, 300, 290, 5, 600, 640, 700, *range(330, 330 + sharers)]
@@ -67,7 +77,7 @@ def test_attention_over_shared_prefixes(dtype, heads, kv_heads, head_dim, window
         table[rows[slot], :blocks] = table[rows[0], :blocks]
     table[rows[6], 3:35] = table[rows[5], 3:35]
     q = 2 * randn(len(batch.positions), heads, head_dim, dtype=dtype)
-    compare_attention(heads, window, batch, table, cache, q)
+    compare_attention(heads, window, batch, table, cache, q, has_sinks)
 
     groups = find_cascade_groups(batch.order, batch.positions, table, group_size=4, block_n=16)
     long_prefix = shared_blocks[1] * BLOCK_SIZE
@@ -79,7 +89,8 @@ def test_attention_over_shared_prefixes(dtype, heads, kv_heads, head_dim, window
 @pytest.mark.skipif(not ON_GPU, reason="the Hopper kernel cannot run in the interpreter")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (6, 1, 256), (9, 3, 64)])
-def test_short_prefills_after_long_contexts(dtype, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_short_prefills_after_long_contexts(dtype, heads, kv_heads, head_dim, has_sinks):
     torch.manual_seed(0)
     steps = [
         ([900], [(13, 27001)]),
@@ -89,7 +100,7 @@ def test_short_prefills_after_long_contexts(dtype, heads, kv_heads, head_dim):
     for decodes, prefills in steps:
         batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, None, dtype)
         q = 2 * randn(len(batch.positions), heads, head_dim, dtype=dtype)
-        compare_attention(heads, None, batch, table, cache, q)
+        compare_attention(heads, None, batch, table, cache, q, has_sinks)
 
 
 def test_more_prefills_than_the_grid_has_room_for():
@@ -118,17 +129,21 @@ def test_rope_and_store(dtype, normed, heads, kv_heads, head_dim):
         assert_close(got, expected)
 
 
-def test_the_reference_is_plain_causal_attention():
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_reference_is_plain_causal_attention(has_sinks):
     torch.manual_seed(0)
     batch, table, cache = paged_step([], [(20, 50)], 2, 8, 11, torch.float32)
     q = randn(len(batch.positions), 4, 8)
-    got = reference.plan_attention(batch, table, 11, 4, cache)(q, cache).view(q.shape)
+    sinks = random_sinks(4, q.dtype) if has_sinks else None
+    got = reference.plan_attention(batch, table, 11, 4, cache)(q, cache, sinks).view(q.shape)
     for token, position in enumerate(range(30, 50)):
         seen = torch.arange(position - 10, position + 1, device=DEVICE)
         blocks = table[batch.token_rows[0], seen // BLOCK_SIZE]
         for head in range(4):
             k, v = (kv[blocks, head // 2, seen % BLOCK_SIZE] for kv in vars(cache).values())
-            assert_close(got[token, head], (k @ q[token, head] / 8**0.5).softmax(0) @ v)
+            weights = (k @ q[token, head] / 8**0.5).exp()
+            total = weights.sum() + (sinks[head].exp() if has_sinks else 0)
+            assert_close(got[token, head], weights / total @ v)
 
 
 @each_dtype

@@ -5,7 +5,7 @@ import torch
 
 from headrace.kernels.cuda import invariant
 from headrace.kernels.state import Linear, Norm
-from tests.support.paged import paged_step
+from tests.support.paged import paged_step, random_sinks
 from tests.support.twins import ON_GPU, assert_close, each_dtype, randn, reference
 
 SHAPES = (
@@ -38,16 +38,19 @@ def test_matmuls(dtype, out_features, in_features):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"), [(8, 2, 128, None), (3, 1, 64, 90)]
+    ("heads", "kv_heads", "head_dim", "window", "has_sinks"),
+    [(8, 2, 128, None, False), (3, 1, 64, 90, False), (6, 2, 16, 90, True)]
+    + [(64, 8, 64, None, True)] * ON_GPU,
 )
-def test_attention(dtype, heads, kv_heads, head_dim, window):
+def test_attention(dtype, heads, kv_heads, head_dim, window, has_sinks):
     torch.manual_seed(0)
     batch, table, cache = paged_step([333, 1], [(140, 333)], kv_heads, head_dim, window, dtype)
     table[3] = table[1]  # The first decode repeats the prefill's last token.
     q = 2 * randn(len(batch.positions), heads, head_dim, dtype=dtype)
     q[0] = q[141]
+    sinks = random_sinks(heads, dtype) if has_sinks else None
     got, expected = (
-        ops.plan_attention(batch, table, window, heads, cache)(q, cache)[:142]
+        ops.plan_attention(batch, table, window, heads, cache)(q, cache, sinks)[:142]
         for ops in (invariant, reference)
     )
     assert_close(got, expected)
