@@ -76,6 +76,8 @@ class ExpertsConfig(Struct, frozen=True):
     """This is the intermediate size of one expert's MLP."""
     normalized: bool
     """Whether a token's `top_k` routing weights are rescaled to add up to one."""
+    clamped_swiglu: tuple[float, float] | None = None
+    """In gpt-oss, these are the limit on the gate's inputs and the factor inside its sigmoid."""
 
 
 class DeltaNetConfig(Struct, frozen=True):
@@ -136,6 +138,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This replaces `head_dim ** -0.5`. It needs `qk_norm`, as it is folded into that norm."""
     gated_attention: bool = False
     """Whether `q_proj` also gives a gate, whose sigmoid multiplies the attention's output."""
+    attention_sinks: bool = False
+    """Whether each head has a learned score that joins its softmax, with no value."""
     quantization: QuantizationConfig | None = None
     """This is None unless the checkpoint itself is quantized."""
 

@@ -16,7 +16,12 @@ from headrace import (
 from tests.support.adapters import adapted_oracle, make_adapter
 from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
 from tests.support.clusters import served
-from tests.support.families import family_checkpoint, mean_error, with_vision_tower
+from tests.support.families import (
+    family_checkpoint,
+    gpt_oss_in_mxfp4,
+    mean_error,
+    with_vision_tower,
+)
 from tests.support.fp8 import in_fp8
 from tests.support.oracle import (
     DEVICE,
@@ -66,6 +71,20 @@ def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
         assert status()["accepted_tokens"] > 0
         with pytest.raises(InvalidRequestError, match="prompt_embeds"):
             client.generate([PromptEmbeds(save({"x": torch.ones(3, 64)}))])
+
+
+def test_gpt_oss_in_mxfp4_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
+    """The ranks get unequal parts of each expert, and only one may add its output's bias."""
+    folder, upcast = gpt_oss_in_mxfp4(tmp_path, vocab_size=49152)
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    adapter = make_adapter(upcast, tmp_path / "pet", r=4, target_modules=targets)
+    flags = {"lora_modules": {"pet": adapter}, "speculative": "ngram", "num_speculative_tokens": 3}
+    few = {"max_tokens": 40, "seed": 0, "logprobs": 2, "allowed_token_ids": [7, 8]}
+    with served(folder, **TWO_RANKS | flags) as (client, status):
+        params = [SamplingParams(adapter=name, **few) for name in (None, "pet")]
+        for done, used in zip(client.generate([PASSAGE] * 2, params), (None, adapter), strict=True):
+            assert_completion_agrees(done, adapted_oracle(upcast, used))
+        assert status()["accepted_tokens"] > 0
 
 
 @pytest.mark.parametrize("block", [None, [128, 128]], ids=["by channel", "by block"])

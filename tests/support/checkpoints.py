@@ -125,6 +125,10 @@ def save_seeded(model, folder):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # At its initial decay rate, a DeltaNet layer forgets at once.
             parameter.data -= 4
+        if name.endswith("proj_bias"):  # Such biases take gpt-oss's experts to their clamp.
+            parameter.data += 4 * torch.randn_like(parameter)
+        if name.endswith("sinks"):  # A sink near zero would vanish beside a long context.
+            parameter.data += 3 + torch.randn_like(parameter)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((smol_folder() / name).read_bytes())

@@ -71,7 +71,7 @@ class SelfAttention:
     x = o_proj(attention(rope(q), rope(k), v))
 
     The config can add norms on each head of q, k and v, a sigmoid gate on the attention's output
-    (Qwen3.5), or have the layer read an earlier layer's keys and values (Gemma 4).
+    (Qwen3.5) or sinks (gpt-oss), or have the layer read an earlier layer's KV (Gemma 4).
     """
 
     def __init__(self, builder: LayerBuilder, index: int) -> None:
@@ -123,6 +123,13 @@ class SelfAttention:
         )
         self._o_proj = weights.linear(o_proj, biased=config.output_bias)
 
+        self._sinks = None
+        if config.attention_sinks:
+            own_heads = builder.shard.span(attention.heads)
+            self._sinks = weights.float32(
+                f"{prefix}.sinks", (attention.heads,), lambda stored: stored[own_heads]
+            )
+
         self._head_norms: tuple[Norm, ...] = ()
         if config.qk_norm:
             # The kernels always scale scores by 1 / sqrt(head_dim), so any other scale is folded
@@ -158,7 +165,7 @@ class SelfAttention:
     def _attend(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """Takes the output of `qkv_proj`, stores its keys and values, and attends."""
         q = self._rope_and_store(ctx, x)
-        output = ctx.attend[self._group](q, ctx.cache.layers[self._kv_layer])
+        output = ctx.attend[self._group](q, ctx.cache.layers[self._kv_layer], self._sinks)
         if self._gate_size:
             return ctx.ops.gate(x[:, -self._gate_size :], output, "sigmoid", self._dtype)
         return output

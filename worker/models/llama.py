@@ -1,4 +1,4 @@
-"""Assembles Llama's layers. With a few switches they also serve Mistral, Mixtral and the Qwens."""
+"""Assembles Llama's layers. With a few switches they serve Mistral, Mixtral, Qwen and gpt-oss."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.worker.loading.weights import WeightSlice
 from headrace.worker.models.delta import GatedDeltaNet
+from headrace.worker.models.gpt_oss import ClampedMoe
 from headrace.worker.models.layers import (
     LayerBuilder,
     Mlp,
@@ -21,18 +22,19 @@ class LlamaLayers:
     """All the layers of a model, run in order. Each consists of two sublayers:
 
     h += attention(norm(h))  # `SelfAttention` or `GatedDeltaNet`
-    h += mlp(norm(h))        # `Mlp` or `SparseMlp`
+    h += mlp(norm(h))        # `Mlp`, `SparseMlp` or `ClampedMoe`
     """
 
     def __init__(self, builder: LayerBuilder) -> None:
         self._sublayers: list[Callable[[ForwardContext, ResidualStream], None]] = []
+        moe = ClampedMoe if builder.config.model_type == "gpt_oss" else SparseMlp
         for index, layer in enumerate(builder.config.layers):
             if layer.attention:
                 self._sublayers.append(SelfAttention(builder, index))
             else:
                 self._sublayers.append(GatedDeltaNet(builder, index))
             if layer.sparse:
-                self._sublayers.append(SparseMlp(builder, index))
+                self._sublayers.append(moe(builder, index))
             else:
                 norm = builder.norm(index, "post_attention_layernorm")
                 self._sublayers.append(Mlp(builder, index, norm, "silu"))

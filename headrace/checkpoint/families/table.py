@@ -1,6 +1,6 @@
 """Lists the families that Headrace implements. Any other goes to the transformers fallback."""
 
-from headrace.checkpoint.families import gemma, llama, qwen, qwen3_5
+from headrace.checkpoint.families import gemma, gpt_oss, llama, qwen, qwen3_5
 from headrace.checkpoint.families.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }
 """The keys are values of `model_type`.
 
