@@ -18,6 +18,7 @@ from headrace.kernels.cpu.controls import (
 from headrace.kernels.cpu.delta import plan_delta
 from headrace.kernels.cpu.drafts import match_ngrams, store_drafts
 from headrace.kernels.cpu.experts import plan_experts
+from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
 from headrace.kernels.cpu.layers import (
     add_rms_norm,
@@ -36,8 +37,6 @@ from headrace.kernels.cpu.runtime.launching import record, use_threads
 from headrace.kernels.cpu.runtime.packing import embed, load_channels, new_linear
 from headrace.kernels.cpu.sampling import find_cutoffs, sample
 from headrace.kernels.cpu.scoring import copy_logits, logprobs
-from headrace.kernels.reference.grouped import load_grouped
-from headrace.kernels.reference.grouped import no_grouped as new_grouped
 from headrace.kernels.reference.layers import in_parallel
 
 __all__ = [

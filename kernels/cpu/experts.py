@@ -10,10 +10,12 @@ import math
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.grouped.inputs import round_inputs
+from headrace.kernels.cpu.grouped.tiles import tile_address
 from headrace.kernels.cpu.layers import PREFETCH_BYTES, matmul_panel, operand_dtype
 from headrace.kernels.cpu.pointwise import activation_number, gate_token, gate_token_clamped
 from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
-from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE, PANEL
+from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE
 from headrace.kernels.cpu.runtime.vectors import LANES, at, fma, load, splat, stack_alloc, store
 from headrace.kernels.interface import MoeFn
 from headrace.kernels.state import Batch, Experts, Linear
@@ -107,7 +109,9 @@ def _grouped_matmul(
     in_features,
     out_features,
     panels,
+    panel_size,
     prefetch_distance,
+    grouped_tile,
 ):
     """One task multiplies all of one expert's pairs by _PANELS_PER_TASK of its panels."""
     expert, panel_group = divmod(task, -(-panels // _PANELS_PER_TASK))
@@ -117,9 +121,10 @@ def _grouped_matmul(
         ):
             matmul_panel(
                 panel, starts[expert], starts[expert + 1], x,
-                at(weight, expert * panels * in_features * PANEL),
+                at(weight, expert * panels * panel_size),
                 at(scales, expert * out_features), at(bias, expert * out_features), out,
-                in_features, out_features, out_features, prefetch_distance, 0,
+                in_features, out_features, out_features, panel_size, prefetch_distance,
+                grouped_tile, 0,
             )  # fmt: skip
 
 
@@ -166,6 +171,8 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
 
     def grouped_matmul(x: Tensor, matrices: Linear, starts: Tensor) -> Tensor:
         assert matrices.scales is not None
+        if matrices.grouped:
+            x = round_inputs(x, matrices, starts, len(x) // tokens)
         weight = matrices.weight
         out_features = matrices.scales.shape[1]
         panels = weight.shape[1]
@@ -173,7 +180,7 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
         launch(
             _grouped_matmul, tokens, count * -(-panels // _PANELS_PER_TASK), ALL_TOKENS, x, weight,
             matrices.scales, matrices.bias, out, starts, x.shape[1], out_features, panels,
-            PREFETCH_BYTES // weight.itemsize,
+            weight.stride(1), PREFETCH_BYTES // weight.itemsize, tile_address(matrices),
         )  # fmt: skip
         return out
 

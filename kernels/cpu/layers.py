@@ -1,7 +1,8 @@
 """Computes RMSNorm and matmuls on the CPU, with SwiGLU optionally fused into the matmul.
 
 The residual and every accumulator are float32. A matmul's input is bfloat16 only if the model is
-and the CPU has bfloat16 dot products; otherwise it is float32 too.
+and the CPU has bfloat16 dot products; otherwise it is float32 too. A grouped matrix then rounds
+its input to integers; see `grouped/`.
 """
 
 import math
@@ -9,11 +10,13 @@ import math
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.grouped.inputs import round_inputs
+from headrace.kernels.cpu.grouped.tiles import GROUPED_TILE_TOKENS, tile_address
 from headrace.kernels.cpu.runtime.compiler import jit
 from headrace.kernels.cpu.runtime.launching import empty, float_arg, launch
 from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE, PANEL
 from headrace.kernels.cpu.runtime.target import BF16_DOT
-from headrace.kernels.cpu.runtime.tiles import TILE_TOKENS, matmul_tile
+from headrace.kernels.cpu.runtime.tiles import TILE_TOKENS, call_tile
 from headrace.kernels.cpu.runtime.vectors import (
     LANES,
     at,
@@ -138,7 +141,9 @@ def matmul_panel(
     in_features,
     out_features,  # after gating: half the channels of a gated matrix
     out_stride,
-    prefetch_distance,  # in weights
+    panel_size,  # in elements of `weight`
+    prefetch_distance,  # likewise
+    grouped_tile,  # from `tile_address`; unless it is None, `in_features` counts the words of `x`
     gated,
 ):
     """Multiplies the tokens from `first` to `end` by one panel, and applies its scales and bias.
@@ -146,7 +151,7 @@ def matmul_panel(
     A gated matrix applies SwiGLU if `out_stride` equals `out_features`. If `out` has room for all
     of its channels instead, they are written ungated, so that LoRA can be added first.
     """
-    panel_size, tiles = in_features * PANEL, -(-(end - first) // TILE_TOKENS)
+    tiles = -(-(end - first) // (TILE_TOKENS if grouped_tile is None else GROUPED_TILE_TOKENS))
     weights, sums = at(weight, panel * panel_size), stack_alloc(TILE_TOKENS * PANEL)
     # `low` and `high` are the first output channels of the panel's two halves.
     low = panel * (LANES if gated else PANEL)
@@ -162,9 +167,9 @@ def matmul_panel(
         start = first + (end - first) * tile // tiles
         count = first + (end - first) * (tile + 1) // tiles - start
         prefetch_from = at(weights, prefetch_distance + panel_size * tile // tiles)
-        matmul_tile(
-            sums, at(x, start * in_features), in_features, count, weights, prefetch_from,
-            -(-64 // tiles),
+        call_tile(
+            grouped_tile, sums, at(x, start * in_features), in_features, count, weights,
+            prefetch_from, -(-64 // tiles),
         )  # fmt: skip
         for token in range(count):
             left = fma(load(sums, token * PANEL, LANES), low_scale, low_bias)
@@ -189,14 +194,16 @@ def _matmul(
     out_features,
     out_stride,
     panels,
+    panel_size,
     prefetch_distance,
+    grouped_tile,
     gated,
 ):
     """One task multiplies _MATMUL_TOKENS tokens by one panel; see `matmul_panel`."""
     first = task // panels * _MATMUL_TOKENS
     matmul_panel(
         task % panels, first, min(first + _MATMUL_TOKENS, tokens), x, weight, scales, bias, out,
-        in_features, out_features, out_stride, prefetch_distance, gated,
+        in_features, out_features, out_stride, panel_size, prefetch_distance, grouped_tile, gated,
     )  # fmt: skip
 
 
@@ -209,7 +216,7 @@ def linear(
 ) -> Tensor:
     """Returns the matmul in `dtype`, after SwiGLU if `gated`. With LoRA, `apply_lora` gates."""
     assert linear.scales is not None
-    operand = _as_operand(x)
+    operand = round_inputs(x, linear) if linear.grouped else _as_operand(x)
     tokens, in_features = operand.shape
     weight = linear.weight
     panels = len(weight)
@@ -218,7 +225,8 @@ def linear(
     out = empty(tokens, channels) if apply_lora else empty(tokens, out_features, dtype=dtype)
     launch(
         _matmul, tokens, panels, _MATMUL_TOKENS, operand, weight, linear.scales, linear.bias, out,
-        in_features, out_features, out.shape[1], panels, PREFETCH_BYTES // weight.itemsize, gated,
+        in_features, out_features, out.shape[1], panels, weight.stride(0),
+        PREFETCH_BYTES // weight.itemsize, tile_address(linear), gated,
     )  # fmt: skip
     return apply_lora(x, out, linear, gated) if apply_lora else out
 

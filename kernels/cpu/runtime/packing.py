@@ -31,20 +31,20 @@ _SLAB_BYTES = 256 << 20
 _CONVERTED_AT_ONCE = 1 << 22  # Weights. This bounds the temporary memory of loading.
 
 
-class _Slab:
+class Slab:
     """Allocates matrices end to end in huge pages, without which reading them is much slower."""
 
     rest = torch.empty(0, dtype=torch.uint8)
 
     @classmethod
     def zeros(cls, size: int) -> Tensor:
-        """Returns `size` zeroed bytes."""
+        """Returns `size` zeroed bytes, which start on a cache line."""
         if size > len(cls.rest):
             pages = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
             with suppress(AttributeError, OSError):  # Not every system has huge pages.
                 pages.madvise(mmap.MADV_HUGEPAGE)
             cls.rest = torch.frombuffer(pages, dtype=torch.uint8)
-        taken, cls.rest = cls.rest[:size], cls.rest[size:]
+        taken, cls.rest = cls.rest[:size], cls.rest[size + -size % 64 :]
         return taken
 
 
@@ -59,7 +59,7 @@ def new_linear(
     *stack, out_features, in_features = shape
     words = math.ceil(in_features / INPUT_MULTIPLE) * INPUT_MULTIPLE * dtype.itemsize // 4
     packed_shape = *stack, math.ceil(out_features / PANEL), words, PANEL, 4 // dtype.itemsize
-    weight = _Slab.zeros(math.prod(packed_shape) * dtype.itemsize).view(dtype).view(packed_shape)
+    weight = Slab.zeros(math.prod(packed_shape) * dtype.itemsize).view(dtype).view(packed_shape)
     bias, scales = torch.zeros(*stack, out_features), torch.ones(*stack, out_features)
     return Linear(weight, bias, scales, format=storage, shape=shape)
 

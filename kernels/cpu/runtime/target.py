@@ -25,6 +25,8 @@ FEATURES = (get_host_cpu_features() if _configured is None else _configured).spl
 X86 = os.uname().machine in ("x86_64", "amd64")
 # Whether the CPU has an instruction for dot products of bfloat16 pairs.
 BF16_DOT = "+avx512bf16" in FEATURES
+# The width of the x86 registers in which grouped matmuls multiply integers, or 0 for portable code.
+INTEGER_BITS = 512 if "+avx512bw" in FEATURES else 256 if "+avx2" in FEATURES else 0
 # ACCUMULATORS is how many vectors of 16 floats a loop can keep in registers as running sums, beside
 # its operands. Tile sizes follow from it.
 if "+avx512f" in FEATURES:

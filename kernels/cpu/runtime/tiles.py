@@ -5,6 +5,8 @@ The loop is written as LLVM IR, with the tokens unrolled, so that all of its sum
 the same order whatever tile its token is in, so results do not depend on the batch.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -81,7 +83,7 @@ def _dot(b: Any, weights: Any, values: Any, sums: Any) -> Any:
     return emit_call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
 
 
-def _emit_loop(b: Any, tokens: int, halves: list[int], element: Any, arguments: list[Any]) -> None:
+def _emit_loop(b: Any, element: Any, arguments: list[Any], tokens: int, halves: list[int]) -> None:
     """Emits the loop over `in_features` for `tokens` tokens and those `halves` of the panel."""
     out, x, in_features, _, panel, prefetch_from, prefetch_step = arguments
     paired = x.type.pointee == I16
@@ -117,6 +119,19 @@ def _emit_loop(b: Any, tokens: int, halves: list[int], element: Any, arguments: 
         emit_store(b, b.gep(out, [I64(token * PANEL + half * LANES)]), b.load(sums[token, half]))
 
 
+def emit_tiles(b: Any, tokens: Any, most: int, emit_loop: Callable[[int, list[int]], None]) -> None:
+    """Branches on `tokens`, and calls `emit_loop(count, halves)` to emit each count's passes."""
+    after = b.append_basic_block("after")
+    switch = b.switch(tokens, after)
+    for count in range(1, most + 1):
+        switch.add_case(I64(count), block := b.append_basic_block("tile"))
+        b.position_at_end(block)
+        for halves in [[0, 1]] if 2 * count <= ACCUMULATORS else [[0], [1]]:
+            emit_loop(count, halves)
+        b.branch(after)
+    b.position_at_end(after)
+
+
 @intrinsic
 def matmul_tile(typing, out, x, in_features, tokens, panel, prefetch_from, prefetch_step):
     """Writes `x` [tokens, in_features] times one panel to `out` [tokens, PANEL].
@@ -127,14 +142,25 @@ def matmul_tile(typing, out, x, in_features, tokens, panel, prefetch_from, prefe
     """
 
     def emit(context, b, signature, arguments):
-        after = b.append_basic_block("after")
-        switch = b.switch(arguments[3], after)
-        for count in range(1, TILE_TOKENS + 1):
-            switch.add_case(I64(count), block := b.append_basic_block("tile"))
-            b.position_at_end(block)
-            for halves in [[0, 1]] if 2 * count <= ACCUMULATORS else [[0], [1]]:
-                _emit_loop(b, count, halves, panel.dtype, arguments)
-            b.branch(after)
-        b.position_at_end(after)
+        emit_tiles(b, arguments[3], TILE_TOKENS, partial(_emit_loop, b, panel.dtype, arguments))
 
     return types.void(out, x, types.int64, types.int64, panel, prefetch_from, types.int64), emit
+
+
+@intrinsic
+def call_tile(typing, address, out, x, in_features, tokens, panel, prefetch_from, prefetch_step):
+    """Is `matmul_tile` if `address` is None, and otherwise calls the C function there instead.
+
+    That function takes `matmul_tile`'s arguments, and then a null pointer.
+    """
+
+    def emit(context, b, signature, values):
+        if address == types.none:
+            emit_tiles(b, values[4], TILE_TOKENS, partial(_emit_loop, b, panel.dtype, values[1:]))
+        else:
+            arguments = [*values[1:], cgutils.voidptr_t(None)]
+            kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+            b.call(b.inttoptr(values[0], kind.as_pointer()), arguments)
+
+    count = types.int64
+    return types.void(address, out, x, count, count, panel, prefetch_from, count), emit

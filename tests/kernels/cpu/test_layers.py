@@ -191,14 +191,16 @@ TARGETS = {
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_another_target(name):
-    """Runs some of this file's tests in a process that compiles for an older instruction set."""
+    """Runs some of this folder's tests in a process that compiles for an older instruction set."""
     cpu_name, features = TARGETS[name]
     if name == target.NAME:
         pytest.skip("the other tests run on this one")
     if not target.X86 or not set(filter(None, features.split(","))) <= set(target.FEATURES):
         pytest.skip(f"this CPU cannot run {name}")
     environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": features}
-    arguments = [__file__, "-q", "-k", "(matmuls or attention or rope) and bfloat16"]
+    grouped = "test_products and (int4-zero-points or nvfp4)"
+    arguments = [__file__, __file__.replace("test_layers", "test_grouped"), "-q", "-k"]
+    arguments.append(f"((matmuls or attention or rope) and bfloat16) or ({grouped})")
     code = (
         "import sys, pytest; from headrace.kernels.cpu.runtime import target; "
         f"assert target.NAME == {name!r}; sys.exit(pytest.main({arguments}))"
