@@ -15,7 +15,7 @@ from headrace.kernels import cpu, reference
 from headrace.kernels.cpu.layers import operand_dtype
 from headrace.kernels.cpu.runtime import launching, target
 from headrace.kernels.state import LayerCache, Linear, Norm
-from tests.support.paged import paged_step
+from tests.support.paged import paged_step, random_sinks
 from tests.support.twins import DEVICE, ON_GPU, TOLERANCES, integers
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason='needs CUDA_VISIBLE_DEVICES="" beside a GPU')
@@ -112,8 +112,9 @@ def transposed(keys):
         (4, 4, 80, 300),
     ],
 )
-def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, window):
-    rng = random.Random(0)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, window, has_sinks):
+    rng, sinks = random.Random(0), random_sinks(heads, dtype) if has_sinks else None
     steps = [
         ([1], []),
         ([700, 64, 65, 2], []),
@@ -124,9 +125,9 @@ def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, win
         batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, window, dtype)
         q = 2 * torch.randn(len(batch.positions), heads + 3, head_dim)[:, :heads]
         upcast = LayerCache(cache.keys.float(), cache.values.float())
-        expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast)
+        expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast, sinks)
         cache = LayerCache(transposed(cache.keys), cache.values)
-        got = cpu.plan_attention(batch, table, window, heads, cache)(q, cache)
+        got = cpu.plan_attention(batch, table, window, heads, cache)(q, cache, sinks)
         assert got.dtype == operand_dtype(dtype)
         by_head = (tokens := int(batch.slot_ends[-1]), heads, -1)
         assert_close(got[:tokens].view(by_head), expected[:tokens].view(by_head), got.dtype)
@@ -190,14 +191,16 @@ TARGETS = {
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_another_target(name):
-    """Runs some of this file's tests in a process that compiles for an older instruction set."""
+    """Runs some of this folder's tests in a process that compiles for an older instruction set."""
     cpu_name, features = TARGETS[name]
     if name == target.NAME:
         pytest.skip("the other tests run on this one")
     if not target.X86 or not set(filter(None, features.split(","))) <= set(target.FEATURES):
         pytest.skip(f"this CPU cannot run {name}")
     environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": features}
-    arguments = [__file__, "-q", "-k", "(matmuls or attention or rope) and bfloat16"]
+    grouped = "test_products and (int4-zero-points or nvfp4)"
+    arguments = [__file__, __file__.replace("test_layers", "test_grouped"), "-q", "-k"]
+    arguments.append(f"((matmuls or attention or rope) and bfloat16) or ({grouped})")
     code = (
         "import sys, pytest; from headrace.kernels.cpu.runtime import target; "
         f"assert target.NAME == {name!r}; sys.exit(pytest.main({arguments}))"
