@@ -1,8 +1,11 @@
 """Rounds a grouped matmul's activations to 16-bit integers, with a scale for each group.
 
 Integer dot products do twice the work of float32 ones, and their weights need no conversion. A
-value changes by at most 1/65,534 of the largest in its group. Tokens are rounded one by one, so a
-result does not depend on the batch. A token becomes [groups, HEADER + group_size / 2] 32-bit words:
+value changes by at most 1/65,534 of the largest in its group. That is too much for a float32 model,
+so there each group has a second term, which holds what the first one rounded away.
+
+Tokens are rounded one by one, so a result does not depend on the batch. A token becomes
+[groups, terms, HEADER + group_size / 2] 32-bit words, and each term holds:
 
     scale     float32. It is NaN if the group holds an infinity or a NaN.
     offset    int32: minus the sum of the integers, times the code that stands for zero. If the
@@ -10,11 +13,16 @@ result does not depend on the batch. A token becomes [groups, HEADER + group_siz
     integers  int16, with each four in the order 0, 2, 1, 3, which is how a word of codes unpacks
 """
 
+import math
+
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from torch import Tensor
 
+from headrace.kernels.cpu.grouped.packing import GroupedLinear
+from headrace.kernels.cpu.runtime.compiler import jit
 from headrace.kernels.cpu.runtime.launching import empty, launch
 from headrace.kernels.cpu.runtime.vectors import (
     FLOATS,
@@ -25,6 +33,7 @@ from headrace.kernels.cpu.runtime.vectors import (
     at,
     constant,
     emit_store,
+    fma,
     llvm_op,
     load,
     load_scalar,
@@ -32,6 +41,8 @@ from headrace.kernels.cpu.runtime.vectors import (
     reduce_max,
     reduce_sum,
     splat,
+    stack_alloc,
+    store,
     vector,
 )
 from headrace.kernels.state import Linear
@@ -41,6 +52,7 @@ HEADER = 2
 FP4_ZERO = 12
 _ZERO_CODES = {"int4": 8, "int8": 128, "nvfp4": FP4_ZERO, "mxfp4": FP4_ZERO}
 _INT16_MAX = 32767
+_STEP = np.float32(1 / _INT16_MAX)
 _SMALLEST_RANGE = 1e-30  # It keeps the reciprocal of a scale finite.
 
 
@@ -81,33 +93,45 @@ def _gather(
         out[row * in_features + column] = load_scalar(source, columns[column])
 
 
+@jit
+def _round_term(values, term, group_size, zero_code, halved):
+    """Rounds one group's `values` into `term`, and leaves in `values` what was rounded away."""
+    sizes = splat(_SMALLEST_RANGE)
+    for column in range(0, group_size, LANES):
+        exact = load(values, column, LANES)
+        sizes = maximum(maximum(sizes, exact), splat(0) - exact)
+    largest, sums = reduce_max(sizes), splat(0)
+    scale, inverse = largest * _STEP, splat(_INT16_MAX / largest)
+    for column in range(0, group_size, LANES):
+        exact = load(values, column, LANES)
+        rounded = _store_rounded(at(term, HEADER + column // 2), exact * inverse)
+        store(values, column, LANES, fma(rounded, splat(-scale), exact))
+        sums = sums + rounded
+    total = reduce_sum(sums)  # It is exact, or else NaN.
+    term[0] = _bits(scale * (0.5 if halved else 1) + 0 * total)
+    term[1] = 0 if math.isnan(total) else -zero_code * int(total)
+
+
 def _round(
     row,
     tokens,
     x,  # [rows, groups * group_size], with `stride` between rows
-    out,  # [rows, groups, HEADER + group_size / 2]
+    out,  # [rows, groups, terms, HEADER + group_size / 2]
     stride,
     groups,
     group_size,
+    terms,
     zero_code,
     halved,  # whether to halve the scale, because the weights will be doubled
 ):
     """One task rounds one row."""
+    values = stack_alloc(group_size)
     for group in range(groups):
-        source = at(x, row * stride + group * group_size)
-        target = at(out, (row * groups + group) * (HEADER + group_size // 2))
-        sizes = splat(_SMALLEST_RANGE)
         for column in range(0, group_size, LANES):
-            values = load(source, column, LANES)
-            sizes = maximum(maximum(sizes, values), splat(0) - values)
-        largest, sums = reduce_max(sizes), splat(0)
-        inverse = splat(_INT16_MAX / largest)
-        for column in range(0, group_size, LANES):
-            values = load(source, column, LANES) * inverse
-            sums = sums + _store_rounded(at(target, HEADER + column // 2), values)
-        total = reduce_sum(sums)  # It is exact, or else NaN.
-        target[0] = _bits(largest * ((0.5 if halved else 1) / _INT16_MAX) + 0 * total)
-        target[1] = -zero_code * int(total) if total == total else 0
+            store(values, column, LANES, load(x, row * stride + group * group_size + column, LANES))
+        for term in range((row * groups + group) * terms, (row * groups + group + 1) * terms):
+            target = at(out, term * (HEADER + group_size // 2))
+            _round_term(values, target, group_size, zero_code, halved)
 
 
 def round_inputs(
@@ -118,7 +142,7 @@ def round_inputs(
     For a stack of matrices, the rows are sorted by matrix, and `starts` has each one's first row.
     """
     storage = matrix.grouped
-    assert storage
+    assert storage and isinstance(matrix, GroupedLinear)
     rows, in_features = len(x), matrix.shape[-1]
     tasks = rows // rows_per_token, rows_per_token, 1
     if matrix.order is not None:
@@ -126,10 +150,10 @@ def round_inputs(
         launch(_gather, *tasks, x, matrix.order, starts, in_order, x.stride(0), in_features)
         x = in_order
     groups = in_features // storage.group_size
-    out = empty(rows, groups * HEADER + in_features // 2, dtype=torch.int32)
+    out = empty(rows, matrix.terms * (groups * HEADER + in_features // 2), dtype=torch.int32)
     zero_code = 1 if storage.zero_points else _ZERO_CODES[storage.codes]
     launch(
-        _round, *tasks, x, out, x.stride(0), groups, storage.group_size, zero_code,
+        _round, *tasks, x, out, x.stride(0), groups, storage.group_size, matrix.terms, zero_code,
         storage.codes in ("nvfp4", "mxfp4"),
     )  # fmt: skip
     return out

@@ -14,12 +14,20 @@ eight: the first four in its bytes' low halves, and the others in their high hal
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 
 from headrace.kernels.cpu.runtime.packing import PANEL, Slab
 from headrace.kernels.cpu.runtime.vectors import LANES
 from headrace.kernels.state import GroupedWeights, GroupFormat, Linear
+
+
+@dataclass(frozen=True)
+class GroupedLinear(Linear):
+    """A grouped matrix on the CPU, which knows how precise its inputs must be."""
+
+    terms: int = 1  # how many 16-bit integers stand for each activation; see `inputs.py`
 
 
 def group_offsets(storage: GroupFormat) -> tuple[int, int, int]:
@@ -41,7 +49,8 @@ def new_grouped(
     packed_shape = *stack, panels, groups, group_offsets(storage)[-1] // 4
     weight = Slab.zeros(4 * math.prod(packed_shape)).view(torch.int32).view(packed_shape)
     bias, factors = torch.zeros(*stack, out_features), torch.ones(*stack, out_features)
-    return Linear(weight, bias, factors, format=storage, shape=shape)
+    terms = 2 if dtype == torch.float32 else 1
+    return GroupedLinear(weight, bias, factors, format=storage, shape=shape, terms=terms)
 
 
 def load_grouped(linear: Linear, first: int, lines: GroupedWeights, gated: bool = False) -> None:

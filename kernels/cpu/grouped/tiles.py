@@ -20,7 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from headrace.kernels.cpu.grouped.inputs import FP4_ZERO, HEADER
-from headrace.kernels.cpu.grouped.packing import group_offsets
+from headrace.kernels.cpu.grouped.packing import GroupedLinear, group_offsets
 from headrace.kernels.cpu.runtime.compiler import compile_kernel
 from headrace.kernels.cpu.runtime.packing import PANEL
 from headrace.kernels.cpu.runtime.target import INTEGER_BITS
@@ -143,9 +143,9 @@ def _load_scales(b: Any, pointer: Any, dtype: torch.dtype) -> Any:
 
 
 def _emit_loop(
-    b: Any, storage: GroupFormat, arguments: list[Any], tokens: int, halves: list[int]
+    b: Any, storage: GroupFormat, terms: int, arguments: list[Any], tokens: int, halves: list[int]
 ) -> None:
-    """Emits the loop over the groups for `tokens` tokens and those `halves` of the panel."""
+    """Emits the loop over the inputs' terms for `tokens` tokens and those `halves` of the panel."""
     out, x, x_stride, _, panel, prefetch_from, prefetch_step = arguments
     panel, prefetch_from = (b.bitcast(each, I8.as_pointer()) for each in (panel, prefetch_from))
     scales_at, zero_points_at, group_bytes = group_offsets(storage)
@@ -158,9 +158,9 @@ def _emit_loop(
     for total in totals.values():
         emit_store(b, total, constant(FLOATS, 0.0))
 
-    with cgutils.for_range(b, b.udiv(x_stride, I64(input_words))) as group:
-        start = b.mul(group.index, I64(group_bytes))
-        inputs = b.gep(x, [b.mul(group.index, I64(input_words))])
+    with cgutils.for_range(b, b.udiv(x_stride, I64(input_words))) as term:
+        start = b.mul(b.udiv(term.index, I64(terms)), I64(group_bytes))
+        inputs = b.gep(x, [b.mul(term.index, I64(input_words))])
 
         def weights_at(offset: Any) -> Any:
             return b.gep(panel, [b.add(start, offset)])
@@ -208,9 +208,9 @@ def _emit_loop(
 class _Format(types.Dummy):
     """The numba type of an argument that only says which format to compile a function for."""
 
-    def __init__(self, storage: GroupFormat) -> None:
-        super().__init__(repr(storage))
-        self.storage = storage
+    def __init__(self, storage: GroupFormat, terms: int) -> None:
+        super().__init__(f"{storage} in {terms} terms")
+        self.storage, self.terms = storage, terms
 
 
 register_model(_Format)(models.OpaqueModel)
@@ -223,7 +223,7 @@ def _multiply(typing, out, x, x_stride, tokens, panel, prefetch_from, prefetch_s
             b,
             arguments[3],
             GROUPED_TILE_TOKENS,
-            partial(_emit_loop, b, kind.storage, arguments[:-1]),
+            partial(_emit_loop, b, kind.storage, kind.terms, arguments[:-1]),
         )
 
     return types.void(out, x, x_stride, tokens, panel, prefetch_from, prefetch_step, kind), emit
@@ -238,7 +238,8 @@ def tile_address(matrix: Linear) -> int | None:
     """Returns the address of the matrix's inner loop, or None if it is not a grouped matrix."""
     if not matrix.grouped:
         return None
+    assert isinstance(matrix, GroupedLinear)
     words, count = types.CPointer(types.int32), types.int64
-    kind = _Format(replace(matrix.grouped, reordered=False))
+    kind = _Format(replace(matrix.grouped, reordered=False), matrix.terms)
     arg_types = types.CPointer(types.float32), words, count, count, words, words, count, kind
     return compile_kernel(_tile, arg_types)

@@ -17,8 +17,6 @@ from tests.support.twins import DEVICE, ON_GPU, assert_close, integers
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason='needs CUDA_VISIBLE_DEVICES="" beside a GPU')
 each_format = pytest.mark.parametrize("storage", FORMATS.values(), ids=FORMATS)
-# Rounding the inputs to 16 bits costs about as much as float32's whole tolerance, in each matmul.
-SLACK = 5
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +28,8 @@ def twins(storage, *shape, **options):
     return load_twins([cpu, reference], storage, shape, torch.float32, DEVICE, **options)
 
 
-def loaded(lines):
-    matrix = cpu.new_grouped(lines.codes.shape, torch.float32, DEVICE, False, lines.format)
+def loaded(lines, dtype=torch.float32):
+    matrix = cpu.new_grouped(lines.codes.shape, dtype, DEVICE, False, lines.format)
     cpu.load_grouped(matrix, 0, lines)
     return matrix
 
@@ -41,7 +39,7 @@ def test_products_match_and_do_not_depend_on_the_batch(storage):
     tested, baseline = twins(storage, 70, 384, biased=True)
     x = torch.randn(300, 400)[:, :384]
     whole = cpu.linear(x, tested)
-    assert_close(whole, reference.linear(x, baseline), SLACK)
+    assert_close(whole, reference.linear(x, baseline))
     for tokens in range(1, 10):
         assert torch.equal(cpu.linear(x[tokens : 2 * tokens], tested), whole[tokens : 2 * tokens])
 
@@ -65,13 +63,14 @@ def test_a_matrix_takes_no_more_memory_than_its_checkpoint(storage):
     assert tested.weight.nbytes == sum(each.nbytes for each in stored if each is not None)
 
 
-def test_an_outlier_blurs_only_its_own_group_and_by_half_a_step():
+@pytest.mark.parametrize(("dtype", "steps"), [(torch.bfloat16, 64_000), (torch.float32, 4e6)])
+def test_an_outlier_blurs_only_its_own_group_and_by_half_a_step(dtype, steps):
     storage = GroupFormat("int4", 128, torch.bfloat16)
     identity = GroupedWeights(storage, 8 + torch.eye(256).byte(), torch.ones(256, 2).bfloat16())
     x = torch.randn(4, 2, 128)
     x[:, 0, 5] = -3000
-    error = cpu.logits(x.flatten(1), loaded(identity)).view_as(x) - x
-    assert (error.abs() <= x.abs().amax(2, keepdim=True) / 64_000).all()
+    error = cpu.logits(x.flatten(1), loaded(identity, dtype)).view_as(x) - x
+    assert (error.abs() <= x.abs().amax(2, keepdim=True) / steps).all()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
@@ -109,7 +108,7 @@ def test_fused_ops(name, gated, adapted):
         lora = ops.plan_lora(batch, integers([0, 1, 2, 3, 4]), adapters) if adapted else None
         op = ops.norm_gated_linear if gated else ops.norm_linear
         results.append(op(x, residual.clone(), norm, replace(matrix, **changes), lora)[0])
-    assert_close(*results, SLACK)
+    assert_close(*results)
 
 
 def test_bfloat16_inputs():
@@ -117,7 +116,7 @@ def test_bfloat16_inputs():
     x = torch.randn(3, 128).bfloat16()
     for order in tested.order, None:
         got = cpu.linear(x, replace(tested, order=order))
-        assert_close(got, reference.linear(x.float(), replace(baseline, order=order)), SLACK)
+        assert_close(got, reference.linear(x.float(), replace(baseline, order=order)))
 
 
 @pytest.mark.parametrize("name", ["int4-reordered", "nvfp4", "mxfp4"])
@@ -131,7 +130,7 @@ def test_recorded_experts(name):
         x.normal_(), scores.normal_()
         replay(tokens)
         expected = reference.plan_experts(batch, 5)(x[:tokens], scores[:tokens], baseline)
-        assert_close(out[0][:tokens], expected, SLACK)
+        assert_close(out[0][:tokens], expected)
 
 
 def test_other_matrices_compile_no_grouped_loop(monkeypatch):
