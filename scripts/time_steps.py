@@ -20,8 +20,9 @@ from headrace.config.limits import BLOCK_SIZE, blocks_for
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step
-from headrace.kernels.state import MAX_PENDING_UPDATES
+from headrace.kernels.state import MAX_PENDING_UPDATES, Linear
 from headrace.worker.grammar.compiler import GrammarCompiler
+from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
 from headrace.worker.startup.build import start_runner
 
@@ -81,19 +82,30 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
     return replay
 
 
-def weight_bytes(runner: Runner, tokens: int, quantized: bool) -> float:
-    """Returns the bytes of projections, experts and output head that a step reads.
+def find_matrices(part: object) -> dict[int, Linear]:
+    """Returns the matrices among the attributes of a part of a model, at any depth, by address."""
+    if isinstance(part, Linear):
+        return {part.weight.data_ptr(): part}
+    members = part if isinstance(part, list | tuple) else ()
+    if type(part).__module__.startswith(("headrace.worker.models", "headrace.kernels")):
+        members = members or list(getattr(part, "__dict__", {}).values())
+    return {address: each for member in members for address, each in find_matrices(member).items()}
 
-    Routers and per-layer embeddings are left out.
-    """
-    model, itemsize = runner.model.config, runner.model.dtype.itemsize
-    weights: float = sum(part.out_features * part.in_features for part in runner.model.modules)
-    if experts := model.experts:  # Count those that random routing is expected to reach.
-        reached = experts.count * (1 - (1 - experts.top_k / experts.count) ** tokens)
-        sparse = sum(layer.sparse for layer in model.layers)
-        weights += sparse * reached * 3 * experts.size * model.hidden_size
-    head = model.vocab_size * model.hidden_size * itemsize
-    return weights * (1 if quantized or model.quantization else itemsize) + head
+
+def weight_bytes(runner: Runner, tokens: int) -> float:
+    """Returns the bytes of the layers' matrices and the output head that a step reads."""
+    model, total = runner.model, 0.0
+    assert isinstance(model, Decoder)
+    for matrix in find_matrices([model.layers, model.lm_head]).values():
+        if len(matrix.weight) == model.config.vocab_size and matrix is not model.lm_head:
+            continue  # This is a table of per-layer embeddings, of which a step reads little.
+        size = sum(each.nbytes for each in vars(matrix).values() if isinstance(each, torch.Tensor))
+        if matrix.weight.ndim == 3 and (experts := model.config.experts):
+            # Count the experts that random routing is expected to reach.
+            total += size * (1 - (1 - experts.top_k / experts.count) ** tokens)
+        else:
+            total += size
+    return total
 
 
 def memory_bytes(runner: Runner, decodes: int, context: int, prefill: int) -> float:
@@ -145,7 +157,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=SHAPES)
     parser.add_argument("--kernels", action="store_true", help="also time each kernel")
     parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--quantization", choices=["fp8", "int4"])
     parser.add_argument("--kv-cache-tokens", type=int)
     args = parser.parse_intermixed_args()
 
@@ -164,7 +176,7 @@ def main() -> None:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])
         replay = prepare_step(runner, decodes, context, prefill)
         floors = {
-            "weights": weight_bytes(runner, decodes + prefill, bool(args.quantization)) / bandwidth,
+            "weights": weight_bytes(runner, decodes + prefill) / bandwidth,
             "memory": memory_bytes(runner, decodes, context, prefill) / bandwidth,
         }
         print_share(shape, milliseconds(replay), sum(floors.values()))
