@@ -50,8 +50,7 @@ class Planner:
         grammars: GrammarGate,
     ) -> None:
         self.slots = SlotTable()
-        snapshots = worker.snapshots if prefix_caching else 0
-        self.cache = KvCacheManager(worker.groups, worker.max_model_len, snapshots)
+        self.cache = KvCacheManager(worker.groups, worker.max_model_len, worker.snapshots)
         self.waiting = WaitingQueue()
         self.in_flight: deque[tuple[Step, list[Request]]] = deque()
         """The steps that are planned but not committed, oldest first, with each slot's request."""
@@ -71,6 +70,7 @@ class Planner:
         self._lora_pool = LoraPool(worker.max_loras)
         # The head of the queue, if it did not fit in the KV cache and nothing has made room since.
         self._blocked_head: Request | None = None
+        self._sitting_out: set[Request] = set()  # Until they are admitted again, or done.
 
         self._free_rows = list(range(worker.rows, 0, -1))
         # Requests that have left the slot table, each with the value of `_steps` that frees it.
@@ -194,13 +194,16 @@ class Planner:
 
     def _try_admit(self, plan: _Plan, request: Request) -> bool:
         """Admits or parks the head of the queue if it can. Returns whether the next may follow."""
-        batch_is_full = len(self.slots) == self._worker.max_num_seqs or not self._free_rows
-        if batch_is_full or request is self._blocked_head:
+        slots = self._worker.max_num_seqs
+        if not request.mask_is_late:
+            # Unless slots are kept for those that sit out, they could return only as others end.
+            slots -= min(len(self._sitting_out), slots // 4)
+        if len(self.slots) >= slots or not self._free_rows or request is self._blocked_head:
             return False
         if self._lora_pool.park(request):
             self.waiting.pop()
             return True
-        hashes = reusable_hashes(request) if self._prefix_caching else []
+        hashes = reusable_hashes(request) if self._uses_prefix_cache(request) else []
         hit_blocks = self.cache.longest_hit(hashes)
         if self._pending_prefixes.park(request, hashes[hit_blocks:]):
             self.waiting.pop()
@@ -213,10 +216,13 @@ class Planner:
         plan.admissions.append(self._assign_row(request, hashes))
         return self._plan_chunk(plan, request, just_admitted=True)
 
+    def _uses_prefix_cache(self, request: Request) -> bool:
+        """A request that has sat out always does, or each of its tokens could cost a prefill."""
+        return self._prefix_caching or request.mask_is_late
+
     def _assign_row(self, request: Request, hashes: list[bytes]) -> Admission:
         """Starts a request that the cache has admitted, and returns the worker's message for it."""
         self._pending_prefixes.register(request)
-        request.mask_is_late = False
         request.row = self._free_rows.pop()
         self.by_row[request.row] = request
         self.slots.add(request.row)
@@ -228,8 +234,10 @@ class Planner:
         if score_prompt := request.score_prompt:
             request.prompt_logprobs = []  # Scoring starts over after a preemption.
         snapshot = 0
-        if snapshots := self.cache.snapshots:
+        if (snapshots := self.cache.snapshots) and self._uses_prefix_cache(request):
             snapshot = snapshots.admit(request, self.cache.longest_hit(hashes, kv_only=True))
+        request.mask_is_late = False
+        self._sitting_out.discard(request)
         return Admission(
             row=request.row,
             tokens=request.tokens[:],
@@ -276,6 +284,7 @@ class Planner:
     def drop(self, request: Request) -> None:
         """Stops planning for a request that is done."""
         self._grammars.drop(request)
+        self._sitting_out.discard(request)
         self.waiting.extend(self._lora_pool.cancel_claim(request))
         if request.row in self.slots:
             self.unschedule(request)
@@ -285,7 +294,10 @@ class Planner:
         request.mask_is_late = True
         if request.done:
             self._grammars.drop(request)
-        elif request.row in self.slots:  # It has left already if its last step was planned.
+            return
+        self._totals.preemptions += 1
+        self._sitting_out.add(request)
+        if request.row in self.slots:  # It has left already if its last step was planned.
             self.unschedule(request)
 
     def _preempt(self, request: Request) -> None:

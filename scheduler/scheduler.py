@@ -53,6 +53,7 @@ class Scheduler:
         self.cache, self.in_flight = self.planner.cache, self.planner.in_flight
         self._worker = worker
         self._restarts = restarts
+        self._prefix_caching = prefix_caching
         self._requests: dict[tuple[bytes, int], Request] = {}  # All that are not done.
         # What `take_outputs` has yet to hand over.
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
@@ -65,6 +66,8 @@ class Scheduler:
             raise ValueError(f"request id {submit.id} is already in use")
         self.planner.arrivals += 1
         request = Request(frontend, submit, self.planner.arrivals)
+        if not self._prefix_caching:  # After sitting out it may reuse blocks, but only its own.
+            request.cache_salt = str(request.arrival)
         self._requests[frontend, submit.id] = request
         context = self._worker.max_model_len
         # A request that is resumed after a restart brings its output so far.

@@ -54,7 +54,7 @@ class KvCacheManager:
 
     def __init__(self, specs: list[CacheGroup], max_model_len: int, snapshots: int = 0) -> None:
         self.snapshots = Snapshots(snapshots) if snapshots else None
-        """None unless the model has recurrent state, and prefixes are cached."""
+        """None unless the model has recurrent state."""
         self.groups = [Group(spec) for spec in specs]
         for group in self.groups:
             if group.pool.size < group.blocks_needed(max_model_len):

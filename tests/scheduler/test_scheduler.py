@@ -10,10 +10,16 @@ import pytest
 from headrace.errors import StartupError
 from headrace.ipc.payloads import Embeds, Sampling
 from headrace.ipc.scheduler_messages import Submit
-from headrace.ipc.worker_messages import Abandon, CompileGrammar, GrammarCompiled
+from headrace.ipc.worker_messages import (
+    Abandon,
+    AwaitMask,
+    CompileGrammar,
+    GrammarCompiled,
+    MaskReady,
+)
 from headrace.scheduler.grammars import MAX_REMEMBERED
 from headrace.scheduler.scheduler import Scheduler
-from tests.scheduler.fake_worker import FakeWorker, reference, worker_ready
+from tests.scheduler.fake_worker import SLOW_GRAMMAR, FakeWorker, reference, worker_ready
 
 FRONTEND = b"frontend"
 
@@ -356,6 +362,37 @@ def test_a_grammar_is_abandoned_when_its_last_request_leaves():
     engine.scheduler.abort(FRONTEND, [second])
     engine.add(prompt(3), grammar="g")
     assert engine.scheduler.grammars.take_messages() == [Abandon("g"), CompileGrammar("g")]
+
+
+def _run_with_instant_masks(engine, number, tokens):
+    """Runs until the request has this many tokens, with each late mask ready at once."""
+    engine.scheduler.grammar_compiled(GrammarCompiled(SLOW_GRAMMAR, None))
+    while len(engine.outputs[number]) < tokens:
+        engine.run(1)
+        for message in engine.scheduler.grammars.take_messages():
+            if isinstance(message, AwaitMask):
+                engine.scheduler.mask_ready(MaskReady(message.key))
+
+
+def test_a_request_that_sits_out_returns_without_waiting_for_another_to_end():
+    engine = Engine(seqs=4)
+    slow = engine.add(prompt(3), 150, grammar=SLOW_GRAMMAR)
+    for start in range(6):
+        engine.add(prompt(3, start), 150)
+    _run_with_instant_masks(engine, slow, 20)
+    assert not engine.finished and engine.scheduler.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("snapshots", [0, 4])
+def test_without_prefix_caching_a_request_that_sits_out_reuses_only_its_own_blocks(snapshots):
+    engine = Engine(prefix_caching=False, snapshots=snapshots)
+    engine.hit(prompt(30) * 6, max_tokens=2)
+    slow = engine.add(prompt(30) * 6, 40, grammar=SLOW_GRAMMAR)
+    _run_with_instant_masks(engine, slow, 40)
+    lengths = [each.kv_length for step in engine.steps for each in step.admissions]
+    assert lengths[:2] == [0, 0] and len(lengths) > 6 and min(lengths[3:]) >= 160
+    assert (lengths[2] == 0) == bool(snapshots)  # Its first prefill saved no snapshot.
+    assert engine.hit(prompt(30) * 6) == 0
 
 
 def test_only_recent_grammars_are_remembered():

@@ -31,7 +31,7 @@ MAX_SHORT_LENGTH = 1 << 16  # Longer grammars have a thread of their own, and de
 CACHE_BYTES = 512 << 20
 _MIN_BYTES = 4 << 20  # This allows for the lexer's growth in quick masks.
 _BYTES_PER_CHARACTER = 16
-_BYTES_PER_SECOND = 100 << 20
+_BYTES_PER_SECOND = 200 << 20
 
 
 @dataclass

@@ -21,7 +21,7 @@ class Cost:
     """What is known of the time that a request's masks take. All copies of its state share this."""
 
     slow: bool = False
-    """Whether the last mask that was timed was slow. If so, no step waits for the next."""
+    """Whether the next mask is expected to be slow, so that no step waits for it."""
     seconds: float = 0.0
     """The CPU time of all the masks that were timed."""
 

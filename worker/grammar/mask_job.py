@@ -50,7 +50,8 @@ class MaskJob:
         """Set this if no other thread can be using a lexer. Tokens are then consumed while holding
         the GIL, which saves a switch of threads. One token takes a small part of a mask's time."""
         self.timed: int | None = None
-        """Set this to have one mask computed alone, and its time added to its request's `cost`."""
+        """Set this to have one mask computed alone, and its time added to its request's `cost`.
+        That leaves out any compiling and replaying, which are no fault of the request."""
         self._compiler, self._drafts, self._masks = compiler, drafts, masks
         self._executor = executor
         self._stopped = False
@@ -199,11 +200,11 @@ class MaskJob:
 
     def _compute(self, matchers: list[tuple[LLMatcher, int]]) -> None:
         """Writes each matcher's mask at its index."""
-        if self.timed is not None:
+        if self.timed is not None and (timed := [m for m in matchers if m[1] == self.timed]):
             start = time.thread_time()
-            self._compute_here([each for each in matchers if each[1] == self.timed])
+            self._compute_here(timed)
             self.constraints[self.timed].cost.add(time.thread_time() - start)
-            matchers, self.timed = [each for each in matchers if each[1] != self.timed], None
+            matchers = [each for each in matchers if each[1] != self.timed]
         if self._executor is None:
             self._compute_here(matchers)
         elif matchers:

@@ -32,6 +32,7 @@ from headrace.worker.grammar.slow_masks import SlowMasks
 # Each of the first two stages may take this long, and this much longer for each mask in the step.
 WAIT_SECONDS = 0.03
 WAIT_SECONDS_PER_MASK = 0.0005
+MAX_REPLAY = 2048  # A request that resumes with more output than this replays it while sitting out.
 _MAX_THREADS = 16  # For each of the two stages. A job that has overrun keeps its thread a while.
 
 
@@ -69,6 +70,7 @@ class Grammars:
             constraint = self.slow.take(admission.key)
             if constraint is None or constraint.output != output:
                 constraint = Constraint(admission.key, row, sampling, output)
+                constraint.cost.slow = len(output) > MAX_REPLAY
             constraint.row = row
             self._by_row[row] = constraint
 

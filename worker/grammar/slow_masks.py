@@ -18,10 +18,10 @@ from headrace.worker.grammar.compiler import LANES, GrammarCompiler
 from headrace.worker.grammar.constraint import Constraint
 from headrace.worker.grammar.mask_job import MaskJob
 
-# A request fails once its masks here have taken this much CPU time, and this much for each token.
+# A request fails once its timed masks have taken this much CPU time, and this much for each token.
 BUDGET_SECONDS = 2.0
 BUDGET_SECONDS_PER_TOKEN = 0.05
-_NICENESS = 5  # On Linux it applies to one thread.
+_NICENESS = 5
 
 
 @dataclass
@@ -39,8 +39,9 @@ class _Queue:
 
     waiting: dict[int, _Entry] = field(default_factory=dict)
     """The masks that have yet to begin, by key."""
-    last_quick: float = field(default_factory=time.monotonic)
-    """When the work began, or last finished a quick mask."""
+    began: float | None = None
+    """When the mask that is being computed began, if there is one."""
+    last_was_slow: bool = False
 
 
 class SlowMasks:
@@ -51,12 +52,15 @@ class SlowMasks:
         self._compiler = compiler
         self._entries: dict[int, _Entry] = {}  # By key.
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(LANES, "slow-masks", os.nice, (_NICENESS,))
+        # On Linux a priority belongs to one thread.
+        priority = (os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+        self._threads = ThreadPoolExecutor(LANES, "slow-masks", os.setpriority, priority)
 
     def add(self, constraint: Constraint, words: int) -> None:
         """Takes the constraint, and queues its next mask, which has this many words."""
         masks, grammar = np.empty((1, words), np.int32), constraint.sampling.grammar
         entry = _Entry(constraint, MaskJob(self._compiler, {0: constraint}, {}, masks), masks)
+        entry.job.timed = 0
         self._entries[constraint.key] = entry
         with self._lock:
             if grammar not in self._queues:
@@ -69,11 +73,13 @@ class SlowMasks:
         return not self._queues
 
     def stuck_grammars(self, seconds: float) -> set[str]:
-        """Returns the grammars whose lexers have had only slow work here for that long."""
+        """Returns the grammars whose running mask has taken that long, or follows a slow one."""
         since = time.monotonic() - seconds
         with self._lock:
             return {
-                each for each, queue in self._queues.items() if each and queue.last_quick < since
+                grammar
+                for grammar, queue in self._queues.items()
+                if grammar and queue.began and (queue.last_was_slow or queue.began < since)
             }
 
     def when_ready(self, key: int, notify: Callable[[], None]) -> None:
@@ -107,10 +113,10 @@ class SlowMasks:
                 del self._queues[grammar]
                 return
             entry = queue.waiting.pop(min(queue.waiting))
+            queue.began = time.monotonic()
         self._compute(entry)
-        if not entry.constraint.cost.slow:
-            queue.last_quick = time.monotonic()
         with self._lock:
+            queue.began, queue.last_was_slow = None, entry.constraint.cost.slow
             if queue.waiting:
                 self._threads.submit(self._take_turn, grammar)
             else:
@@ -121,18 +127,17 @@ class SlowMasks:
 
     def _compute(self, entry: _Entry) -> None:
         """Gives the constraint its mask or an error, and charges it for the time."""
-        constraint, start = entry.constraint, time.thread_time()
+        constraint, seconds_before = entry.constraint, entry.constraint.cost.seconds
+        constraint.cost.slow = False  # A mask inside a think block is not timed.
         try:
             constraint.error = entry.job.run().get(0)
         except CancelledError:
             return
         except Exception as failure:  # The request waits for this thread, so it must get an answer.
             constraint.error = repr(failure)
-        seconds = time.thread_time() - start
         constraint.mask = entry.masks[0]
-        constraint.cost.add(seconds)
         if constraint.cost.slow and (grammar := constraint.sampling.grammar):
-            self._compiler.record_slow_mask(grammar, seconds)
+            self._compiler.record_slow_mask(grammar, constraint.cost.seconds - seconds_before)
         budget = BUDGET_SECONDS + BUDGET_SECONDS_PER_TOKEN * len(constraint.output)
         if constraint.error is None and constraint.cost.seconds > budget:
             constraint.error = (

@@ -14,6 +14,7 @@ from headrace import Chat, GenerationError, SamplingParams, StructuredOutputs
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission
 from headrace.worker.grammar import compiler, constraint, mask_job, matchers, slow_masks
+from headrace.worker.grammar.bitmask import is_allowed
 from headrace.worker.grammar.matchers import FilledMasks
 from tests.support.clusters import assert_same
 from tests.support.engine import Engine
@@ -121,22 +122,68 @@ def test_a_request_that_slows_steps_without_overrunning_is_found(engine, monkeyp
 
 
 def test_one_late_mask_does_not_make_the_grammars_other_requests_sit_out(engine, monkeypatch):
-    release, run = threading.Event(), mask_job.MaskJob.run
+    begun, release, run = threading.Event(), threading.Event(), mask_job.MaskJob.run
+
+    def hang_in_the_background(job):
+        if job._executor is None:
+            begun.set()
+            release.wait(60)
+        return run(job)
+
     grammars = matchers.Grammars(engine._compiler)
     grammars.wait_seconds = 60
     for row in (1, 2):
         sampling = Sampling(max_tokens=9, grammar="start: /[a-z]+/")
         grammars.admit(Admission(row, [5], 1, 0, sampling, key=row))
     masks = np.zeros((2, engine._model.vocab_size // 32), np.int32)
-    monkeypatch.setattr(
-        mask_job.MaskJob, "run", lambda job: (job._executor or release.wait(60)) and run(job)
-    )
+    monkeypatch.setattr(mask_job.MaskJob, "run", hang_in_the_background)
     grammars.constraints([1])[0].cost.slow = True
     assert grammars.fill_masks(grammars.constraints([1, 2]), {}, masks).late == [0]
     assert grammars.fill_masks(grammars.constraints([2]), {}, masks).late == []
+    assert begun.wait(60)
     grammars.wait_seconds = 0  # By this measure, the first request's mask is now stuck.
     assert grammars.fill_masks(grammars.constraints([2]), {}, masks) == FilledMasks(late=[0])
     release.set()
+
+
+def test_a_mask_that_waits_for_a_thread_is_not_stuck_and_is_not_charged_for_compiling(
+    engine, monkeypatch
+):
+    slow, release, ready = slow_masks.SlowMasks(engine._compiler), threading.Event(), SimpleQueue()
+    for _ in range(compiler.LANES):
+        slow._threads.submit(release.wait, 60)
+    clock, compile_grammar = [0], compiler.GrammarCompiler._compile
+    monkeypatch.setattr(time, "thread_time", lambda: clock[-1])
+    monkeypatch.setattr(
+        compiler.GrammarCompiler,
+        "_compile",
+        lambda *args: clock.append(clock[-1] + 3) or compile_grammar(*args),
+    )
+    sampling = Sampling(max_tokens=9, grammar='start: "not yet compiled"')
+    slow.add(constraint.Constraint(1, 1, sampling, []), engine._model.vocab_size // 32)
+    assert not slow.stuck_grammars(0)
+    slow.when_ready(1, lambda: ready.put(slow.take(1)))
+    release.set()
+    done = ready.get(timeout=60)
+    assert clock[-1] > 0 and done.error is None and not done.cost.slow
+
+
+def test_a_long_replay_sits_out_once(engine, monkeypatch):
+    monkeypatch.setattr(matchers, "MAX_REPLAY", 3)
+    monkeypatch.setattr(time, "thread_time", lambda: 0)
+    grammars, ready = matchers.Grammars(engine._compiler), threading.Event()
+    grammars.wait_seconds = 60
+    tokens = [5, *engine._compiler.tokenizer().tokenize_str("one two three four five")]
+    admission = Admission(1, tokens, 1, 0, Sampling(max_tokens=9, grammar="start: /[a-z ]+/"))
+    masks = np.zeros((1, engine._model.vocab_size // 32), np.int32)
+    grammars.admit(admission)
+    assert grammars.fill_masks(grammars.constraints([1]), {}, masks).late == [0]
+    grammars.slow.when_ready(admission.key, ready.set)
+    assert ready.wait(60)
+    grammars.admit(admission)
+    for _ in range(2):
+        assert grammars.fill_masks(grammars.constraints([1]), {}, masks) == FilledMasks()
+        assert is_allowed(masks[0], tokens[2])
 
 
 def test_others_finish_while_masks_hang_for_more_choices_than_the_batch_holds(engine, monkeypatch):
