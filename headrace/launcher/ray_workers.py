@@ -52,6 +52,18 @@ _Event = Downloading | WorkerLoaded | str
 """What an actor tells the launcher: a report to pass on, or the cause of a failure."""
 
 
+def forwarded_variables(config: ServerConfig) -> dict[str, str]:
+    """Returns the environment variables that the workers get from the launcher."""
+    variables = {
+        name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_PREFIXES)
+    }
+    if config.hf_token or variables.keys() & {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}:
+        from huggingface_hub.constants import ENDPOINT  # An actor must import it later; see below.
+
+        variables["HF_ENDPOINT"] = ENDPOINT  # The token must not go to a node's own mirror.
+    return variables
+
+
 class RayCluster:
     """A connection to a running Ray cluster, with room reserved there for every replica."""
 
@@ -129,12 +141,7 @@ class RayGroup:
         encoded = msgspec.json.encode(replace(process_config, config=config))
         self._report_address = process_config.report_address
         # Ray's `runtime_env` would show the token in its dashboard, and expand any "$" in a value.
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_FORWARDED_PREFIXES)
-        }
-        self._actor.start.remote(VERSION, encoded, variables)
+        self._actor.start.remote(VERSION, encoded, forwarded_variables(config))
         self._call = self._actor.next_event.remote()
 
     def failure(self, frozen_seconds: float) -> str | None:

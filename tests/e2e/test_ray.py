@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub.constants import ENDPOINT
 
+from headrace.config.server_config import ServerConfig
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.paths import ROOT
 
@@ -18,6 +20,17 @@ LOOPBACK_UP = (
     "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41)); "
     "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
 )
+
+
+def test_a_token_takes_the_launcher_s_hub_with_it(monkeypatch):
+    from headrace.launcher.ray_workers import forwarded_variables
+
+    for name in "HF_ENDPOINT", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN":
+        monkeypatch.delenv(name, raising=False)
+    assert "HF_ENDPOINT" not in forwarded_variables(ServerConfig())
+    assert forwarded_variables(ServerConfig(hf_token="sesame"))["HF_ENDPOINT"] == ENDPOINT
+    monkeypatch.setenv("HF_TOKEN", "sesame")
+    assert forwarded_variables(ServerConfig())["HF_ENDPOINT"] == ENDPOINT
 
 
 def test_replicas_on_two_nodes_and_a_node_that_is_removed(tmp_path):
