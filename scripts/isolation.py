@@ -170,6 +170,9 @@ def cases(sender: Sender, folder: Path) -> Iterator[Case]:
     posting = sender.posting
     yield "nothing", lambda: time.sleep(3) or []  # type: ignore[func-returns-value]
     yield "8 keyless bodies of 200 MB", sender.keyless_bodies
+    # On a slow device, any step of 256 sequences is a long gap. This shows how long.
+    body = encode(prompt="Hi", max_tokens=4, n=256, ignore_eos=True)
+    yield "no grammar, n=256", posting(COMPLETIONS, body)
     grammar = "start: s\ns: s s | s s s | /[a-z ]/"
     body = constrained({"grammar": grammar}, max_tokens=60, n=256)
     yield "ambiguous grammar, n=256", posting(COMPLETIONS, body)
@@ -186,7 +189,8 @@ def cases(sender: Sender, folder: Path) -> Iterator[Case]:
     for count, name in (5_000_000, "5M"), (390_000, "390,000"):
         keys = b"".join(b',"k%d":0' % number for number in range(count))
         yield f"{name} unknown keys", posting(COMPLETIONS, b'{"prompt":"Hi"%b}' % keys)
-    yield "40 schemas of 50 MB", partial(sender.described_schemas, b"d" * 50_000_000)
+    for size in 50, 15:
+        yield f"40 schemas of {size} MB", partial(sender.described_schemas, b"d" * size * 10**6)
     yield "8 oneOf schemas, then gone", partial(sender.after_leavers, list(map(one_of, range(8))))
     yield "adapters: regex, FIFO", posting("/v1/load_lora_adapter", *adapter_bodies(folder))
     # What users really send must be served. These ask for no output, which would measure the model.
