@@ -106,9 +106,10 @@ class Tokenizer:
         return await self.encode(rendered, False)  # The template has written any BOS itself.
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        """Encodes a batch, or its texts one by one if together they would need too much memory."""
+        """Encodes a batch, half at a time if all its texts together would need too much memory."""
         if len(texts) > 1 and sum(map(text_bytes, texts)) > LONG_TEXT_BYTES:
-            return [self._encode([text], add_special_tokens)[0] for text in texts]
+            halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+            return [ids for half in halves for ids in self._encode(half, add_special_tokens)]
         try:
             batch = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except Exception as error:

@@ -1,5 +1,6 @@
 """Handles the routes of the Responses API: creating a response, and reading or deleting one."""
 
+import asyncio
 from functools import partial
 
 from starlette.responses import Response
@@ -19,7 +20,7 @@ from headrace.frontend.api.unenforced import naming_unenforced
 from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
-from headrace.frontend.limits.offload import SMALL_BYTES, offload, request_bytes
+from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.pieces import write_pieces
 
 
@@ -38,9 +39,8 @@ async def _create(processor: InputProcessor, store: SharedStore, http: HttpReque
     model_name = processor.catalog.choose(options.model, request.params)
     conversation = await read_conversation(store, options.previous_response_id, request.entries)
     async with processor.intake.preparing(conversation.size):
-        # Even a short grammar of a custom tool can be slow to translate.
-        size = max(request_bytes.get(), SMALL_BYTES + 1)
-        chat, tools, grammar_field = await offload(build_chat, request, conversation, size=size)
+        # Even a short grammar of a custom tool can be slow, so this stays off `offload`'s threads.
+        chat, tools, grammar_field = await asyncio.to_thread(build_chat, request, conversation)
         with renaming_fields(FIELD_NAMES):
             [job] = await processor.prepare([chat], [request.params], grammar_field)
     save = partial(conversation.save, store) if options.store and store.local.max_bytes else None
