@@ -181,7 +181,7 @@ def cases(sender: Sender, folder: Path) -> Iterator[Case]:
     echo = partial(encode, prompt=[SENTENCE * 300] * 27, n=4096, echo=True, max_tokens=0)
     yield "echo of 27 x 20 KB, n=4096", posting(COMPLETIONS, echo())
     yield "the same echo, streamed", posting(COMPLETIONS, echo(stream=True))
-    for count, name in (50_000_000, "50M"), (2_400_000, "2.4M"):
+    for count, name in (50_000_000, "50M"), (4_100_000, "4.1M"):
         ids = b"[%b300]" % (b"300," * (count - 1))
         yield f"{name} ids as a prompt", posting(COMPLETIONS, b'{"prompt":%b}' % ids)
         yield f"{name} ids to /detokenize", posting("/detokenize", b'{"tokens":%b}' % ids)

@@ -8,7 +8,7 @@ from starlette.types import Receive
 from headrace.errors import InvalidRequestError, OverloadedError
 from headrace.frontend.limits.budget import Share
 from headrace.frontend.limits.intake import TRANSFER_SECONDS
-from headrace.frontend.limits.offload import SMALL_BYTES
+from headrace.frontend.limits.offload import LARGE_BYTES, SMALL_BYTES
 from headrace.frontend.limits.sizes import BODY, JsonCounter
 
 _NO_ROOM = "other requests' bodies leave no room for this one; try again"
@@ -17,12 +17,12 @@ _NO_ROOM = "other requests' bodies leave no room for this one; try again"
 async def read_body(receive: Receive, declared: int, share: Share) -> bytes | None:
     """Returns the body, or None if the client left. `declared` is its length, or 0 if unknown.
 
-    A body stays in the socket until there is room for all of it, so no two bodies wait for each
-    other's room. One of unknown length takes room as it comes, and never waits. A small body needs
-    no room, since any connection buffers as much.
+    A large body stays in the socket until there is room for all of it, so no two bodies wait for
+    each other's room. Any other takes room as it comes and never waits, so that lengths which are
+    only declared cannot keep it out. A small body needs no room: any connection buffers as much.
     """
     BODY.check(declared)
-    if declared > SMALL_BYTES:
+    if declared > LARGE_BYTES:
         try:
             await asyncio.wait_for(share.reserve(declared), TRANSFER_SECONDS)
         except TimeoutError:
@@ -32,7 +32,7 @@ async def read_body(receive: Receive, declared: int, share: Share) -> bytes | No
         async with asyncio.timeout(TRANSFER_SECONDS):
             while (message := await receive())["type"] == "http.request":
                 counter.add(data := message.get("body", b""))
-                if counter.size > max(declared, SMALL_BYTES):
+                if counter.size > max(share.size, SMALL_BYTES):
                     share.resize(counter.size)
                     if share.size > share.budget.free:
                         raise OverloadedError(_NO_ROOM)

@@ -9,9 +9,11 @@ from typing import Self
 class Budget:
     """A number of bytes, of which each request holds a `Share`."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, kept: int = 0) -> None:
+        """The last `kept` bytes are never reserved, and so stay for shares that are resized."""
         self.size = size
         self.free = size
+        self._kept = kept
         self._waiting: list[tuple[int, int, Share, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
 
@@ -23,12 +25,8 @@ class Budget:
         return granted
 
     def grant(self) -> None:
-        """Gives the waiting shares their bytes, as far as there is room.
-
-        The smallest goes first, and each must leave as much free as it takes. So a few large
-        requests cannot keep out the ordinary ones.
-        """
-        while self._waiting and 2 * self._waiting[0][0] <= self.free:
+        """Gives the waiting shares their bytes, the smallest first, as far as there is room."""
+        while self._waiting and self._waiting[0][0] + self._kept <= self.free:
             size, _, share, granted = heapq.heappop(self._waiting)
             if not granted.cancelled():
                 self.free -= size

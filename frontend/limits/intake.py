@@ -12,7 +12,8 @@ from headrace.frontend.limits.budget import Budget
 from headrace.frontend.limits.offload import LARGE_BYTES, request_bytes
 from headrace.frontend.limits.sizes import BODY
 
-BODY_BUDGET_BYTES = 3 * BODY.size  # Two of the largest bodies leave a third for all others.
+BODY_BUDGET_BYTES = 2 * BODY.size
+KEPT_BODY_BYTES = 64 << 20  # The part of that which large bodies cannot reserve.
 REPLY_BUDGET_BYTES = 256 << 20
 TRANSFER_SECONDS = 60  # For a body to get room, for it to arrive, and for a reply's next read.
 
@@ -21,7 +22,7 @@ class Intake:
     """The memory and the turns that requests wait for, over HTTP and ZeroMQ alike."""
 
     def __init__(self) -> None:
-        self.bodies = Budget(BODY_BUDGET_BYTES)
+        self.bodies = Budget(BODY_BUDGET_BYTES, KEPT_BODY_BYTES)
         self.replies = Budget(REPLY_BUDGET_BYTES)
         self._turn = asyncio.Lock()
 

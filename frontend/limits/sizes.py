@@ -31,7 +31,7 @@ class Limits(NamedTuple):
         raise InvalidRequestError(f"a request must not exceed {excess}", code="request_too_large")
 
 
-BODY = Limits(64 << 20, 2_500_000, 400_000)
+BODY = Limits(128 << 20, 4_200_000, 400_000)
 """For an HTTP body, which is decoded in one call."""
 FRAME = Limits(256 << 20, 2**24, 2**22)
 """For a ZeroMQ message, whose prompts and parameters are decoded one by one."""

@@ -3,7 +3,7 @@
 import http.client
 import json
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -40,6 +40,15 @@ def test_too_many_values_are_refused_before_the_body_ends(
         connection.sendall(head + start + unit * (count + 1))
         status, error = read_reply(connection)
     assert status == 413 and words in error
+
+
+def test_bodies_that_are_only_declared_do_not_keep_out_an_ordinary_one(frontend):
+    with ExitStack() as stack:
+        for shift in sorted([*range(13)] * 3):
+            head = b"POST /tokenize HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (BODY.size >> shift)
+            stack.enter_context(connect(frontend)).sendall(head)
+        reply = frontend.http.post("/tokenize", json={"prompt": "cat " * 6000}, timeout=30)
+        assert reply.json()["count"] >= 6000
 
 
 def test_too_many_ids_are_refused_on_the_client_socket(frontend):

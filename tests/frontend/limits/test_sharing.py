@@ -27,7 +27,7 @@ async def settle():
 
 def test_large_bodies_wait_for_room_and_small_ones_pass_them():
     async def main():
-        budget = Budget(30)
+        budget = Budget(30, kept=5)
         shares = [Share(budget) for _ in range(5)]
         sizes = zip(shares, [10, 10, 10, 10, 2], strict=True)
         waits = [asyncio.create_task(share.reserve(size)) for share, size in sizes]
@@ -61,7 +61,7 @@ def test_a_body_has_a_deadline_for_getting_room_and_one_for_arriving(monkeypatch
     with pytest.raises(InvalidRequestError, match="did not arrive"):
         reading(budget, 100_000, bytes(99_999))
     with pytest.raises(OverloadedError, match="no room"):
-        reading(budget, MIB, bytes(MIB), b"")
+        reading(budget, 2 * MIB, bytes(2 * MIB), b"")
     assert budget.free == MIB
 
 
