@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 
 BODY = Limits(128 << 20, 4_200_000, 400_000)
 """For an HTTP body, which is decoded in one call."""
-FRAME = Limits(256 << 20, 2**24, 2**22)
+FRAME = Limits(256 << 20, 2**26, 2**22)
 """For a ZeroMQ message, whose prompts and parameters are decoded one by one."""
 FRAME_PART = BODY._replace(size=FRAME.size)
 """For each of those."""
@@ -102,6 +102,7 @@ def check_msgpack(data: memoryview, limits: Limits) -> None:
         else:
             length = int.from_bytes(data[start:position])
         if kind < 0xA0 or kind >= 0xDC:  # A map or an array, whose members come next.
+            FRAME_PART.check(0, length)  # No part of any message may hold a longer one.
             values += length
         elif 0xD4 <= kind <= 0xD8:  # An extension of a fixed length, after its type.
             position += 1 + (1 << (kind - 0xD4))

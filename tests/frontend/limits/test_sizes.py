@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.limits.sizes import FRAME_PART, JsonCounter, Limits, check_msgpack
+from headrace.frontend.limits.sizes import FRAME, FRAME_PART, JsonCounter, Limits, check_msgpack
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.ipc.client_messages import Generate
 from headrace.params import Chat, SamplingParams
@@ -71,6 +71,13 @@ def test_a_large_batch_decodes_as_a_small_one_does_and_names_its_faults():
     with pytest.raises(InvalidRequestError, match=r"params\[1\].top_p") as refusal:
         decode_frame(frame)
     assert (refusal.value.param, call_number(frame)) == ("top_p", 70_000)
+
+
+def test_a_batch_may_hold_far_more_ids_than_one_prompt():
+    prompt = msgspec.Raw(msgspec.msgpack.encode([5] * 1000))
+    check_msgpack(memoryview(msgspec.msgpack.encode([prompt] * 17_000)), FRAME)
+    with pytest.raises(InvalidRequestError, match=f"{FRAME_PART.values} values"):
+        check_msgpack(memoryview(msgspec.msgpack.encode([5] * (FRAME_PART.values + 1))), FRAME)
 
 
 def test_long_json_is_repaired_without_splitting_a_pair():
