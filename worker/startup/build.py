@@ -50,10 +50,10 @@ def start_runner(
     started = time.monotonic()
     device = device or choose_device(config)
     on_gpu = device.type == "cuda"
-    capacity = choose_capacity(config, model, device)
+    threads = config.threads or max(usable_cpus() // config.workers_per_machine, 1)
+    capacity = choose_capacity(config, model, device, threads)
     ops = ops_for(device, capacity.dtype, config.deterministic)
     if not on_gpu:
-        threads = config.threads or max(usable_cpus() // config.workers_per_machine, 1)
         warmup.start_threads(ops, threads, model_uses_torch=not model.native)
 
     with _explain_out_of_memory(device):

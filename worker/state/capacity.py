@@ -73,7 +73,9 @@ def has_fp8_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return supports_fp8 and dtype.itemsize == 2
 
 
-def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.device) -> Capacity:
+def choose_capacity(
+    config: ServerConfig, model: ModelConfig, device: torch.device, cpu_threads: int = 1
+) -> Capacity:
     """Returns the capacity that the flags ask for. `startup.memory` may still have to lower it."""
     on_gpu = device.type == "cuda"
     dtype: Dtype = "float16" if on_gpu and model.dtype == "float16" else "bfloat16"
@@ -93,7 +95,9 @@ def choose_capacity(config: ServerConfig, model: ModelConfig, device: torch.devi
         )
     if config.deterministic and dtype == "float16" and not on_gpu:
         raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
-    step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+    # On a CPU a larger step gains little throughput, and every stream waits for all of it.
+    default_tokens = 8192 if on_gpu else min(max(64 * cpu_threads, 128), 512)
+    step_tokens = config.max_num_batched_tokens or default_tokens
     # In larger steps the matmuls are compute-bound, so a draft costs as much as any other token.
     memory_bound_tokens = 128 if on_gpu else 32
     return Capacity(
