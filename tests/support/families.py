@@ -1,15 +1,15 @@
 """Small seeded checkpoints of the families beyond Llama, and a workload that each must pass."""
 
-import json
 import random
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from headrace.ipc.payloads import Sampling
 from tests.support.checkpoints import SMALL, save_seeded, seeded_checkpoint
 from tests.support.oracle import logprobs_of
+from tests.support.quantized import save_copy
 
 VOCAB = 512
 SPARSE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 42}
@@ -104,37 +104,24 @@ def with_vision_tower(folder, name, **more):
 def gpt_oss_in_mxfp4(folder, **more):
     """Saves gpt-oss as it is published, with random MXFP4 codes for its experts' weights.
 
-    Returns the folder, and one in which transformers has saved the same model in float32. As in the
+    Returns the folder, and one with the same model as transformers dequantizes it. As in the
     real model, neither the hidden nor the intermediate size is a multiple of 128.
     """
     sizes = {"hidden_size": 96, "intermediate_size": 192, "initializer_range": 0.15}
-    packed = family_checkpoint(folder / "mxfp4", "gpt_oss", **sizes | more)
-    tensors = load_file(packed / "model.safetensors")
+    base = family_checkpoint(folder / "base", "gpt_oss", **sizes | more)
+    tensors = load_file(base / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, in_features, out_features = tensors.pop(name).shape
         groups = experts, out_features, in_features // 32
         tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
-    (packed / "model.safetensors").unlink()
-    save_file(tensors, packed / "model.safetensors", {"format": "pt"})
-    config = json.loads((packed / "config.json").read_text())
-    kept = [
-        "model.layers.*.self_attn",
-        "model.layers.*.mlp.router",
-        "model.embed_tokens",
-        "lm_head",
-    ]
-    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
-    (packed / "config.json").write_text(json.dumps(config))
-
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": [*kept, "lm_head"]}
+    packed = save_copy(base, folder / "mxfp4", tensors, quantization_config=settings)
     model = AutoModelForCausalLM.from_pretrained(
         packed, dtype=torch.float32, quantization_config=Mxfp4Config(dequantize=True)
     )
-    upcast = family_checkpoint(folder / "float32", "gpt_oss", **sizes | more)
-    (upcast / "model.safetensors").unlink()
-    tensors = {name: each.float().contiguous() for name, each in model.state_dict().items()}
-    save_file(tensors, upcast / "model.safetensors", {"format": "pt"})
-    return packed, upcast
+    return packed, save_copy(base, folder / "float32", model.float().state_dict())
 
 
 def trial(engine):

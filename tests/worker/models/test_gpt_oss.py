@@ -19,7 +19,7 @@ from tests.support.adapters import make_adapter, perturbed
 from tests.support.checkpoints import copy_model
 from tests.support.engine import Engine
 from tests.support.families import CRAMPED, gpt_oss_in_mxfp4, mean_error, trial
-from tests.support.oracle import assert_logprobs_agree, load_oracle, logprobs_of
+from tests.support.oracle import DEVICE, assert_logprobs_agree, load_oracle, logprobs_of
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +35,16 @@ def test_mxfp4_matches_transformers(folders):
         assert_logprobs_agree(reported, logprobs_of(oracle, tokens[:-1], len(reported)))
 
 
-def test_bfloat16_is_close_to_transformers_and_can_be_deterministic(folders):
+# Only on a GPU does the flag choose other kernels.
+@pytest.mark.parametrize("deterministic", [True, False] if DEVICE == "cuda" else [True])
+def test_bfloat16_is_close_to_transformers_and_can_be_deterministic(folders, deterministic):
     packed, upcast = folders
-    flags = CRAMPED | {"dtype": "bfloat16", "deterministic": True}
-    first, second = (
-        trial(Engine(packed, **flags | {"max_num_batched_tokens": tokens})) for tokens in (200, 37)
-    )
-    assert first == second
+    flags = CRAMPED | {"dtype": "bfloat16", "deterministic": deterministic}
+    results = trial(Engine(packed, **flags))
     oracle, rival = load_oracle(upcast), load_oracle(upcast, torch.bfloat16)
-    assert mean_error(first, oracle) <= 1.5 * mean_error(first, oracle, rival)
+    assert mean_error(results, oracle) <= 1.5 * mean_error(results, oracle, rival)
+    if deterministic:
+        assert results == trial(Engine(packed, **flags | {"max_num_batched_tokens": 37}))
 
 
 def test_one_gpt_oss_drafts_for_another(folders, tmp_path):
