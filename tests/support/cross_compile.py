@@ -1,6 +1,6 @@
 """Compiles the CUDA kernels for a GPU that need not be present.
 
-python -m tests.support.cross_compile DENSE WINDOWED HYBRID GEMMA
+python -m tests.support.cross_compile DENSE WINDOWED HYBRID GEMMA GPT_OSS
 
 The arguments are checkpoints, and each line of standard input is a compute capability such as 90.
 The worker's own warm-up runs against a Triton driver that only names that target. Each answer is a
@@ -76,7 +76,7 @@ def compile_model(folder, tokens, seqs=24, **flags):
     compile_kernels(Runner(decoder, capacity, LazyCompiler(model), config, draft))
 
 
-def compile_all(arch, dense, windowed, hybrid, gemma):
+def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
     compile_model(dense, 4400)
@@ -88,6 +88,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma):
     fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if arch >= 89 else {}
     compile_model(hybrid, 144, seqs=1, **fp8)
     compile_model(gemma, 16, seqs=1)
+    compile_model(gpt_oss, 16, seqs=1)
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.checkpoints import copy_model, seeded_checkpoint
 from tests.support.cross_compile import SHARED_BYTES
-from tests.support.families import family_checkpoint
+from tests.support.families import family_checkpoint, gpt_oss_in_mxfp4
 from tests.support.paths import ROOT
 
 pytest.importorskip("triton", reason="Triton is only built for Linux")
@@ -33,18 +33,17 @@ def launched_kernels(launcher):
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    """The dense, windowed, hybrid and Gemma checkpoints that `cross_compile` takes."""
+    """The dense, windowed, hybrid, Gemma and gpt-oss checkpoints that `cross_compile` takes."""
     root = tmp_path_factory.mktemp("checkpoints")
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     in_float32 = [
         seeded_checkpoint(root / "dense", "qwen3", head_dim=128, num_attention_heads=16),
         family_checkpoint(root / "hybrid", "qwen3_5_moe", **heads),
         family_checkpoint(root / "gemma", "gemma4", global_head_dim=512),
+        gpt_oss_in_mxfp4(root / "gpt_oss", head_dim=64)[0],
     ]
-    dense, hybrid, gemma = (
-        copy_model(folder, folder / "bfloat16", config=BF16) for folder in in_float32
-    )
-    return dense, seeded_checkpoint(root / "windowed", "mistral", sliding_window=50), hybrid, gemma
+    dense, *others = (copy_model(folder, folder / "bfloat16", config=BF16) for folder in in_float32)
+    return dense, seeded_checkpoint(root / "windowed", "mistral", sliding_window=50), *others
 
 
 @pytest.fixture(scope="module")
