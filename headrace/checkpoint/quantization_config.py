@@ -147,9 +147,11 @@ def _auto_round(settings: _Settings) -> _Settings:
     _refuse_any(settings, "rotation_config", "hadamard_config")
     zeros_minus_one = {
         "auto_round:auto_gptq": True,
+        "auto_round:gptq": True,
         "auto_round:gptqmodel": False,
         "auto_round": False,
-        "auto_round:auto_awq": True,
+        "auto_round:auto_awq": True,  # AWQ's layout has true zero points, whatever this says.
+        "auto_round:awq": True,
     }
     packing = _choice(settings, "packing_format", zeros_minus_one, "auto_round:auto_gptq")
     layers = (settings.get("extra_config") or {}).values()

@@ -58,13 +58,16 @@ class FlagSpec(Struct, frozen=True):
         if self.flag.accepts:
             return self.flag.accepts
         if self.choices:
-            aliases = {choice: f" (`{alias}`)" for alias, choice in self.flag.aliases}
-            *others, last = (f"`{choice}`{aliases.get(choice, '')}" for choice in self.choices)
+            *others, last = map(self._with_aliases, self.choices)
             return f"{', '.join(others)} or {last}" if others else last
         if self.value_type in (int, float):
             noun = "an integer" if self.value_type is int else "a number"
             return f"{noun} {_describe_range(self.bounds)}".rstrip()
         return None
+
+    def _with_aliases(self, choice: str) -> str:
+        aliases = ", ".join(f"`{alias}`" for alias, meant in self.flag.aliases if meant == choice)
+        return f"`{choice}` ({aliases})" if aliases else f"`{choice}`"
 
 
 def flag_specs() -> dict[str, FlagSpec]:

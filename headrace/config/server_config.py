@@ -169,7 +169,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 ("modelopt_mixed", "modelopt"),
             ),
             advice="A quantized checkpoint needs no flag",
-            docs="models.md#fp8",
+            docs="quantization.md",
         ),
     ] = None
     threads: Annotated[

@@ -28,7 +28,8 @@ ReadFn = Callable[[str], Tensor]
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 # Quantized checkpoints have these beside their weights. Stored scales for activations are of no
-# use, because a matmul's input is either not rounded or scaled by its own largest value.
+# use, because a matmul's input is either not rounded or scaled by its own largest value. For keys
+# and values, see `kv_scales.py`.
 _CALIBRATION = re.compile(
     r".*\.((input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)|weight_shape)"
 )

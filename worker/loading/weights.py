@@ -119,8 +119,10 @@ class Weights:
         def itemsize(name: str, dtype: str) -> float:
             if name.endswith(("qzeros", "g_idx")):
                 return 0
-            if dtype in ("I32", "U8") or (name.endswith("scale") and dtype == "F8_E4M3"):
-                return 4 if dtype == "I32" else 1
+            if dtype == "I32":  # The words may hold 8-bit codes, which would be rounded.
+                return 2 if self._rounding == "int4" else 4
+            if dtype == "U8" or (name.endswith("scale") and dtype == "F8_E4M3"):
+                return 1
             if self._rounding and ".layers." in name:
                 return 0.5 if self._rounding == "int4" else 1
             stays_8_bit = dtype == "I8" or (self._keeps_fp8 and dtype == "F8_E4M3")

@@ -21,6 +21,7 @@ from headrace.kernels.backends import ops_for
 from headrace.kernels.interface import Ops
 from headrace.worker.drafting.draft_model import fit_to_target
 from headrace.worker.grammar.compiler import GrammarCompiler
+from headrace.worker.loading.kv_scales import check_kv_scales
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.model import Model
@@ -129,6 +130,8 @@ class _ModelLoader:
         if device.type == "cuda":
             warmup.reserve_segment(weights.min_bytes // shard.ranks)
         decoder = Decoder(weights, vocab_size, ranks)
+        if self._config.kv_cache_dtype != "auto":
+            check_kv_scales(weights.checkpoint)
         weights.checkpoint.check()
         if widened := weights.widened:
             logger.warning(

@@ -37,6 +37,8 @@ REPOSITORIES = {
     "org/bin": SETTINGS | {"pytorch_model.bin": 6},
     "org/other": SETTINGS | {"config.json": {"model_type": "mamba"}, "model.safetensors": 7},
     "org/gated": SETTINGS | {"model.safetensors": 8},
+    "org/w4a8": SETTINGS
+    | {"hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}}, "model.safetensors": 1},
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }
 RESOLVE = """
@@ -99,7 +101,10 @@ def test_only_needed_files_are_fetched_and_then_serve_offline(hub):
 
 
 def test_unusable_models_are_refused_before_their_weights(hub):
-    unknown, gated, pickled, other = hub.resolve("org/typo", "org/gated", "org/bin", "org/other")
+    names = "org/typo", "org/gated", "org/bin", "org/other", "org/w4a8"
+    unknown, gated, pickled, other, quantized = hub.resolve(*names)
+    assert "quant_algo 'W4A8_AWQ'" in quantized
+    assert hub.fetched.pop("org/w4a8") == {"config.json", "hf_quant_config.json"}
     assert "org/typo is neither a folder nor a model" in unknown
     assert "org/gated is gated" in gated
     assert "pytorch_model.bin" in pickled and "only safetensors" in pickled
