@@ -225,6 +225,19 @@ class Linear:
         }
         return replace(self, shape=self.shape[1:], **tensors)
 
+    def joined(self) -> "Linear":
+        """Returns a view of a grouped stack as one tall matrix, for `load_grouped` to fill.
+
+        This needs a layout with a row for each output channel, which the CPU backend's is not.
+        """
+        tensors: dict[str, Any] = {
+            name: value.view(-1, *value.shape[2:])
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor)
+        }
+        matrices, channels, in_features = self.shape
+        return replace(self, shape=(matrices * channels, in_features), **tensors)
+
 
 class ClampedSwiglu(NamedTuple):
     """The variant of SwiGLU that gpt-oss's experts apply.

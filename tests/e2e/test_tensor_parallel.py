@@ -18,6 +18,7 @@ from tests.support.checkpoints import seeded_checkpoint, short_vocab_checkpoint,
 from tests.support.clusters import assert_same, served
 from tests.support.engine import Engine
 from tests.support.oracle import DEVICE
+from tests.support.quantized import quantized_checkpoint
 
 COMMON = {"max_tokens": 16, "logprobs": 2, "seed": 1}
 FLAGS = {"kv_cache_tokens": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 32}
@@ -36,12 +37,13 @@ def mixed_requests(hidden):
     ]
 
 
-def compare(model, folder, hidden, parallel_flags, kill=False):
+def compare(model, folder, hidden, parallel_flags, kill=False, unquantized=None):
     """Compares a cluster of several ranks that drafts with one rank, in process, that does not.
 
     With `kill`, the last rank is also killed in the middle of a stream.
     """
-    adapters = {"pet": make_adapter(model, folder / "pet", strength=0.1, **KINDS["all"])}
+    base = unquantized or model  # PEFT cannot read a quantized checkpoint.
+    adapters = {"pet": make_adapter(base, folder / "pet", strength=0.1, **KINDS["all"])}
     prompts, params = map(list, zip(*mixed_requests(hidden), strict=True))
     flags = FLAGS | {"lora_modules": adapters}
     one_rank = Engine(model, **flags)
@@ -74,6 +76,14 @@ def test_seeded_checkpoints(ranks, tmp_path):
     draft = perturbed(model, tmp_path / "draft") if ranks == 2 else "ngram"
     flags = {"tensor_parallel_size": ranks, "speculative": draft, "distributed_backend": "gloo"}
     compare(model, tmp_path, 64, flags | {"deterministic": ranks == 4}, kill=ranks == 2)
+
+
+def test_a_4_bit_model_with_activation_order_drafts_for_itself(tmp_path):
+    """The ranks get 64 and 128 of the MLP's channels, and so parts of every scattered group."""
+    base = seeded_checkpoint(tmp_path / "base", intermediate_size=192, attention_bias=True)
+    model, _ = quantized_checkpoint(base, tmp_path, "gptq-desc-act")
+    flags = {"tensor_parallel_size": 2, "speculative": model, "distributed_backend": "gloo"}
+    compare(model, tmp_path, 64, flags, unquantized=base)
 
 
 def test_three_ranks_with_smols_heads_and_tied_embeddings(smol_shaped_model, tmp_path):

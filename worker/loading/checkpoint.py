@@ -6,6 +6,7 @@ threads. Every stored tensor must be expected or ignored by name, so no weight i
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -36,6 +37,8 @@ _CALIBRATION = re.compile(
 _LOADING_THREADS = 4
 # A thread maps its files anew after this many bytes, so their pages never pile up in the process.
 _BATCH_BYTES = 32 << 20
+# Mapping a file parses its header again, so a batch is larger if files have many small tensors.
+_BATCH_BYTES_PER_TENSOR = 16 << 10
 _NAMES_SHOWN = 5  # In an error message.
 
 
@@ -141,9 +144,11 @@ class Checkpoint:
     def loading(self, quiet: bool = False) -> Iterator[None]:
         """Runs the loaders on other threads during the `with` body, and waits for them after it."""
         batches: list[list[_LoadRequest]] = []
+        most_tensors = max(Counter(each.file for each in self._stored.values()).values(), default=0)
+        limit = max(_BATCH_BYTES, most_tensors * _BATCH_BYTES_PER_TENSOR)
         batch_bytes = 0
         for request in self._requests:
-            if not batches or batch_bytes + request.nbytes > _BATCH_BYTES:
+            if not batches or batch_bytes + request.nbytes > limit:
                 batches.append([])
                 batch_bytes = 0
             batches[-1].append(request)

@@ -1,18 +1,20 @@
-"""Copies a rank's slice of one stored matrix into the matrix that the backend has allocated.
+"""Copies a rank's slices of stored matrices into the matrices that the backend has allocated.
 
-Weights that must be unpacked, dequantized or rounded go a few channels at a time, so loading needs
-little memory beyond the model's own.
+Weights that must be unpacked, dequantized or rounded go to the device in pieces, and are worked on
+there. So loading needs little memory beyond the model's own.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from headrace.kernels.interface import Ops
 from headrace.kernels.reference.grouped import dequantize_groups, round_to_int4
 from headrace.kernels.reference.matrices import dequantize
-from headrace.kernels.state import Linear
+from headrace.kernels.state import FP8, GroupedWeights, GroupFormat, Linear
 from headrace.worker.loading.checkpoint import ReadFn
 from headrace.worker.loading.formats.stored import (
     ALIGNMENT,
@@ -22,8 +24,10 @@ from headrace.worker.loading.formats.stored import (
 )
 from headrace.worker.loading.regrouping import Columns, exact_format, regroup
 
-# A CPU does best with pieces that fit its caches, and a GPU with few calls.
+# A CPU does best with pieces that fit its caches. A GPU does best with few calls, so there a piece
+# may also span several experts.
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 24}
+_STACKED_AT_ONCE = {"cpu": 0, "cuda": 1 << 25}
 
 
 class Destination(NamedTuple):
@@ -32,22 +36,59 @@ class Destination(NamedTuple):
     ops: Ops
     linear: Linear
     first: int
-    gated: bool
+    gated: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.linear.weight.device
 
 
-def copy_matrix(
-    stored: StoredMatrix,
-    channels: range | Tensor,
-    columns: Columns | range,
-    into: Destination,
-    read: ReadFn,
+class StoredCodes(NamedTuple):
+    """Some output channels and input features of a matrix that is stored in groups."""
+
+    matrix: GroupedMatrix
+    channels: range | Tensor
+    columns: Columns
+
+
+def copy_codes(source: StoredCodes, into: Destination, read: ReadFn) -> None:
+    """Copies weights into a grouped matrix, without changing any."""
+    assert into.linear.grouped
+    for first, lines in _read_codes(source, into.linear.grouped, into.device, read):
+        into.ops.load_grouped(into.linear, into.first + first, lines, into.gated)
+
+
+def matrices_at_once(stack: Linear) -> int:
+    """Returns how many of a stack's matrices `copy_joined_codes` can take, which may be none."""
+    return _STACKED_AT_ONCE[stack.weight.device.type] // math.prod(stack.shape[1:])
+
+
+def copy_joined_codes(sources: list[StoredCodes], into: Destination, read: ReadFn) -> None:
+    """Does what `copy_codes` does for each source in turn, but has the backend pack them as one."""
+    storage = into.linear.grouped
+    assert storage
+    pieces = [
+        lines for each in sources for _, lines in _read_codes(each, storage, into.device, read)
+    ]
+    fields: dict[str, Any] = {
+        name: _concatenate([getattr(lines, name) for lines in pieces])
+        for name, value in vars(pieces[0]).items()
+        if isinstance(value, Tensor)
+    }
+    del pieces
+    into.ops.load_grouped(into.linear, into.first, GroupedWeights(storage, **fields))
+
+
+def copy_values(
+    stored: StoredMatrix, channels: range | Tensor, features: range, into: Destination, read: ReadFn
 ) -> None:
-    """Copies the stored codes if it is given `Columns`, and otherwise the weights' values."""
-    if isinstance(stored, GroupedMatrix):
-        _copy_grouped(stored, channels, columns, into, read)
-    else:
-        assert isinstance(columns, range)
-        _copy_floats(stored, channels, columns, into, read)
+    """Copies weights by their values, and rounds them to whatever format the destination has."""
+    if isinstance(stored, FloatMatrix):
+        _copy_floats(stored, channels, features, into, read)
+        return
+    source = StoredCodes(stored, channels, Columns(features))
+    for first, lines in _read_codes(source, exact_format(stored, features), into.device, read):
+        _store_values(dequantize_groups(lines), into, first)
 
 
 def _copy_floats(
@@ -66,40 +107,31 @@ def _copy_floats(
         lines = weight[rows][:, columns]
         into.ops.load_channels(into.linear, into.first, lines, into.gated, scales)
         return
-    for first, chunk in _chunks(channels, weight.shape[1], into):
-        lines = weight[_as_index(chunk)].to(into.linear.weight.device)
+    for first, chunk in _chunks(channels, weight.shape[1], into.device):
+        lines = weight[_as_index(chunk)].to(into.device)
         if scales is not None:
             lines = dequantize(lines, scales[_as_index(chunk)].to(lines.device), block)
         _store_values(lines[:, columns], into, first)
 
 
-def _copy_grouped(
-    stored: GroupedMatrix,
-    channels: range | Tensor,
-    columns: Columns | range,
-    into: Destination,
-    read: ReadFn,
-) -> None:
-    def fetch(name: str, index: Any) -> Tensor:
-        return read(name)[index].to(into.linear.weight.device)
+def _read_codes(
+    source: StoredCodes, storage: GroupFormat, device: torch.device, read: ReadFn
+) -> Iterator[tuple[int, GroupedWeights]]:
+    """Yields the source in pieces, each after the number of channels that come before it."""
 
-    features = columns if isinstance(columns, range) else columns.features
-    for first, chunk in _chunks(channels, features.stop, into):
+    def fetch(name: str, index: Any) -> Tensor:
+        return read(name)[index].to(device)
+
+    matrix, channels, columns = source
+    for first, chunk in _chunks(channels, columns.features.stop, device):
         rows: slice | Tensor
         if isinstance(chunk, range):
             start, end = chunk[0] // ALIGNMENT * ALIGNMENT, chunk[-1] + 1
             rows = slice(chunk[0] - start, end - start, chunk.step)
         else:
             start, end = int(chunk.min()) // ALIGNMENT * ALIGNMENT, int(chunk.max()) + 1
-            rows = (chunk - start).to(into.linear.weight.device)
-        lines = stored.read(fetch, slice(start, end))
-        if isinstance(columns, Columns):
-            assert into.linear.grouped
-            lines = regroup(lines, stored, rows, columns, into.linear.grouped)
-            into.ops.load_grouped(into.linear, into.first + first, lines, into.gated)
-        else:
-            lines = regroup(lines, stored, rows, Columns(features), exact_format(stored, features))
-            _store_values(dequantize_groups(lines), into, first)
+            rows = (chunk - start).to(device)
+        yield first, regroup(matrix.read(fetch, slice(start, end)), matrix, rows, columns, storage)
 
 
 def _store_values(lines: Tensor, into: Destination, offset: int) -> None:
@@ -111,12 +143,18 @@ def _store_values(lines: Tensor, into: Destination, offset: int) -> None:
 
 
 def _chunks(
-    channels: range | Tensor, width: int, into: Destination
+    channels: range | Tensor, width: int, device: torch.device
 ) -> Iterator[tuple[int, range | Tensor]]:
     """Yields each piece of `channels`, after the number of channels that come before it."""
-    count = max(_WEIGHTS_AT_ONCE[into.linear.weight.device.type] // width // 128, 1) * 128
+    count = max(_WEIGHTS_AT_ONCE[device.type] // width // 128, 1) * 128
     for first in range(0, len(channels), count):
         yield first, channels[first : first + count]
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].dtype != FP8:
+        return torch.cat(tensors)
+    return torch.cat([each.view(torch.uint8) for each in tensors]).view(FP8)
 
 
 def _as_index(channels: range | Tensor) -> slice | Tensor:

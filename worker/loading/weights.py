@@ -6,9 +6,10 @@ later. No weight holds its values until `Checkpoint.loading` has finished.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,14 @@ from headrace.kernels.interface import Ops
 from headrace.kernels.reference.grouped import int4_format
 from headrace.kernels.state import SCALE_COLUMNS, GroupFormat, Linear, Norm, WeightFormat
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.copying import Destination, copy_matrix
+from headrace.worker.loading.copying import (
+    Destination,
+    StoredCodes,
+    copy_codes,
+    copy_joined_codes,
+    copy_values,
+    matrices_at_once,
+)
 from headrace.worker.loading.formats.stored import (
     FloatMatrix,
     GroupedMatrix,
@@ -51,9 +59,14 @@ class WeightSlice(NamedTuple):
 
     @property
     def out_features(self) -> int:
+        return len(self.out_indices)
+
+    @property
+    def out_indices(self) -> range | Tensor:
+        """`out_channels`, with explicit bounds if it is a slice."""
         if isinstance(self.out_channels, slice):
-            return len(range(self.shape[0])[self.out_channels])
-        return len(self.out_channels)
+            return range(self.shape[0])[self.out_channels]
+        return self.out_channels
 
     @property
     def in_features(self) -> int:
@@ -252,10 +265,16 @@ class Weights:
         linear = self.ops.new_grouped(shape, self.dtype, self.device, biased, storage)
         if linear is None:
             return None
+        sources, is_stack = [], len(shape) > 2
         for index, parts in enumerate(matrices):
             columns = Columns(features, None if orders is None else orders[index])
-            member = linear.member(index) if len(shape) > 2 else linear
-            self._request(member, parts, biased, gated, columns)
+            pairs = zip(stored[index], parts, strict=True)
+            sources.append([StoredCodes(each, p.slice.out_indices, columns) for each, p in pairs])
+            self._request_biases(linear.member(index) if is_stack else linear, parts, biased)
+        if is_stack:
+            self._request_stacked_codes(linear, sources)
+        else:
+            self._request_codes(linear, sources[0], gated)
         if orders is None:
             return linear
         order = orders.clamp(min=0).view(*shape[:-2], -1)
@@ -285,31 +304,41 @@ class Weights:
         return "fp8_tiles" if in_tiles else "fp8_blocks"
 
     def _request(
-        self,
-        linear: Linear,
-        parts: list[_Part],
-        biased: bool = False,
-        gated: bool = False,
-        columns: Columns | None = None,
+        self, linear: Linear, parts: list[_Part], biased: bool = False, gated: bool = False
     ) -> None:
-        """Has the checkpoint load the parts into consecutive output channels of `linear`.
-
-        With `columns`, the matrix takes the stored codes. Without, it takes the weights' values.
-        """
-        start = 0
-        bits = linear.grouped.bits if linear.grouped else 8 * linear.weight.itemsize
-        for part, stored in parts:
-            rows = part.out_channels
-            channels = range(part.shape[0])[rows] if isinstance(rows, slice) else rows
+        """Has the checkpoint load the parts' values into consecutive channels of `linear`."""
+        for start, (part, stored) in _with_starts(parts):
             into = Destination(self.ops, linear, start, gated)
-            load = partial(copy_matrix, stored, channels, columns or part.in_range, into)
-            self.checkpoint.schedule(load, part.out_features * part.in_features * bits // 8)
+            load = partial(copy_values, stored, part.out_indices, part.in_range, into)
+            self.checkpoint.schedule(load, _nbytes(linear, part.out_features))
+        self._request_biases(linear, parts, biased)
+
+    def _request_codes(self, linear: Linear, sources: list[StoredCodes], gated: bool) -> None:
+        start = 0
+        for source in sources:
+            load = partial(copy_codes, source, Destination(self.ops, linear, start, gated))
+            self.checkpoint.schedule(load, _nbytes(linear, len(source.channels)))
+            start += len(source.channels)
+
+    def _request_stacked_codes(self, stack: Linear, sources: list[list[StoredCodes]]) -> None:
+        if not (count := matrices_at_once(stack)):
+            for index, parts in enumerate(sources):
+                self._request_codes(stack.member(index), parts, False)
+            return
+        joined, channels = stack.joined(), stack.shape[1]
+        for first in range(0, len(sources), count):
+            some = sources[first : first + count]
+            into = Destination(self.ops, joined, first * channels)
+            load = partial(copy_joined_codes, [part for parts in some for part in parts], into)
+            self.checkpoint.schedule(load, _nbytes(stack, len(some) * channels))
+
+    def _request_biases(self, linear: Linear, parts: list[_Part], biased: bool) -> None:
+        for start, (part, stored) in _with_starts(parts):
             if biased:
                 assert linear.bias is not None
                 self._request_bias(linear.bias[start : start + part.out_features].zero_(), part)
             elif isinstance(stored, GroupedMatrix) and f"{part.module}.bias" in self.checkpoint:
                 self._request_zeros(f"{part.module}.bias", part.shape[:1])
-            start += part.out_features
 
     def _request_bias(self, bias: Tensor, part: WeightSlice) -> None:
         def load(stored: Tensor) -> None:
@@ -335,6 +364,17 @@ class Weights:
 
 def _fused_shape(parts: list[_Part]) -> tuple[int, int]:
     return sum(part.slice.out_features for part in parts), parts[0].slice.in_features
+
+
+def _with_starts(parts: list[_Part]) -> Iterator[tuple[int, _Part]]:
+    """Yields each part after its first output channel in the fused matrix."""
+    starts = accumulate((part.slice.out_features for part in parts), initial=0)
+    return zip(starts, parts, strict=False)
+
+
+def _nbytes(linear: Linear, channels: int) -> int:
+    bits = linear.grouped.bits if linear.grouped else 8 * linear.weight.itemsize
+    return channels * linear.shape[-1] * bits // 8
 
 
 def _is_quantized(stored: StoredMatrix) -> bool:

@@ -38,7 +38,10 @@ REPOSITORIES = {
     "org/other": SETTINGS | {"config.json": {"model_type": "mamba"}, "model.safetensors": 7},
     "org/gated": SETTINGS | {"model.safetensors": 8},
     "org/w4a8": SETTINGS
-    | {"hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}}, "model.safetensors": 1},
+    | {
+        "hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}},
+        "model.safetensors": 1,
+    },
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }
 RESOLVE = """

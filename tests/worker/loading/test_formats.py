@@ -6,7 +6,6 @@ import torch
 from headrace import StartupError
 from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.sharding import WHOLE, Shard
-from headrace.kernels import reference
 from headrace.worker.loading import copying
 from headrace.worker.loading.weights import Weights, WeightSlice
 from tests.support.checkpoints import short_vocab_checkpoint
@@ -20,6 +19,7 @@ from tests.support.quantized import (
     write_nvfp4,
     write_packed,
 )
+from tests.support.twins import cuda, reference
 
 SHAPE = 264, 384  # The channels fill two pieces of 128, and start a third.
 GROUPED = [name for name in FORMATS if name != "static-fp8"]
@@ -121,6 +121,21 @@ def test_the_parts_of_a_fused_matrix_may_differ(other, codes, store):
     assert_holds(linear, expected)
     assert (linear.format and linear.format.codes) == codes
     assert weights.widened == ([] if codes else ["q"])
+
+
+@pytest.mark.parametrize("name", ["gptq-desc-act", "awq", "nvfp4"])
+def test_the_gpu_backend_packs_several_experts_at_once_as_it_packs_each(name, store, monkeypatch):
+    write, settings = FORMATS[name]
+    weights, values = store(settings, a=write, b=write, c=write)
+    weights.ops, weights.dtype, stacks = cuda, torch.bfloat16, []
+    experts = [(WeightSlice(each, SHAPE, slice(9)), WeightSlice(each, SHAPE)) for each in values]
+    for count in (0, 2):
+        monkeypatch.setitem(copying._STACKED_AT_ONCE, DEVICE, count * (9 + SHAPE[0]) * SHAPE[1])
+        stacks.append(weights.linear_stack(experts))
+    load(weights)
+    for field, expected in vars(stacks[0]).items():
+        if isinstance(expected, torch.Tensor):
+            assert getattr(stacks[1], field).equal(expected), field
 
 
 def test_each_expert_has_its_own_activation_order(store):
