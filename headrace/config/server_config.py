@@ -357,7 +357,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.MEMORY,
             "The data type of the KV cache. `auto` follows `--dtype`. `fp8` and `fp8_e4m3` are "
             "the same 8-bit type, which fits twice as many tokens as a 16-bit one.",
-            docs="models.md#fp8",
+            docs="quantization.md#the-kv-cache",
         ),
     ] = "auto"
 

@@ -7,9 +7,7 @@ the earlier one in the low half. It multiplies by dequantizing the whole matrix 
 import torch
 from torch import Tensor
 
-from headrace.kernels.state import FP4_VALUES, GROUP_SIZES, GroupedWeights, GroupFormat, Linear
-
-_ROUNDED_GROUP = 64
+from headrace.kernels.state import FP4_VALUES, GroupedWeights, GroupFormat, Linear
 
 
 def new_grouped(
@@ -86,19 +84,3 @@ def dequantize_groups(lines: GroupedWeights) -> Tensor:
     if lines.factors is not None:
         scales = scales * lines.factors[:, None]
     return values.mul_(scales[..., None]).flatten(1)
-
-
-def int4_format(in_features: int) -> GroupFormat | None:
-    """Returns the format that `--quantization int4` rounds to, unless no group size fits."""
-    sizes = [size for size in GROUP_SIZES if size <= _ROUNDED_GROUP and in_features % size == 0]
-    return GroupFormat("int4", max(sizes), torch.bfloat16, zero_points=True) if sizes else None
-
-
-def round_to_int4(weight: Tensor, storage: GroupFormat) -> GroupedWeights:
-    """Rounds `weight` [channels, in_features] to 16 even steps over the range of each group."""
-    groups = weight.float().unflatten(1, (-1, storage.group_size))
-    low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
-    scales = ((high - low) / 15).clamp_(min=1e-30).to(storage.scale_dtype)
-    zero_points = (-low / scales).round_().clamp_(0, 15)
-    codes = (groups / scales[..., None]).round_().add_(zero_points[..., None]).clamp_(0, 15)
-    return GroupedWeights(storage, codes.byte().flatten(1), scales, zero_points.byte())

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 _CALIBRATION = torch.arange(3, 67)[None]
 
@@ -65,30 +65,23 @@ def by_compressed_tensors(source, folder, *presets, kv_cache=False, **changes):
     model.save_pretrained(folder)
     compressor.update_config(folder)
     _copy_tokenizer(source, folder)
-    settings = CompressedTensorsConfig(dequantize=True)
-    read = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=settings
-    )
+    read = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    compressor.decompress_model(read)
     read.apply(quantization.disable_quantization)
-    return read.float()
+    return torch.nn.Module.float(read)
 
 
 def by_auto_round(source, folder, packing, **settings):
-    """Rounds to the nearest codes, and reads the result with AutoRound's plain torch layers."""
+    """AutoRound cannot load all its layouts on a CPU, so the model is that from before packing."""
     auto_round = _require("auto_round")
-    from transformers import AutoRoundConfig
-
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
     tokenizer = AutoTokenizer.from_pretrained(source)
     rounder = auto_round.AutoRound(
         model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **settings
     )
-    _, saved = rounder.quantize_and_save(str(folder / "saved"), format=packing)
-    shutil.copytree(saved[0] if isinstance(saved, list) else saved, folder, dirs_exist_ok=True)
-    read = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=AutoRoundConfig(backend="torch")
-    )
-    return read.float()
+    rounded = copy.deepcopy(rounder.quantize()[0]).float()
+    rounder.save_quantized(str(folder), format=packing)
+    return rounded
 
 
 def by_modelopt(source, folder, recipe):

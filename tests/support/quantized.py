@@ -91,7 +91,7 @@ def round_fp4(groups, scales):
 
 def write_nvfp4(weight, modelopt=False):
     groups, factor = weight.unflatten(1, (-1, 16)), weight.abs().max() / 2688
-    scales = (groups.abs().amax(2) / 6 / factor).to(FP8)
+    scales = (groups.abs().amax(2) / 6 / factor).clamp(min=2**-9).to(FP8)
     codes, values = round_fp4(groups, scales.float() * factor)
     if modelopt:
         tensors = {"weight": codes, "weight_scale_2": factor, "input_scale": torch.ones(())}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.interface import Ops
-from headrace.kernels.reference.grouped import dequantize_groups, round_to_int4
+from headrace.kernels.reference.grouped import dequantize_groups
 from headrace.kernels.reference.matrices import dequantize
 from headrace.kernels.state import FP8, GroupedWeights, GroupFormat, Linear
 from headrace.worker.loading.checkpoint import ReadFn
@@ -23,6 +23,7 @@ from headrace.worker.loading.formats.stored import (
     StoredMatrix,
 )
 from headrace.worker.loading.regrouping import Columns, exact_format, regroup
+from headrace.worker.loading.rounding import round_to_int4
 
 # A CPU does best with pieces that fit its caches. A GPU does best with few calls, so there a piece
 # may also span several experts.

@@ -19,7 +19,6 @@ from headrace.checkpoint.sharding import WHOLE, Shard
 from headrace.config.server_config import Rounding
 from headrace.errors import StartupError
 from headrace.kernels.interface import Ops
-from headrace.kernels.reference.grouped import int4_format
 from headrace.kernels.state import SCALE_COLUMNS, GroupFormat, Linear, Norm, WeightFormat
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.copying import (
@@ -38,6 +37,7 @@ from headrace.worker.loading.formats.stored import (
 )
 from headrace.worker.loading.formats.table import CODE_SUFFIXES, find_matrix
 from headrace.worker.loading.regrouping import Columns, common_format, sort_features
+from headrace.worker.loading.rounding import int4_format
 
 # Groups of 128 can be halved without changing a weight, which shares the work more evenly.
 _SPLIT_UNIT = 64

@@ -6,6 +6,7 @@ import torch
 from headrace import StartupError
 from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.sharding import WHOLE, Shard
+from headrace.kernels.reference.matrices import dense
 from headrace.worker.loading import copying
 from headrace.worker.loading.weights import Weights, WeightSlice
 from tests.support.checkpoints import short_vocab_checkpoint
@@ -172,6 +173,27 @@ def test_a_stack_of_experts_may_interleave_gate_and_up(quantized, store):
     assert stack.bias.cpu().equal(torch.cat([bias[:, half] for half in halves], 1))
     for index, expert in enumerate(values):
         assert_holds(stack.member(index), torch.cat([expert[half] for half in halves]))
+
+
+@pytest.mark.parametrize("name", ["unquantized", "static-fp8", "w8a16", "nvfp4"])
+def test_the_int4_flag_rounds_whatever_has_more_bits(name, store):
+    write, settings = FORMATS.get(name, (lambda weight: ({"weight": weight}, weight), None))
+
+    def with_zeros(weight):
+        weight[5, :32] = 0
+        return write(weight)
+
+    weights, values = store(settings, rounding="int4", q=with_zeros, k=write)
+    linear, stored = fuse(weights, values)
+    load(weights)
+    assert linear.format.bits == 4
+    if name == "nvfp4":
+        return assert_holds(linear, stored)
+    held = dense(linear, torch.float32).cpu()
+    assert not held[5, :32].any()
+    # Sixteen even steps leave an error of under 9% on normally distributed weights.
+    assert (held - stored).norm() < 0.087 * stored.norm()
+    assert ((held - stored).norm(dim=1) < 0.11 * stored.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
@@ -10,15 +11,29 @@ from tokenizers import Tokenizer
 from headrace.ipc.payloads import Sampling
 from tests.support.checkpoints import short_vocab_checkpoint, smol_folder
 from tests.support.engine import Engine, make_runner, run_alone
+from tests.support.families import family_checkpoint
 from tests.support.makers import by_auto_round, by_compressed_tensors, by_modelopt
 from tests.support.oracle import DEVICE, score_tokens
 
 pytestmark = pytest.mark.slow
 
+# AutoRound's weights are rounded to float16, and compressed-tensors dequantizes NVFP4 to bfloat16.
+FLOAT16_TOLERANCE, BFLOAT16_TOLERANCE = 0.01, 0.03
+
 
 def made(write, *arguments, **options):
     words = [write.__name__, *arguments, *(f"{name}={each}" for name, each in options.items())]
     return pytest.param(lambda *folders: write(*folders, *arguments, **options), id=" ".join(words))
+
+
+def largest_difference(oracle, folder):
+    """Returns how far Headrace's logprobs of a prompt are from the library's."""
+    prompt = list(range(3, 100))
+    _, _, scored = run_alone(make_runner(folder), prompt, Sampling(max_tokens=1, prompt_logprobs=0))
+    pairs = zip(scored, score_tokens(oracle.to(DEVICE), [prompt]), strict=True)
+    difference = max(abs(ours.logprob - expected) for ours, expected in pairs)
+    print(f"largest difference {difference:.5f}")
+    return difference
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +58,7 @@ def base(tmp_path_factory):
         made(by_compressed_tensors, "FP8_DYNAMIC", "NVFP4A16"),
         made(by_auto_round, "auto_round"),
         made(by_auto_round, "auto_round", sym=False),
-        made(by_auto_round, "auto_round:gptqmodel", sym=False, bits=8),
+        made(by_auto_round, "auto_round", bits=8),
         made(by_auto_round, "auto_round", layer_config={"k_proj": {"bits": 8, "group_size": 32}}),
         made(by_auto_round, "auto_gptq"),
         made(by_auto_round, "auto_gptq", sym=False, group_size=32),
@@ -54,14 +69,27 @@ def base(tmp_path_factory):
         made(by_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     ],
 )
-def test_logprobs_are_those_of_the_library(write, base, tmp_path):
-    oracle, prompt = write(base, tmp_path).to(DEVICE), list(range(3, 100))
-    _, _, scored = run_alone(
-        make_runner(tmp_path), prompt, Sampling(max_tokens=1, prompt_logprobs=0)
-    )
-    ours, expected = [each.logprob for each in scored], score_tokens(oracle, [prompt])
-    print(f"largest difference {max(abs(a - b) for a, b in zip(ours, expected, strict=True)):.5f}")
-    assert ours == pytest.approx(expected, abs=0.01)
+def test_logprobs_are_those_of_the_library(write, base, tmp_path, request):
+    name, tolerance = request.node.name, 1e-3
+    if "auto_round" in name:
+        tolerance = FLOAT16_TOLERANCE
+    elif "compressed_tensors" in name and "NVFP4" in name:
+        tolerance = BFLOAT16_TOLERANCE
+    assert largest_difference(write(base, tmp_path), tmp_path) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("family", "write"),
+    [
+        ("qwen3_moe", partial(by_auto_round, packing="auto_round", group_size=32)),
+        ("qwen3_5_moe", partial(by_auto_round, packing="auto_round", group_size=32, sym=False)),
+    ],
+)
+def test_experts_and_hybrids_as_a_library_names_them(family, write, tmp_path):
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    sizes |= {"intermediate_size": 64, "initializer_range": 0.1}
+    base, folder = family_checkpoint(tmp_path / "base", family, **sizes), tmp_path / "quantized"
+    assert largest_difference(write(base, folder), folder) < FLOAT16_TOLERANCE
 
 
 def test_a_trained_model_has_the_perplexity_that_the_library_gives_it(tmp_path):
