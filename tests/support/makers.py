@@ -74,14 +74,35 @@ def by_compressed_tensors(source, folder, *presets, kv_cache=False, **changes):
 def by_auto_round(source, folder, packing, **settings):
     """AutoRound cannot load all its layouts on a CPU, so the model is that from before packing."""
     auto_round = _require("auto_round")
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    rounder = auto_round.AutoRound(
-        model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **settings
-    )
-    rounded = copy.deepcopy(rounder.quantize()[0]).float()
-    rounder.save_quantized(str(folder), format=packing)
-    return rounded
+
+    def rounder():
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        return auto_round.AutoRound(
+            model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **settings
+        )
+
+    _, saved = rounder().quantize_and_save(str(folder / "saved"), format=packing)
+    shutil.copytree(saved[0] if isinstance(saved, list) else saved, folder, dirs_exist_ok=True)
+    return rounder().quantize()[0].float()
+
+
+def by_gptqmodel(source, folder, **settings):
+    """Runs GPTQ itself, on random tokens, and reads the result with the library's torch layers."""
+    gptqmodel = _require("gptqmodel")
+    options = {"group_size": 32, "device": "cpu", "offload_to_disk": False, "pack_impl": "original"}
+    config = gptqmodel.QuantizeConfig(**options | settings)
+    model = gptqmodel.GPTQModel.load(str(source), config, dtype=torch.float16)
+    tokens = torch.randint(3, 4096, (4, 1, 256))
+    model.quantize([{"input_ids": each, "attention_mask": each > 0} for each in tokens])
+    model.save(str(folder))
+    _copy_tokenizer(source, folder)
+    packed = gptqmodel.GPTQModel.load(str(folder), backend="torch", device="cpu").model
+    read = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16).float()
+    for name, module in packed.named_modules():
+        if hasattr(module, "qweight"):
+            read.get_submodule(name).weight.data = module.dequantize_weight().T.float()
+    return read
 
 
 def by_modelopt(source, folder, recipe):

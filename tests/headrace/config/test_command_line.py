@@ -158,7 +158,7 @@ def test_the_model_may_follow_a_flag_that_takes_several_values(line, fields):
         ("pet --spec-tokens 2", 'needs a "model"'),
         ("pet -sc '{'", "--speculative-config cannot be '{': give a JSON object"),
         ("pet --limit-mm-per-prompt.image 2", "'image' in --limit-mm-per-prompt is not supported"),
-        ("pet -q awq_marlin", "4-bit ones, such as AWQ"),
+        ("pet -q bitsandbytes", "A quantized checkpoint needs no flag"),
         ("pet --runner pooling", "--runner pooling is not supported. Headrace only generates"),
         ("pet --enable-sleep-mode", "--enable-sleep-mode is not supported"),
         ("pet -pp 2", "only with --tensor-parallel-size"),

@@ -12,12 +12,12 @@ from headrace.ipc.payloads import Sampling
 from tests.support.checkpoints import short_vocab_checkpoint, smol_folder
 from tests.support.engine import Engine, make_runner, run_alone
 from tests.support.families import family_checkpoint
-from tests.support.makers import by_auto_round, by_compressed_tensors, by_modelopt
+from tests.support.makers import by_auto_round, by_compressed_tensors, by_gptqmodel, by_modelopt
 from tests.support.oracle import DEVICE, score_tokens
 
 pytestmark = pytest.mark.slow
 
-# AutoRound's weights are rounded to float16, and compressed-tensors dequantizes NVFP4 to bfloat16.
+# GPTQModel dequantizes to float16, and compressed-tensors dequantizes NVFP4 to bfloat16.
 FLOAT16_TOLERANCE, BFLOAT16_TOLERANCE = 0.01, 0.03
 
 
@@ -59,10 +59,13 @@ def base(tmp_path_factory):
         made(by_auto_round, "auto_round"),
         made(by_auto_round, "auto_round", sym=False),
         made(by_auto_round, "auto_round", bits=8),
+        made(by_auto_round, "auto_round:gptqmodel", sym=False),
         made(by_auto_round, "auto_round", layer_config={"k_proj": {"bits": 8, "group_size": 32}}),
         made(by_auto_round, "auto_gptq"),
         made(by_auto_round, "auto_gptq", sym=False, group_size=32),
         made(by_auto_round, "auto_awq", sym=False),
+        made(by_gptqmodel, desc_act=True, sym=False),
+        made(by_gptqmodel, format="gptq_v2", sym=False, bits=8),
         made(by_modelopt, "NVFP4_DEFAULT_CFG"),
         made(by_modelopt, "W4A16_NVFP4_CFG"),
         made(by_modelopt, "FP8_DEFAULT_CFG"),
@@ -71,7 +74,7 @@ def base(tmp_path_factory):
 )
 def test_logprobs_are_those_of_the_library(write, base, tmp_path, request):
     name, tolerance = request.node.name, 1e-3
-    if "auto_round" in name:
+    if "by_gptqmodel" in name:
         tolerance = FLOAT16_TOLERANCE
     elif "compressed_tensors" in name and "NVFP4" in name:
         tolerance = BFLOAT16_TOLERANCE
@@ -89,7 +92,7 @@ def test_experts_and_hybrids_as_a_library_names_them(family, write, tmp_path):
     sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
     sizes |= {"intermediate_size": 64, "initializer_range": 0.1}
     base, folder = family_checkpoint(tmp_path / "base", family, **sizes), tmp_path / "quantized"
-    assert largest_difference(write(base, folder), folder) < FLOAT16_TOLERANCE
+    assert largest_difference(write(base, folder), folder) < 1e-3
 
 
 def test_a_trained_model_has_the_perplexity_that_the_library_gives_it(tmp_path):

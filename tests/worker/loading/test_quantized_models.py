@@ -48,7 +48,7 @@ def assert_gives_the_numbers_of(twin, folder, caplog, widened=False, **flags):
     else:
         for tokens, reported in trial(Engine(folder, **CRAMPED | flags)):
             expected = logprobs_of(oracle, tokens[:-1], len(reported))
-            assert_logprobs_agree(reported, expected, tolerance=5e-3)
+            assert_logprobs_agree(reported, expected)
     assert widened or "have no kernel here" not in caplog.text
 
 
