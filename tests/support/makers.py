@@ -29,6 +29,8 @@ def by_compressed_tensors(source, folder, *presets, kv_cache=False, **changes):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+    if "actorder" in changes and not hasattr(quantization.ActivationOrdering, "GROUP"):
+        pytest.skip("compressed-tensors writes activation order only up to version 0.18")
     targets = ["Linear"], ["re:.*mlp.*_proj"]
     groups = {}
     for preset, modules in zip(presets, targets, strict=False):
@@ -55,6 +57,10 @@ def by_compressed_tensors(source, folder, *presets, kv_cache=False, **changes):
             global_scale = generate_gparam(weight.min()[None], weight.max()[None])
             module.weight_global_scale.data = global_scale
         rows, columns = (*module.weight_scale.shape, 1)[:2]
+        if hasattr(module, "weight_g_idx"):
+            order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
+            module.weight_g_idx.data = (order.argsort() // arguments.group_size).int()
+            weight = weight[:, order]
         blocks = weight.view(rows, len(weight) // rows, columns, -1)
         ranges = blocks.amin((1, 3)), blocks.amax((1, 3))
         scales, zero_points = calculate_qparams(*ranges, arguments, global_scale)
@@ -97,15 +103,17 @@ def by_gptqmodel(source, folder, **settings):
     model.quantize([{"input_ids": each, "attention_mask": each > 0} for each in tokens])
     model.save(str(folder))
     _copy_tokenizer(source, folder)
-    packed = gptqmodel.GPTQModel.load(str(folder), backend="torch", device="cpu").model
+    packed = gptqmodel.GPTQModel.load(
+        str(folder), backend="torch", device="cpu", dtype=torch.float16
+    )
     read = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16).float()
-    for name, module in packed.named_modules():
+    for name, module in packed.model.named_modules():
         if hasattr(module, "qweight"):
             read.get_submodule(name).weight.data = module.dequantize_weight().T.float()
     return read
 
 
-def by_modelopt(source, folder, recipe):
+def by_modelopt(source, folder, recipe, fp8_attention=False):
     """ModelOpt cannot load what it exports, so its own tensor classes dequantize the file."""
     _require("modelopt")
     from modelopt.torch import quantization
@@ -115,6 +123,13 @@ def by_modelopt(source, folder, recipe):
 
     read = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     recipe = copy.deepcopy(getattr(quantization, recipe))
+    if fp8_attention:  # Later rules override earlier ones.
+        fp8 = {"cfg": {"num_bits": (4, 3), "axis": None}}
+        for quantizer in ("weight", "input"):
+            recipe["quant_cfg"].append(
+                {"quantizer_name": f"*self_attn*{quantizer}_quantizer"} | fp8
+            )
+        recipe["quant_cfg"] += quantization.FP8_KV_CFG["quant_cfg"]
     model = quantization.quantize(copy.deepcopy(read), recipe, lambda model: model(_CALIBRATION))
     export_hf_checkpoint(model, export_dir=folder)
     _copy_tokenizer(source, folder)

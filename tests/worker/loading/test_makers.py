@@ -47,6 +47,7 @@ def base(tmp_path_factory):
     [
         made(by_compressed_tensors, "W4A16"),
         made(by_compressed_tensors, "W4A16_ASYM", group_size=32),
+        made(by_compressed_tensors, "W4A16", actorder="group"),
         made(by_compressed_tensors, "W8A16"),
         made(by_compressed_tensors, "W8A16", symmetric=False),
         made(by_compressed_tensors, "W8A8"),
@@ -68,6 +69,7 @@ def base(tmp_path_factory):
         made(by_gptqmodel, format="gptq_v2", sym=False, bits=8),
         made(by_modelopt, "NVFP4_DEFAULT_CFG"),
         made(by_modelopt, "W4A16_NVFP4_CFG"),
+        made(by_modelopt, "W4A16_NVFP4_CFG", fp8_attention=True),
         made(by_modelopt, "FP8_DEFAULT_CFG"),
         made(by_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     ],
