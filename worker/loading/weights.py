@@ -6,29 +6,21 @@ later. No weight holds its values until `Checkpoint.loading` has finished.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.checkpoint.sharding import WHOLE, Shard
 from headrace.config.server_config import Rounding
-from headrace.errors import StartupError
 from headrace.kernels.interface import Ops
 from headrace.kernels.state import SCALE_COLUMNS, GroupFormat, Linear, Norm, WeightFormat
 from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.copying import (
-    Destination,
     StoredCodes,
-    copy_codes,
-    copy_joined_codes,
-    copy_values,
-    matrices_at_once,
 )
+from headrace.worker.loading.filling import Filler
 from headrace.worker.loading.formats.stored import (
     FloatMatrix,
     GroupedMatrix,
@@ -38,60 +30,10 @@ from headrace.worker.loading.formats.stored import (
 from headrace.worker.loading.formats.table import CODE_SUFFIXES, find_matrix
 from headrace.worker.loading.regrouping import Columns, common_format, sort_features
 from headrace.worker.loading.rounding import int4_format
+from headrace.worker.loading.slices import Part, WeightSlice
 
 # Groups of 128 can be halved without changing a weight, which shares the work more evenly.
 _SPLIT_UNIT = 64
-
-
-class WeightSlice(NamedTuple):
-    """The part of a stored matrix that this rank loads: `matrix[out_channels][:, in_channels]`."""
-
-    module: str
-    shape: tuple[int, int]
-    """The shape of the whole stored matrix, [out_features, in_features]."""
-    out_channels: slice | Tensor = WHOLE
-    """A tensor of indices can reorder the channels as well as select them."""
-    in_channels: slice = WHOLE
-    in_stack: tuple[int, int] | None = None
-    """The matrix's index and the number of matrices, if `module` names a stack of them."""
-    transposed: bool = False
-    """Whether the checkpoint stores [in_features, out_features], if it is not quantized."""
-
-    @property
-    def out_features(self) -> int:
-        return len(self.out_indices)
-
-    @property
-    def out_indices(self) -> range | Tensor:
-        """`out_channels`, with explicit bounds if it is a slice."""
-        if isinstance(self.out_channels, slice):
-            return range(self.shape[0])[self.out_channels]
-        return self.out_channels
-
-    @property
-    def in_features(self) -> int:
-        return len(self.in_range)
-
-    @property
-    def in_range(self) -> range:
-        """`in_channels` with explicit bounds."""
-        return range(self.shape[1])[self.in_channels]
-
-    def keeps_groups(self, size: int) -> bool:
-        """Returns whether each run of `size` output channels is one such run of the stored ones."""
-        if self.out_features % size:
-            return False
-        if isinstance(self.out_channels, slice):
-            return range(self.shape[0])[self.out_channels].start % size == 0
-        groups = self.out_channels.view(-1, size) // size
-        return bool((groups == groups[:, :1]).all())
-
-
-class _Part(NamedTuple):
-    """One part of a fused matrix, and how the checkpoint stores it."""
-
-    slice: WeightSlice
-    stored: StoredMatrix
 
 
 class Weights:
@@ -110,6 +52,7 @@ class Weights:
         self.shard, self.ops, self.device, self.dtype = shard, ops, device, dtype
         self.config = shard.model
         self.checkpoint = Checkpoint(shard.model)
+        self._fill = Filler(self.checkpoint, ops)
         self._keeps_fp8 = keeps_fp8
         stored = self.config.quantization
         # An FP8 checkpoint is not rounded to FP8 again.
@@ -190,7 +133,7 @@ class Weights:
         """Allocates a small fused matrix that is never quantized, such as a router."""
         found = self._find(parts)
         linear = self.ops.new_linear(_fused_shape(found), self.dtype, self.device, False)
-        self._request(linear, found)
+        self._fill.values(linear, found)
         return linear
 
     def embedding(self, part: WeightSlice, num_embeddings: int) -> Linear:
@@ -203,7 +146,7 @@ class Weights:
         linear = self.ops.new_linear(shape, self.dtype, self.device, False, storage)
         if num_embeddings > part.out_features:
             linear.weight.zero_()
-        self._request(linear, found)
+        self._fill.values(linear, found)
         return linear
 
     def lm_head(self, part: WeightSlice, vocab_size: int) -> Linear:
@@ -213,15 +156,15 @@ class Weights:
             kept = self._load_stored_groups([self._find((part,))], (vocab_size, part.in_features))
         return kept or self.embedding(part, vocab_size)
 
-    def _find(self, parts: tuple[WeightSlice, ...]) -> list[_Part]:
+    def _find(self, parts: tuple[WeightSlice, ...]) -> list[Part]:
         modules = (
             StoredModule(self.checkpoint, part.module, part.shape, part.in_stack, part.transposed)
             for part in parts
         )
-        return list(map(_Part, parts, map(find_matrix, modules)))
+        return list(map(Part, parts, map(find_matrix, modules)))
 
     def _load_quantized(
-        self, matrices: list[list[_Part]], stack: tuple[int, ...], biased: bool, gated: bool = False
+        self, matrices: list[list[Part]], stack: tuple[int, ...], biased: bool, gated: bool = False
     ) -> Linear:
         """Allocates a matrix or a stack, in the checkpoint's format or else in the flag's."""
         shape = *stack, *_fused_shape(matrices[0])
@@ -236,12 +179,12 @@ class Weights:
         if not linear.format and (self._rounding or any(_is_quantized(p.stored) for p in parts)):
             self.widened.append(parts[0].slice.module)
         for index, parts in enumerate(matrices):
-            self._request(linear.member(index) if stack else linear, parts, biased, gated)
+            self._fill.values(linear.member(index) if stack else linear, parts, biased, gated)
         return linear
 
     def _load_stored_groups(
         self,
-        matrices: list[list[_Part]],
+        matrices: list[list[Part]],
         shape: tuple[int, ...],
         biased: bool = False,
         gated: bool = False,
@@ -270,17 +213,17 @@ class Weights:
             columns = Columns(features, None if orders is None else orders[index])
             pairs = zip(stored[index], parts, strict=True)
             sources.append([StoredCodes(each, p.slice.out_indices, columns) for each, p in pairs])
-            self._request_biases(linear.member(index) if is_stack else linear, parts, biased)
+            self._fill.biases(linear.member(index) if is_stack else linear, parts, biased)
         if is_stack:
-            self._request_stacked_codes(linear, sources)
+            self._fill.stacked_codes(linear, sources)
         else:
-            self._request_codes(linear, sources[0], gated)
+            self._fill.codes(linear, sources[0], gated)
         if orders is None:
             return linear
         order = orders.clamp(min=0).view(*shape[:-2], -1)
         return replace(linear, order=order.to(self.device, torch.int32))
 
-    def _choose_format(self, parts: list[_Part]) -> WeightFormat | GroupFormat | None:
+    def _choose_format(self, parts: list[Part]) -> WeightFormat | GroupFormat | None:
         """Returns the format for parts that keep no stored groups, or None for the model dtype."""
         first = parts[0].slice
         if self._rounding == "int4":
@@ -303,78 +246,9 @@ class Weights:
         )
         return "fp8_tiles" if in_tiles else "fp8_blocks"
 
-    def _request(
-        self, linear: Linear, parts: list[_Part], biased: bool = False, gated: bool = False
-    ) -> None:
-        """Has the checkpoint load the parts' values into consecutive channels of `linear`."""
-        for start, (part, stored) in _with_starts(parts):
-            into = Destination(self.ops, linear, start, gated)
-            load = partial(copy_values, stored, part.out_indices, part.in_range, into)
-            self.checkpoint.schedule(load, _nbytes(linear, part.out_features))
-        self._request_biases(linear, parts, biased)
 
-    def _request_codes(self, linear: Linear, sources: list[StoredCodes], gated: bool) -> None:
-        start = 0
-        for source in sources:
-            load = partial(copy_codes, source, Destination(self.ops, linear, start, gated))
-            self.checkpoint.schedule(load, _nbytes(linear, len(source.channels)))
-            start += len(source.channels)
-
-    def _request_stacked_codes(self, stack: Linear, sources: list[list[StoredCodes]]) -> None:
-        if not (count := matrices_at_once(stack)):
-            for index, parts in enumerate(sources):
-                self._request_codes(stack.member(index), parts, False)
-            return
-        joined, channels = stack.joined(), stack.shape[1]
-        for first in range(0, len(sources), count):
-            some = sources[first : first + count]
-            into = Destination(self.ops, joined, first * channels)
-            load = partial(copy_joined_codes, [part for parts in some for part in parts], into)
-            self.checkpoint.schedule(load, _nbytes(stack, len(some) * channels))
-
-    def _request_biases(self, linear: Linear, parts: list[_Part], biased: bool) -> None:
-        for start, (part, stored) in _with_starts(parts):
-            if biased:
-                assert linear.bias is not None
-                self._request_bias(linear.bias[start : start + part.out_features].zero_(), part)
-            elif isinstance(stored, GroupedMatrix) and f"{part.module}.bias" in self.checkpoint:
-                self._request_zeros(f"{part.module}.bias", part.shape[:1])
-
-    def _request_bias(self, bias: Tensor, part: WeightSlice) -> None:
-        def load(stored: Tensor) -> None:
-            # Ranks that split the input channels sum their outputs, so only one may add the bias.
-            if part.in_range.start == 0:
-                whole = stored[part.in_stack[0]] if part.in_stack else stored
-                bias.copy_(whole[part.out_channels])
-
-        if part.in_stack:
-            self.checkpoint.request(f"{part.module}_bias", (part.in_stack[1], part.shape[0]), load)
-        else:
-            self.checkpoint.request(f"{part.module}.bias", part.shape[:1], load)
-
-    def _request_zeros(self, name: str, shape: tuple[int, ...]) -> None:
-        """Allows a bias of zeros, which AutoGPTQ gave to every matrix that had none."""
-
-        def check(stored: Tensor) -> None:
-            if stored.any():
-                raise StartupError(f"tensor {name} is not zero, but config.json implies no bias")
-
-        self.checkpoint.request(name, shape, check)
-
-
-def _fused_shape(parts: list[_Part]) -> tuple[int, int]:
+def _fused_shape(parts: list[Part]) -> tuple[int, int]:
     return sum(part.slice.out_features for part in parts), parts[0].slice.in_features
-
-
-def _with_starts(parts: list[_Part]) -> Iterator[tuple[int, _Part]]:
-    """Yields each part after its first output channel in the fused matrix."""
-    starts = accumulate((part.slice.out_features for part in parts), initial=0)
-    return zip(starts, parts, strict=False)
-
-
-def _nbytes(linear: Linear, channels: int) -> int:
-    bits = linear.grouped.bits if linear.grouped else 8 * linear.weight.itemsize
-    return channels * linear.shape[-1] * bits // 8
 
 
 def _is_quantized(stored: StoredMatrix) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.worker.loading.weights import Weights, WeightSlice
+from headrace.worker.loading.slices import WeightSlice
+from headrace.worker.loading.weights import Weights
 from headrace.worker.models.gemma import GemmaLayers
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
 from headrace.worker.models.llama import LlamaLayers

@@ -7,7 +7,7 @@ which the `delta_net` op advances in place. Tensor parallelism splits the layer 
 import torch
 
 from headrace.kernels.state import DeltaNetWeights, Norm
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
 from headrace.worker.models.model import ForwardContext
 

@@ -20,7 +20,7 @@ from headrace.checkpoint.model_config import Attention, LayerConfig, ModelConfig
 from headrace.errors import StartupError
 from headrace.kernels.interface import Ops
 from headrace.worker.loading.checkpoint import check_names
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.ranks import Ranks
 

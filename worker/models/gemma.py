@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.state import Norm
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import (
     LayerBuilder,
     Mlp,

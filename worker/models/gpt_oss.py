@@ -1,7 +1,7 @@
 """Defines gpt-oss's mixture of experts, which `LlamaLayers` runs in place of each MLP."""
 
 from headrace.kernels.state import ClampedSwiglu, Experts, Linear
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
 from headrace.worker.models.model import ForwardContext
 

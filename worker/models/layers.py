@@ -13,7 +13,8 @@ from torch import Tensor
 
 from headrace.checkpoint.sharding import WHOLE
 from headrace.kernels.state import Activation, Experts, Norm
-from headrace.worker.loading.weights import Weights, WeightSlice
+from headrace.worker.loading.slices import WeightSlice
+from headrace.worker.loading.weights import Weights
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.models.rope import rotary_order
 from headrace.worker.ranks import Ranks

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.delta import GatedDeltaNet
 from headrace.worker.models.gpt_oss import ClampedMoe
 from headrace.worker.models.layers import (

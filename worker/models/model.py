@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.checkpoint.model_config import Attention, ModelConfig
 from headrace.kernels.interface import AttentionFn, DeltaNetFn, LoraFn, MoeFn, Ops
 from headrace.kernels.state import Batch
-from headrace.worker.loading.weights import WeightSlice
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.ranks import Ranks
 from headrace.worker.state.kv_cache import KvCache, StatePool
 

@@ -8,7 +8,8 @@ from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.sharding import WHOLE, Shard
 from headrace.kernels.reference.matrices import dense
 from headrace.worker.loading import copying
-from headrace.worker.loading.weights import Weights, WeightSlice
+from headrace.worker.loading.slices import WeightSlice
+from headrace.worker.loading.weights import Weights
 from tests.support.checkpoints import short_vocab_checkpoint
 from tests.support.oracle import DEVICE
 from tests.support.quantized import (
@@ -40,7 +41,7 @@ def small_pieces(monkeypatch):
 def store(base, tmp_path):
     """Saves a random matrix for each writer. Returns the folder's `Weights`, and their values."""
 
-    def save(settings, edit=None, rounding=None, **writers):
+    def save(settings, edit=None, rounding=None, ops=reference, dtype=torch.float32, **writers):
         torch.manual_seed(0)
         tensors, values = {}, {}
         for index, (module, write) in enumerate(writers.items()):
@@ -50,7 +51,7 @@ def store(base, tmp_path):
         tensors = {name: each for name, each in tensors.items() if each is not None}
         model = read_model_config(save_copy(base, tmp_path, tensors, quantization_config=settings))
         device = torch.device(DEVICE)
-        return Weights(Shard(model), reference, device, torch.float32, rounding), values
+        return Weights(Shard(model), ops, device, dtype, rounding), values
 
     return save
 
@@ -127,8 +128,8 @@ def test_the_parts_of_a_fused_matrix_may_differ(other, codes, store):
 @pytest.mark.parametrize("name", ["gptq-desc-act", "awq", "nvfp4"])
 def test_the_gpu_backend_packs_several_experts_at_once_as_it_packs_each(name, store, monkeypatch):
     write, settings = FORMATS[name]
-    weights, values = store(settings, a=write, b=write, c=write)
-    weights.ops, weights.dtype, stacks = cuda, torch.bfloat16, []
+    weights, values = store(settings, ops=cuda, dtype=torch.bfloat16, a=write, b=write, c=write)
+    stacks = []
     experts = [(WeightSlice(each, SHAPE, slice(9)), WeightSlice(each, SHAPE)) for each in values]
     for count in (0, 2):
         monkeypatch.setitem(copying._STACKED_AT_ONCE, DEVICE, count * (9 + SHAPE[0]) * SHAPE[1])
