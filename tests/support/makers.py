@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 import torch
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 _CALIBRATION = torch.arange(3, 67)[None]
@@ -25,12 +26,12 @@ def _copy_tokenizer(source, folder):
 
 def by_compressed_tensors(source, folder, *presets, kv_cache=False, **changes):
     """Rounds to the nearest codes. With two presets, the second is for the MLPs."""
-    _require("compressed_tensors")
+    library = _require("compressed_tensors")
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    if "actorder" in changes and not hasattr(quantization.ActivationOrdering, "GROUP"):
-        pytest.skip("compressed-tensors writes activation order only up to version 0.18")
+    if "actorder" in changes and Version(library.__version__) >= Version("0.19"):
+        pytest.skip("activation order needs an older compressed-tensors, such as 0.18")
     targets = ["Linear"], ["re:.*mlp.*_proj"]
     groups = {}
     for preset, modules in zip(presets, targets, strict=False):

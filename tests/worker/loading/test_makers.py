@@ -74,7 +74,8 @@ def base(tmp_path_factory):
         made(by_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     ],
 )
-def test_logprobs_are_those_of_the_library(write, base, tmp_path, request):
+def test_logprobs_are_those_of_the_library(write, base, tmp_path, request, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # GPTQModel writes its logs in the current folder.
     name, tolerance = request.node.name, 1e-3
     if "by_gptqmodel" in name:
         tolerance = FLOAT16_TOLERANCE
