@@ -198,6 +198,12 @@ class Ops(Protocol):
     def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
         """Returns `x + y` [tokens, size], times `factor` [1] if there is one."""
 
+    def copy_sum(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
+        """Writes `x + y`, or `x` alone, to `out` [tokens, size], and leaves both unchanged.
+
+        `x` may be partial sums from `linear`. `x` and `out` may be columns of wider tensors.
+        """
+
     def gate(
         self, gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype
     ) -> Tensor:
@@ -296,10 +302,23 @@ class Ops(Protocol):
     def select(self, hidden: Tensor, sources: Tensor) -> Tensor:
         """Returns `hidden[sources]` for `hidden` [tokens, hidden_size] and `sources` [samples]."""
 
+    def store_states(self, x: Tensor, batch: Batch, kv_length: Tensor | None, out: Tensor) -> None:
+        """Copies tokens' vectors from `x` [tokens, size] to their rows of `out` [rows, size].
+
+        With `kv_length` [rows], a row takes its token at position `kv_length - 1`, if the batch has
+        that token. Without it, every token is copied, so a row must have no more than one.
+        """
+
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """Returns `hidden @ weight.T` [tokens, out_features] in float32.
 
         `head` is a matrix such as the LM head or a router, which has no bias and is never in FP8.
+        """
+
+    def spread_logits(self, logits: Tensor, columns: Tensor) -> Tensor:
+        """Returns `logits[:, columns]` for int32 `columns` [vocab], with -inf where a column is -1.
+
+        It takes logits over a draft head's smaller vocabulary to those over the target's.
         """
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:

@@ -11,10 +11,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from headrace.checkpoint.model_config import HeadConfig
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.rank_messages import Relayed
 from headrace.ipc.worker_messages import Admission, Step, StepResult
 from headrace.worker.drafting.draft_model import ModelDrafter
+from headrace.worker.drafting.heads.drafter import HeadDrafter
+from headrace.worker.drafting.heads.head import DraftHead
+from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.drafting.ngram import NgramDrafter
 from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.grammar.compiler import GrammarCompiler
@@ -42,9 +46,13 @@ class Runner:
         capacity: Capacity,
         compiler: GrammarCompiler | None,
         config: ServerConfig,
-        draft_model: Model | None = None,
+        draft_model: Model | DraftHead | None = None,
+        head: HeadConfig | None = None,
     ) -> None:
-        """Only rank 0 has a `compiler` or a `draft_model`: it alone makes masks and drafts."""
+        """Only rank 0 has a `compiler` or a `draft_model`: it alone makes masks and drafts.
+
+        Every rank has the settings of a draft `head`, so that their forward passes stay alike.
+        """
         self.model = model
         self.relay: Callable[[Relayed], None] | None = None
         """Sends each step on to the other ranks. Rank 0's server sets it, if there are any."""
@@ -63,19 +71,24 @@ class Runner:
         prefill_sizes = _prefill_sizes(capacity.step_tokens)
         lora = self.adapters.on_device if self.adapters else None
         self.forward = ForwardPass(
-            model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora
+            model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora, head
         )
         sample = partial(self.sampler.sample, self.forward.hidden)
         self.sampling = BucketedGraphs(sample, decode_sizes)
         self.graphs = [*self.forward.graphs.values(), self.sampling]
         """Everything that start-up has to compile and capture."""
 
-        self.drafter = None
+        self.drafter: ModelDrafter | HeadDrafter | None = None
+        self._head: HeadDrafter | None = None
         self.speculation = Speculation(NgramDrafter(), capacity) if ngram_drafts else None
-        if draft_model:
+        if isinstance(draft_model, DraftHead):
+            _, drafter = HEADS[draft_model.settings.kind]
+            self.drafter = self._head = drafter(draft_model, config, self.forward, arena, capacity)
+        elif draft_model:
             self.drafter = ModelDrafter(draft_model, config, self.forward, arena, capacity)
+        if self.drafter:
             self.speculation = Speculation(self.drafter, capacity)
-            self.graphs += [*self.drafter.forward.graphs.values(), self.drafter.sampling]
+            self.graphs += self.drafter.graphs
 
         self.buffers = deque(HostBuffers(arena, self.sampler) for _ in range(2))
         """The newest step's host buffers, and then those of the step before it."""
@@ -95,6 +108,8 @@ class Runner:
         if pending.num_samples:
             self.sampling.run(pending.num_samples)
         pending.copy_to_host(self.sampler)
+        if self._head:
+            self._head.extending.run(sum(step.query_lens) + pending.num_drafts)
         yield from self.flush()
         self._pending = pending
         if not self.arena.words.is_cuda:  # A CPU has already finished the step.
@@ -164,6 +179,8 @@ class Runner:
         tokens = sum(layout.query_lens)
         lora = self.adapters is not None and self.adapters.used_by(step.rows)
         scored = any(chunk.prompt.admission.score_prompt for chunk in chunks)
+        if self._head:
+            self._head.before_forward()
         self.forward.run(tokens, prefills=tokens > layout.decodes, lora=lora, all_tokens=scored)
         for slot, snapshot in step.saves.items():
             self.forward.states.save(step.rows[slot], snapshot)

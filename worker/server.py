@@ -51,7 +51,7 @@ def serve(process_config: ProcessConfig) -> None:
         ranks = Ranks(process_config, device)
     is_rank_0 = process_config.rank == 0
     compiler = GrammarCompiler(process_config.model) if is_rank_0 else None
-    draft = process_config.draft_model if is_rank_0 else None
+    draft = process_config.draft_model
     runner, capacity = start_runner(config, process_config.model, compiler, draft, device, ranks)
     gc.collect()
     gc.freeze()  # Walking torch's modules in a full collection would stall a step.

@@ -19,6 +19,7 @@ from headrace.checkpoint.quantization_config import (
     QuantizationConfig,
     from_separate_file,
 )
+from headrace.config.limits import MAX_DRAFTS
 from headrace.errors import StartupError
 
 
@@ -96,6 +97,29 @@ class DeltaNetConfig(Struct, frozen=True):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
+class HeadConfig(Struct, frozen=True, kw_only=True):
+    """Describes what a draft head has beyond its layers, and what it reads from its target."""
+
+    kind: str
+    """This names the head's row in `HEADS`, in `worker/drafting/heads/table.py`."""
+    taps: tuple[int, ...] = ()
+    """The head reads the residual streams that enter these layers of the target, side by side.
+
+    The number of layers stands for the stream after the last one. Without taps, the head reads the
+    target's final hidden states, after their norm.
+    """
+    tensor_prefix: str = ""
+    """Inside its target's checkpoint, the head's tensors are those whose names start with this."""
+    draft_vocab_size: int | None = None
+    """If the head has an LM head of its own, that scores this many tokens."""
+    max_drafts: int = MAX_DRAFTS
+    # These are EAGLE-3's switches, under the names that its config.json gives them.
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Describes a model in terms that do not depend on its family."""
 
@@ -142,6 +166,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """Whether each head has a learned score that joins its softmax, with no value."""
     quantization: QuantizationConfig | None = None
     """This is None unless the checkpoint itself is quantized."""
+    head: HeadConfig | None = None
+    """This is set if the model is a draft head, which runs on another model's hidden states."""
 
     @property
     def groups(self) -> list[Attention]:
@@ -199,6 +225,11 @@ def read_model_config(
         msgspec.ValidationError,
     ) as error:
         raise StartupError(f"{source} is not valid: {error}") from None
+    return check_shapes(config)
+
+
+def check_shapes(config: ModelConfig) -> ModelConfig:
+    """Returns `config`, unless its numbers of heads or experts do not fit each other."""
     if any(group.kv_heads < 1 or group.heads % group.kv_heads for group in config.groups):
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
     delta = config.delta

@@ -9,10 +9,12 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from headrace.checkpoint.heads.mtp import describe_own_head
+from headrace.checkpoint.heads.table import read_head_config
 from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
@@ -24,6 +26,9 @@ from headrace.checkpoint.tekken import TEKKEN, convert_tekken
 from headrace.config.flags import flag_name
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
+
+if TYPE_CHECKING:
+    from headrace.checkpoint.hub import Repository
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHTS = "model.safetensors"
@@ -61,18 +66,22 @@ def resolve_draft_model(
     scratch: Path | None = None,
     revision: str | None = None,
 ) -> ModelConfig | None:
-    """Does the same for the model that `--speculative` names, or returns None if it names none."""
+    """Does the same for the model or head that `--speculative` names, if it names one."""
     if config.speculative is None and config.num_speculative_tokens:
         raise StartupError(f"{flag_name('num_speculative_tokens')} needs --speculative")
     if config.speculative is None or config.speculative == "ngram":
         return None
+    if config.speculative == "mtp":
+        return describe_own_head(target)
+    draft_config = ServerConfig(
+        model=config.speculative,
+        revision=revision,
+        hf_token=config.hf_token,
+        download_dir=config.download_dir,
+    )
     try:
-        draft_config = ServerConfig(
-            model=config.speculative,
-            revision=revision,
-            hf_token=config.hf_token,
-            download_dir=config.download_dir,
-        )
+        if head := _resolve_head(draft_config, target):
+            return head
         draft = resolve_model(draft_config, scratch)
         if draft.delta or not draft.native:
             raise StartupError(f"a {draft.model_type} model cannot draft")
@@ -84,9 +93,25 @@ def resolve_draft_model(
             raise StartupError(f"its tokenizer is not that of {config.model}")
     except StartupError as error:
         raise StartupError(
-            f"--speculative takes ngram or a draft model, and {config.speculative} is none: {error}"
+            "--speculative takes ngram, mtp, none, a draft head or a draft model, and cannot use "
+            f"{config.speculative}: {error}"
         ) from None
     return draft
+
+
+def _resolve_head(config: ServerConfig, target: ModelConfig) -> ModelConfig | None:
+    """Returns the draft head that `config.model` names, or None if it names something else."""
+    if folder := local_folder(config.model, "config.json"):
+        if head := read_head_config(folder, target):
+            _require_safetensors(config.model, [path.name for path in folder.glob("*")])
+        return head
+    from headrace.checkpoint.hub import Repository
+
+    repository = Repository(config.model, config, config.revision)
+    if head := read_head_config(repository.folder, target):
+        _require_weights(config.model, repository)
+        _fetch_weights(repository)
+    return head
 
 
 def hub_commit(name: str, folder: str) -> str | None:
@@ -126,22 +151,30 @@ def _download(config: ServerConfig, scratch: Path | None) -> ModelConfig:
     repository = Repository(config.model, config, config.revision)
     repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
     check_architecture(repository.folder, config.hf_overrides)
-    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
-        repository.require_online(_WEIGHTS)  # The list may be that of an unfinished download.
-    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
-        _require_safetensors(config.model, repository.files)
-        raise StartupError(f"{config.model} has neither {_WEIGHTS} nor {_INDEX}")
+    _require_weights(config.model, repository)
     if _GENERATION_CONFIG in repository.files:
         repository.fetch([_GENERATION_CONFIG])
     if not _has_separate_tokenizer(config):
         repository.fetch(_tokenizer_files(repository.files, config))
     model = _read_config(repository.folder, config, scratch)
+    _fetch_weights(repository)
+    return model
+
+
+def _require_weights(name: str, repository: "Repository") -> None:
+    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
+        repository.require_online(_WEIGHTS)  # The list may be that of an unfinished download.
+    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
+        _require_safetensors(name, repository.files)
+        raise StartupError(f"{name} has neither {_WEIGHTS} nor {_INDEX}")
+
+
+def _fetch_weights(repository: "Repository") -> None:
     if _WEIGHTS in repository.files:
         repository.fetch([_WEIGHTS])
     else:
         repository.fetch([_INDEX])
         repository.fetch(_shard_files(repository.folder / _INDEX))
-    return model
 
 
 def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> ModelConfig:

@@ -1,4 +1,7 @@
-"""Maps the tensor names of a multimodal checkpoint or adapter to those of its text model."""
+"""Maps the tensor names of a multimodal checkpoint or adapter to those of its text model.
+
+A draft head's names are mapped likewise, since its layouts spell them in several ways.
+"""
 
 import re
 
@@ -9,6 +12,8 @@ _UNUSED = re.compile(
     r"|(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)"
     r"|multi_modal_projector|mtp)\..*"
 )
+# `t2d` is the inverse of `d2t`, and only training reads the copies of the target's tensors.
+_UNUSED_BY_HEADS = re.compile(r".*rotary_emb\.inv_freq|t2d|verifier_(lm_head|norm)\..*")
 TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
 """A multimodal checkpoint has one of these where a text-only checkpoint has "model."."""
 
@@ -19,3 +24,16 @@ def text_name(name: str) -> str | None:
     """
     name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
     return None if _UNUSED.fullmatch(name) else name
+
+
+def head_name(name: str, prefix: str) -> str | None:
+    """Returns a draft head's tensor's name as a model would have it, or None if it has no use.
+
+    Only the layers, the final norm and the embedding are under "model.". With a `prefix`, the
+    head's tensors are those that have it, among its target's.
+    """
+    name = name.removeprefix("model.").removeprefix("language_model.")
+    if not name.startswith(prefix) or _UNUSED_BY_HEADS.fullmatch(name):
+        return None
+    name = re.sub(r"^midlayer\.", "layers.0.", name.removeprefix(prefix))
+    return f"model.{name}" if name.startswith(("layers.", "norm.", "embed_tokens.")) else name

@@ -497,8 +497,10 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str | None,
         Flag(
             Group.SPECULATION,
-            "Turns speculative decoding on. Give `ngram`, or a draft model's Hugging Face name or "
-            "folder.",
+            "Turns speculative decoding on. Give `ngram`, `mtp` for the checkpoint's own draft "
+            "head, or the Hugging Face name or folder of a draft head or a draft model. `none` "
+            "turns it off.",
+            aliases=(("none", None),),
             docs="speculation.md",
         ),
     ] = None

@@ -136,7 +136,7 @@ class RayGroup:
         config = replace(config, api_key=None, model=_absolute(config.model))
         if config.tokenizer:
             config = replace(config, tokenizer=_absolute(config.tokenizer))
-        if process_config.draft_model and config.speculative:
+        if process_config.draft_model and config.speculative and config.speculative != "mtp":
             config = replace(config, speculative=_absolute(config.speculative))
         encoded = msgspec.json.encode(replace(process_config, config=config))
         self._report_address = process_config.report_address
@@ -254,7 +254,7 @@ def _uses_hub(process_config: ProcessConfig) -> bool:
 
 def _draft_commit(process_config: ProcessConfig) -> str | None:
     name, draft = process_config.config.speculative, process_config.draft_model
-    return hub_commit(name, draft.folder) if name and draft else None
+    return hub_commit(name, draft.folder) if name and draft and name != "mtp" else None
 
 
 def _without_location(model: ModelConfig) -> ModelConfig:

@@ -16,10 +16,10 @@ from headrace.kernels.cpu.controls import (
     penalize,
 )
 from headrace.kernels.cpu.delta import plan_delta
-from headrace.kernels.cpu.drafts import match_ngrams, store_drafts
+from headrace.kernels.cpu.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
-from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select
+from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select, store_states
 from headrace.kernels.cpu.layers import (
     add_rms_norm,
     linear,
@@ -31,7 +31,7 @@ from headrace.kernels.cpu.layers import (
     rms_norm,
 )
 from headrace.kernels.cpu.lora import plan_lora
-from headrace.kernels.cpu.pointwise import add, cap_logits, gate
+from headrace.kernels.cpu.pointwise import add, cap_logits, copy_sum, gate
 from headrace.kernels.cpu.rope import rope_and_store
 from headrace.kernels.cpu.runtime.launching import record, use_threads
 from headrace.kernels.cpu.runtime.packing import embed, load_channels, new_linear
@@ -49,6 +49,7 @@ __all__ = [
     "cap_logits",
     "compiling",
     "copy_logits",
+    "copy_sum",
     "embed",
     "find_cutoffs",
     "gate",
@@ -77,6 +78,8 @@ __all__ = [
     "rope_and_store",
     "sample",
     "select",
+    "spread_logits",
     "store_drafts",
+    "store_states",
     "use_threads",
 ]

@@ -3,11 +3,13 @@
 Drafts go after the row's newest token and leave `kv_length` alone, so wrong ones need no undoing.
 """
 
+import math
+
 from torch import Tensor
 
 from headrace.config.limits import MAX_DRAFTS
 from headrace.kernels.cpu.runtime.compiler import jit
-from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, launch
+from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
 from headrace.kernels.cpu.runtime.vectors import at
 from headrace.kernels.state import LONGEST_MATCH, RowState
 
@@ -76,3 +78,25 @@ def match_ngrams(rows: RowState, sample_rows: Tensor, depths: Tensor, out: Tenso
         _match_ngrams, len(out), 1, 1, sample_rows, depths, rows.kv_length, rows.tokens, out,
         rows.tokens.stride(0), MAX_DRAFTS,
     )  # fmt: skip
+
+
+def _spread_logits(
+    sample,
+    samples,
+    logits,  # [samples, draft_vocab]
+    columns,  # [vocab]
+    out,  # [samples, vocab]
+    draft_vocab,
+    vocab,
+):
+    """One task spreads one sample's logits over the target's vocabulary."""
+    for token in range(vocab):
+        column = columns[token]
+        logit = logits[sample * draft_vocab + column] if column >= 0 else -math.inf
+        out[sample * vocab + token] = logit
+
+
+def spread_logits(logits: Tensor, columns: Tensor) -> Tensor:
+    out = empty(len(logits), len(columns))
+    launch(_spread_logits, len(out), 1, 1, logits, columns, out, logits.shape[1], len(columns))
+    return out

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.drafts import depth_of
 from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
+from headrace.kernels.cpu.runtime.vectors import LANES, load, store
 from headrace.kernels.state import Batch, RowState, SlotOrder
 
 
@@ -80,3 +81,30 @@ def select(hidden: Tensor, sources: Tensor) -> Tensor:
     out = empty(len(sources), hidden.shape[1], dtype=hidden.dtype)
     launch(_select, len(out), 1, 1, hidden, sources, out, out.shape[1])
     return out
+
+
+def _store_states(
+    token,
+    tokens,
+    x,  # [tokens, size]
+    token_rows,  # [tokens]
+    positions,  # [tokens]
+    kv_length,  # [rows], or None
+    out,  # [rows, size]
+    size,
+):
+    """One task copies one token's vector to its row, if that token is to be kept."""
+    row, kept = token_rows[token], True
+    if kv_length is not None:
+        kept = positions[token] == kv_length[row] - 1
+    if kept:
+        for column in range(0, size, LANES):
+            count = size - column
+            store(out, row * size + column, count, load(x, token * size + column, count))
+
+
+def store_states(x: Tensor, batch: Batch, kv_length: Tensor | None, out: Tensor) -> None:
+    launch(
+        _store_states, len(x), 1, 1, x, batch.token_rows, batch.positions, kv_length, out,
+        out.shape[1],
+    )  # fmt: skip

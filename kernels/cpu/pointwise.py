@@ -129,3 +129,26 @@ def _cap_logits(sample, samples, logits, cap, vocab):
 
 def cap_logits(logits: Tensor, cap: float) -> None:
     launch(_cap_logits, len(logits), 1, 1, logits, float_arg(cap), logits.shape[1])
+
+
+def _copy_sum(
+    token,
+    tokens,
+    x,  # [tokens, size]
+    y,  # [tokens, size], or None
+    out,  # [tokens, size]
+    x_stride,
+    out_stride,
+    size,
+):
+    """One task writes one token's `x + y`."""
+    for column in range(0, size, LANES):
+        count = size - column
+        values = load(x, token * x_stride + column, count)
+        if y is not None:
+            values = values + load(y, token * size + column, count)
+        store(out, token * out_stride + column, count, values)
+
+
+def copy_sum(x: Tensor, y: Tensor | None, out: Tensor) -> None:
+    launch(_copy_sum, len(out), 1, 1, x, y, out, x.stride(0), out.stride(0), out.shape[1])

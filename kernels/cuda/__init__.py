@@ -12,6 +12,7 @@ size is rounded up to a power of two, as `tl.arange` requires. `launching.py` ex
 from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
 from headrace.kernels.cuda.delta.plan import plan_delta
+from headrace.kernels.cuda.draft_heads import copy_sum, spread_logits, store_states
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.layers import (
@@ -54,6 +55,7 @@ __all__ = [
     "cap_logits",
     "compiling",
     "copy_logits",
+    "copy_sum",
     "embed",
     "find_cutoffs",
     "gate",
@@ -81,5 +83,7 @@ __all__ = [
     "rope_and_store",
     "sample",
     "select",
+    "spread_logits",
     "store_drafts",
+    "store_states",
 ]

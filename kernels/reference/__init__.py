@@ -9,7 +9,7 @@ from contextlib import nullcontext as compiling
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
 from headrace.kernels.reference.delta import plan_delta
-from headrace.kernels.reference.drafts import match_ngrams, store_drafts
+from headrace.kernels.reference.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.reference.experts import plan_experts
 from headrace.kernels.reference.grouped import load_grouped, new_grouped
 from headrace.kernels.reference.inputs import (
@@ -18,11 +18,13 @@ from headrace.kernels.reference.inputs import (
     embed,
     prepare_inputs,
     select,
+    store_states,
 )
 from headrace.kernels.reference.layers import (
     add,
     add_rms_norm,
     cap_logits,
+    copy_sum,
     gate,
     in_parallel,
     linear,
@@ -48,6 +50,7 @@ __all__ = [
     "cap_logits",
     "compiling",
     "copy_logits",
+    "copy_sum",
     "embed",
     "find_cutoffs",
     "gate",
@@ -75,5 +78,7 @@ __all__ = [
     "rope_and_store",
     "sample",
     "select",
+    "spread_logits",
     "store_drafts",
+    "store_states",
 ]

@@ -13,6 +13,10 @@ def store_drafts(tokens: Tensor, rows: RowState, sample_rows: Tensor, depths: Te
     rows.tokens[sample_rows, rows.kv_length[sample_rows] + depths] = tokens.clamp(min=0)
 
 
+def spread_logits(logits: Tensor, columns: Tensor) -> Tensor:
+    return logits[:, columns].masked_fill(columns < 0, float("-inf"))
+
+
 def match_ngrams(rows: RowState, sample_rows: Tensor, depths: Tensor, out: Tensor) -> None:
     for sample, row in enumerate(sample_rows.tolist()):
         newest = int(rows.kv_length[row])

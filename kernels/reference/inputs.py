@@ -58,3 +58,9 @@ def append_tokens(
             # One more use in the output adds 2 at the token's first position.
             rows.counts[row, position] = 0
             rows.counts[row, (rows.tokens[row, : position + 1] == token).nonzero()[0]] += 2
+
+
+def store_states(x: Tensor, batch: Batch, kv_length: Tensor | None, out: Tensor) -> None:
+    rows = batch.token_rows
+    kept = slice(None) if kv_length is None else batch.positions == kv_length[rows] - 1
+    out[rows[kept]] = x[kept].to(out.dtype)

@@ -42,6 +42,10 @@ def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
     return x + y if factor is None else ((x + y) * factor).to(y.dtype)
 
 
+def copy_sum(x: Tensor, y: Tensor | None, out: Tensor) -> None:
+    out.copy_(x if y is None else x + y)
+
+
 def gate(gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     return (activate(gates, activation) * values).to(dtype)
 

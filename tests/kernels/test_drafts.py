@@ -10,8 +10,8 @@ import torch
 
 from headrace.config.limits import MAX_DRAFTS
 from headrace.ipc.payloads import Sampling
-from headrace.kernels.state import LONGEST_MATCH, REJECTED, SlotOrder
-from tests.support.twins import BACK_ENDS, admitted, integers, randn, reference
+from headrace.kernels.state import LONGEST_MATCH, REJECTED, Batch, SlotOrder
+from tests.support.twins import BACK_ENDS, admitted, cuda, integers, randn, reference
 
 VOCAB = 70
 pytestmark = pytest.mark.parametrize("ops", BACK_ENDS)
@@ -111,3 +111,37 @@ def test_ngrams_continue_the_latest_of_the_longest_matches(ops):
     assert all(map(torch.equal, *outcomes))
     assert out[:4].tolist() == [2, 0, 2, LONGEST_MATCH]
     assert rows.tokens[1, 8:16].tolist() == [3, 4, 2, 5, 1, 2, 3, 4]
+
+
+def test_sums_are_copied_between_columns_of_wider_tensors(ops):
+    x, y = randn(3, 2200), randn(3, 1100)
+    out = torch.zeros_like(x)
+    ops.copy_sum(x[:, 1100:], y, out[:, :1100])
+    assert torch.equal(out, torch.cat([x[:, 1100:] + y, torch.zeros_like(y)], 1))
+    ops.copy_sum(y, None, out[:, 1100:])
+    assert torch.equal(out[:, 1100:], y)
+    if ops is cuda:  # Only its matmuls give partial sums.
+        ops.copy_sum(torch.stack([y, 2 * y]), None, out[:, :1100])
+        assert torch.equal(out[:, :1100], 3 * y)
+
+
+def test_each_row_keeps_the_state_of_its_last_accepted_token(ops):
+    def batch(rows, positions):
+        return Batch(None, False, None, None, integers(positions), integers(rows))
+
+    x, out = randn(7, 1030), randn(5, 1030)
+    expected = out.clone()
+    expected[[2, 1]] = x[[1, 5]]
+    verified = batch([2, 2, 2, 1, 1, 1, 0], [8, 9, 10, 0, 1, 2, 0])
+    ops.store_states(x, verified, integers([0, 3, 10, 9, 1]), out)
+    assert torch.equal(out, expected)
+    expected[[4, 1]] = x[:2]
+    ops.store_states(x[:2], batch([4, 1], [7, 7]), None, out)
+    assert torch.equal(out, expected)
+
+
+def test_logits_are_spread_over_the_targets_vocabulary(ops):
+    logits, tokens = randn(2, 300), torch.randperm(1500)[:300].tolist()
+    columns, expected = integers([-1] * 1500), randn(2, 1500).fill_(-torch.inf)
+    columns[tokens], expected[:, tokens] = integers(range(300)), logits
+    assert torch.equal(ops.spread_logits(logits, columns), expected)

@@ -30,7 +30,7 @@ _CATCH_UP_TOKENS = 1024  # The most tokens to catch up on in one step.
 _CATCH_UP_FRACTION = 0.25
 
 
-def _largest_window(model: ModelConfig) -> int | None:
+def largest_window(model: ModelConfig) -> int | None:
     """Returns the model's largest sliding window, or None if any layer has full attention."""
     windows = [group.window for group in model.groups]
     return None if None in windows else max(filter(None, windows))
@@ -39,7 +39,9 @@ def _largest_window(model: ModelConfig) -> int | None:
 def fit_to_target(draft: ModelConfig, target: ModelConfig) -> ModelConfig:
     """Limits a draft model to the target's token ids, and to the blocks that the target keeps."""
     layers = draft.layers[:]
-    if limit := _largest_window(target):
+    if limit := largest_window(target):
+        if draft.head:  # A head's first pass is one position behind the target's next.
+            limit = max(limit - 1, 1)
         for index, layer in enumerate(layers):
             assert layer.attention is not None
             window = min(layer.attention.window or limit, limit)
@@ -73,7 +75,7 @@ class ModelDrafter:
         capacity: Capacity,
     ) -> None:
         self._arena = arena
-        self._window = _largest_window(target.model.config)
+        self._window = largest_window(target.model.config)
         self.group = [group.window for group in target.cache.groups].index(self._window)
         """The index of the target's cache group whose block ids the draft model uses."""
         # The draft model shares the target's rows, except for their KV lengths.
@@ -87,9 +89,15 @@ class ModelDrafter:
         self.sampling = BucketedGraphs(
             lambda count: self._sampler.sample_drafts(self.forward.hidden, count), sizes
         )
+        self.graphs = [*self.forward.graphs.values(), self.sampling]
         self._progress: dict[int, _Progress] = {}  # By row.
         self._pass_seconds: list[float] = []  # The time of one pass, by its number of tokens.
         self._credit_per_step = 0.0  # The requests of a step divide this among them.
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory that the draft model adds to each block of the target's `group`."""
+        return sum(self.forward.cache.block_bytes)
 
     def allocate(self, num_blocks: int) -> None:
         """Allocates the draft model's KV cache, with as many blocks as the target's `group`."""

@@ -33,8 +33,7 @@ class Drafter(Protocol):
     def propose(self, step: Step, drafts: dict[int, int], staging: Staging) -> dict[int, int]:
         """Writes up to `drafts[slot]` drafts into each slot's row, and returns the actual counts.
 
-        It is called before every step's forward pass, so the target's hidden states are still
-        those of the previous step. A draft head would read them here.
+        It is called before every step's forward pass, even if `drafts` is empty.
         """
 
     def observe(self, pending: PendingStep, accepted: dict[int, int]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from headrace.checkpoint.model_config import ModelConfig, read_json
-from headrace.checkpoint.tensor_names import text_name
+from headrace.checkpoint.tensor_names import head_name, text_name
 from headrace.errors import StartupError
 
 ReadFn = Callable[[str], Tensor]
@@ -48,7 +48,7 @@ class Header:
 
     file: Path
     name: str
-    """The name in the file, before `text_name` has normalized it."""
+    """The name in the file, before `text_name` or `head_name` has normalized it."""
     shape: tuple[int, ...]
     dtype: str
 
@@ -65,7 +65,8 @@ class Checkpoint:
     def __init__(self, model: ModelConfig) -> None:
         self.quantization = model.quantization
         self._folder = model.folder
-        self._stored = _read_headers(Path(model.folder))
+        rename = partial(head_name, prefix=model.head.tensor_prefix) if model.head else text_name
+        self._stored = _read_headers(Path(model.folder), rename)
         self._requests: list[_LoadRequest] = []
         self._expected: dict[str, None] = {}  # A set that keeps its order.
         self._problems: list[str] = []
@@ -188,8 +189,8 @@ def check_names(folder: str, missing: list[str], unexpected: list[str]) -> None:
         raise StartupError(f"{folder} does not fit its config.json: {'; '.join(problems)}")
 
 
-def _read_headers(folder: Path) -> dict[str, Header]:
-    """Lists the text model's tensors in the folder's safetensors files, by normalized name."""
+def _read_headers(folder: Path, rename: Callable[[str], str | None]) -> dict[str, Header]:
+    """Lists the tensors in the folder's safetensors files, under the names that `rename` gives."""
     files = [folder / "model.safetensors"]
     if not files[0].exists():
         index = read_json(folder / "model.safetensors.index.json", required=False)
@@ -204,7 +205,7 @@ def _read_headers(folder: Path) -> dict[str, Header]:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.offset_keys():
-                    if (name := text_name(key)) is None:
+                    if (name := rename(key)) is None:
                         continue
                     if name in stored:
                         raise StartupError(f"tensor {name} is in {stored[name].file} and {path}")

@@ -34,13 +34,7 @@ class Decoder:
         self._vocab_size = vocab_size or config.vocab_size
         self._local_vocab = weights.shard.tokens(self._vocab_size)
 
-        # A tied checkpoint may store the table under either name. If it stores both, each is used.
-        names = ["model.embed_tokens", "lm_head"]
-        if config.tied_embeddings:
-            names = [name for name in names if weights.has_matrix(name)] or names[:1]
-        shape = config.vocab_size, config.hidden_size
-        local_ids = slice(self._local_vocab.start, self._local_vocab.stop)
-        table, *head = (WeightSlice(name, shape, local_ids) for name in names)
+        table, *head = table_slices(weights, slice(self._local_vocab.start, self._local_vocab.stop))
         self.embed_tokens = self.lm_head = weights.embedding(table, len(self._local_vocab))
         if head:
             self.lm_head = weights.lm_head(head[0], len(self._local_vocab))
@@ -56,7 +50,9 @@ class Decoder:
     def forward(self, ctx: ForwardContext, hidden: Tensor) -> None:
         self._embed(ctx.batch.token_ids, hidden)
         stream = ResidualStream(hidden)
+        stream.tap(ctx, 0)
         self.layers(ctx, stream)
+        stream.tap(ctx, len(self.config.layers))
         if ctx.last_tokens:
             hidden = hidden[: len(ctx.last_tokens.indices)]
         self.ops.add_rms_norm(stream.x, stream.residual, self.norm, out=hidden)
@@ -83,3 +79,13 @@ class Decoder:
         local_ids = torch.where(is_local, token_ids - self._local_vocab.start, -1)
         self.ops.embed(local_ids, self.embed_tokens, hidden, self._embedding_scale)
         hidden.copy_(self._all_reduce(hidden))
+
+
+def table_slices(weights: Weights, token_ids: slice) -> list[WeightSlice]:
+    """Returns these tokens' part of the embedding, and then of the LM head if that is separate."""
+    config = weights.config
+    # A tied checkpoint may store the table under either name. If it stores both, each is used.
+    names = ["model.embed_tokens", "lm_head"]
+    if config.tied_embeddings:
+        names = [name for name in names if weights.has_matrix(name)] or names[:1]
+    return [WeightSlice(name, (config.vocab_size, config.hidden_size), token_ids) for name in names]

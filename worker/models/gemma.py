@@ -33,7 +33,10 @@ class GemmaLayers:
             layer.embedding.look_up(ctx, stream.x) if layer.embedding else None
             for layer in self._layers
         ]
-        for layer, per_layer_input in zip(self._layers, per_layer_inputs, strict=True):
+        for index, layer in enumerate(self._layers):
+            per_layer_input = per_layer_inputs[index]
+            if index:
+                stream.tap(ctx, index)
             if ctx.last_tokens and layer is self._layers[-1]:
                 layer.attention.keep_last_tokens(ctx, stream)
                 if per_layer_input is not None:

@@ -33,6 +33,12 @@ class ResidualStream:
     residual: Tensor | None = None
     """The hidden state that `x` is still to be added to, or None if `x` is the whole of it."""
 
+    def tap(self, ctx: ForwardContext, layer: int) -> None:
+        """Copies the hidden state as the input of `layer`, if a draft head reads that."""
+        for index, out in ctx.taps:
+            if index == layer:
+                ctx.ops.copy_sum(self.x, self.residual, out)
+
 
 class LayerBuilder:
     """Creates a layer's weights for this rank, and sums partial results across the ranks."""
@@ -75,7 +81,8 @@ class SelfAttention:
     (Qwen3.5) or sinks (gpt-oss), or have the layer read an earlier layer's KV (Gemma 4).
     """
 
-    def __init__(self, builder: LayerBuilder, index: int) -> None:
+    def __init__(self, builder: LayerBuilder, index: int, input_size: int | None = None) -> None:
+        """`input_size` is the width of the input of `qkv_proj`, if that is not the hidden size."""
         weights, config, layer = builder.weights, builder.config, builder.config.layers[index]
         attention, group = layer.attention, builder.local_config.layers[index].attention
         assert attention is not None and attention.rope is not None and group is not None
@@ -102,7 +109,7 @@ class SelfAttention:
             if parts > 1 or dims is not WHOLE:
                 by_head = torch.arange(out_features)[channels].view(-1, parts, head_dim)
                 channels = by_head[:, int(gates), dims].flatten()
-            return WeightSlice(f"{prefix}.{name}", (out_features, hidden), channels)
+            return WeightSlice(f"{prefix}.{name}", (out_features, input_size or hidden), channels)
 
         # One matmul gives q, then any k and v, then any gates.
         fused = [local_heads("q_proj", attention.heads, qk_order)]
@@ -115,14 +122,14 @@ class SelfAttention:
                 weights.checkpoint.ignore(f"{prefix}.{name}")
         if config.gated_attention:
             fused.append(local_heads("q_proj", attention.heads, gates=True))
-        self._norm = builder.norm(index, "input_layernorm")
-        self._qkv_proj = weights.linear(*fused, biased=config.qkv_bias)
+        self.norm = builder.norm(index, "input_layernorm")
+        self.qkv_proj = weights.linear(*fused, biased=config.qkv_bias)
         o_proj = WeightSlice(
             f"{prefix}.o_proj",
             (hidden, attention.heads * head_dim),
             in_channels=builder.shard.span(attention.heads, head_dim),
         )
-        self._o_proj = weights.linear(o_proj, biased=config.output_bias)
+        self.o_proj = weights.linear(o_proj, biased=config.output_bias)
 
         self._sinks = None
         if config.attention_sinks:
@@ -146,10 +153,10 @@ class SelfAttention:
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         stream.x, stream.residual = ctx.ops.norm_linear(
-            stream.x, stream.residual, self._norm, self._qkv_proj, ctx.apply_lora
+            stream.x, stream.residual, self.norm, self.qkv_proj, ctx.apply_lora
         )
-        stream.x = self._attend(ctx, stream.x)
-        stream.x = self._all_reduce(ctx.ops.linear(stream.x, self._o_proj, ctx.apply_lora))
+        stream.x = self.attend(ctx, stream.x)
+        stream.x = self._all_reduce(ctx.ops.linear(stream.x, self.o_proj, ctx.apply_lora))
 
     def keep_last_tokens(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         """Stores every token's keys and values, and trims `stream` to each slot's last token.
@@ -157,21 +164,25 @@ class SelfAttention:
         The layer can then run as usual, with the context `ctx.last_tokens.ctx`.
         """
         assert ctx.last_tokens is not None
-        qkv, hidden = ctx.ops.norm_linear(
-            stream.x, stream.residual, self._norm, self._qkv_proj, ctx.apply_lora
-        )
-        self._rope_and_store(ctx, qkv)
-        stream.x, stream.residual = hidden[ctx.last_tokens.indices], None
+        stream.x, stream.residual = self.store_kv(ctx, stream)[ctx.last_tokens.indices], None
 
-    def _attend(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+    def store_kv(self, ctx: ForwardContext, stream: ResidualStream) -> Tensor:
+        """Stores every token's keys and values without attending, and returns the hidden state."""
+        qkv, hidden = ctx.ops.norm_linear(
+            stream.x, stream.residual, self.norm, self.qkv_proj, ctx.apply_lora
+        )
+        self.rope_and_store(ctx, qkv)
+        return hidden
+
+    def attend(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """Takes the output of `qkv_proj`, stores its keys and values, and attends."""
-        q = self._rope_and_store(ctx, x)
+        q = self.rope_and_store(ctx, x)
         output = ctx.attend[self._group](q, ctx.cache.layers[self._kv_layer], self._sinks)
         if self._gate_size:
             return ctx.ops.gate(x[:, -self._gate_size :], output, "sigmoid", self._dtype)
         return output
 
-    def _rope_and_store(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+    def rope_and_store(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """Takes the output of `qkv_proj`, stores its keys and values, and returns its queries."""
         group, qkv = self._group, x[:, : x.shape[1] - self._gate_size]
         store_in = ctx.cache.layers[self._kv_layer] if self._has_own_kv else None

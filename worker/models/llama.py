@@ -41,8 +41,10 @@ class LlamaLayers:
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         *earlier, last_attention, last_mlp = self._sublayers
-        for sublayer in earlier:
+        for index, sublayer in enumerate(earlier, 1):
             sublayer(ctx, stream)
+            if index % 2 == 0:
+                stream.tap(ctx, index // 2)
         if ctx.last_tokens:
             assert isinstance(last_attention, SelfAttention)
             last_attention.keep_last_tokens(ctx, stream)

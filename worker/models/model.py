@@ -40,6 +40,8 @@ class ForwardContext:
     """None if the model has no Gated DeltaNet layers."""
     last_tokens: "LastTokens | None" = None
     """None unless the step is trimmed; see `worker/step/last_tokens.py`."""
+    taps: tuple[tuple[int, Tensor], ...] = ()
+    """A draft head reads these layers' inputs, which the pass copies to the tensors beside them."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,24 @@ class LastTokens:
     """The context of a batch that holds them alone."""
 
 
-class Model(Protocol):
-    """A decoder-only language model, or one tensor-parallel rank's shard of it."""
+class Scorer(Protocol):
+    """What the sampler needs of a model or of a draft head."""
 
     config: ModelConfig
     """The model's settings, in which the head counts are those of this rank."""
     ops: Ops
-    device: torch.device
-    dtype: torch.dtype
     ranks: Ranks | None
     """The tensor-parallel group, or None if this worker runs the model alone."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns the float32 logits [tokens, vocab] of some final hidden states."""
+
+
+class Model(Scorer, Protocol):
+    """A decoder-only language model, or one tensor-parallel rank's shard of it."""
+
+    device: torch.device
+    dtype: torch.dtype
     modules: list[WeightSlice]
     """The projections that a LoRA adapter can target. The kernels refer to them by index."""
 
@@ -72,6 +82,3 @@ class Model(Protocol):
         whose id is -1. With `ctx.last_tokens`, the result is only those tokens' states, at the
         front of `hidden`.
         """
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the float32 logits [tokens, vocab] of some final hidden states."""

@@ -20,6 +20,8 @@ from headrace.errors import StartupError
 from headrace.kernels.backends import ops_for
 from headrace.kernels.interface import Ops
 from headrace.worker.drafting.draft_model import fit_to_target
+from headrace.worker.drafting.heads.head import DraftHead, TargetTables
+from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.loading.kv_scales import check_kv_scales
 from headrace.worker.loading.weights import Weights
@@ -47,7 +49,7 @@ def start_runner(
     device: torch.device | None = None,
     ranks: Ranks | None = None,
 ) -> tuple[Runner, Capacity]:
-    """Returns a warmed-up runner and its final limits. Only rank 0 has a `compiler` or `draft`."""
+    """Returns a warmed-up runner and its final limits. Only rank 0 has a `compiler`, and drafts."""
     started = time.monotonic()
     device = device or choose_device(config)
     on_gpu = device.type == "cuda"
@@ -61,11 +63,16 @@ def start_runner(
         with ExitStack() as loading:  # The weights load in the background until this block ends.
             loader = _ModelLoader(config, capacity, ops, device, loading)
             target = loader.load(model, ranks=ranks)
-            draft_model = None
-            if draft:
-                draft_model = loader.load(fit_to_target(draft, target.config), model.vocab_size)
+            head = draft.head if draft else None
+            draft_model: Model | DraftHead | None = None
+            if draft and compiler:
+                draft = fit_to_target(draft, target.config)
+                if head:
+                    draft_model = loader.load_head(draft, target, model)
+                else:
+                    draft_model = loader.load(draft, model.vocab_size)
             capacity = memory.fit_slots(config, target, capacity)
-            runner = Runner(target, capacity, compiler, config, draft_model)
+            runner = Runner(target, capacity, compiler, config, draft_model, head)
             if on_gpu:
                 warmup.compile_kernels(runner)
         if on_gpu:
@@ -125,23 +132,42 @@ class _ModelLoader:
 
             return FallbackModel(model, ops, device, dtype, self._max_model_len)
         shard = Shard(model, ranks.rank, ranks.world_size) if ranks else Shard(model)
-        keeps_fp8 = has_fp8_kernels(device, dtype) and not self._config.deterministic
-        weights = Weights(shard, ops, device, dtype, self._config.rounding, keeps_fp8)
+        weights = self._open(shard)
         if device.type == "cuda":
             warmup.reserve_segment(weights.min_bytes // shard.ranks)
         decoder = Decoder(weights, vocab_size, ranks)
         if self._config.kv_cache_dtype != "auto":
             check_kv_scales(weights.checkpoint)
         weights.checkpoint.check()
+        self._start_loading(weights, quiet=shard.rank > 0)
+        return decoder
+
+    def load_head(self, head: ModelConfig, target: Model, whole_target: ModelConfig) -> DraftHead:
+        """Does the same for a draft head of `target`, which is a shard of `whole_target`."""
+        assert head.head is not None and isinstance(target, Decoder)
+        weights = self._open(Shard(head))
+        tables = self._open(Shard(whole_target)) if target.ranks else None
+        head_class, _ = HEADS[head.head.kind]
+        draft_head = head_class(weights, TargetTables(target, tables))
+        weights.checkpoint.check()
+        for each in filter(None, (weights, tables)):
+            self._start_loading(each, quiet=True)
+        return draft_head
+
+    def _open(self, shard: Shard) -> Weights:
+        device, dtype = self._device, self._dtype
+        keeps_fp8 = has_fp8_kernels(device, dtype) and not self._config.deterministic
+        return Weights(shard, self._ops, device, dtype, self._config.rounding, keeps_fp8)
+
+    def _start_loading(self, weights: Weights, quiet: bool) -> None:
         if widened := weights.widened:
             logger.warning(
                 "%d quantized matrices, such as %s, have no kernel here and are held in %s",
-                len(widened), widened[0], dtype,
+                len(widened), widened[0], self._dtype,
             )  # fmt: skip
-        if device.type == "cuda":
+        if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
-        self._loading.enter_context(weights.checkpoint.loading(quiet=shard.rank > 0))
-        return decoder
+        self._loading.enter_context(weights.checkpoint.loading(quiet))
 
 
 @contextmanager

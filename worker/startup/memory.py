@@ -110,7 +110,7 @@ def allocate_caches(
 
     block_bytes = forward.cache.block_bytes[:]
     if drafter:
-        block_bytes[drafter.group] += sum(drafter.forward.cache.block_bytes)
+        block_bytes[drafter.group] += drafter.block_bytes
     # Only rank 0 has a draft model, so its blocks may be the largest.
     block_bytes = [_max_over_ranks(model, size) for size in block_bytes]
     windows = [group.window for group in forward.cache.groups]

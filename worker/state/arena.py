@@ -85,7 +85,7 @@ class Arena:
         self.order = SlotOrder(slot_rows, query_lens, decodes[:1], depths)
         self.samples = Samples(sample_rows, sources, masks, sample_depths)
         self.draft_kv_length = views.pop("draft_kv_length")
-        """What a draft model uses in place of `rows.kv_length`."""
+        """What a draft model or a draft head uses in place of `rows.kv_length`."""
         block_tables = tuple(views.pop("block_tables"))
         self.rows = RowState(block_tables=block_tables, **views)
 

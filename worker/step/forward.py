@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from headrace.checkpoint.model_config import HeadConfig
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import reference
 from headrace.kernels.state import FP8, Batch, LayerCache, LoraWeights, RowState, SlotOrder
@@ -41,11 +42,13 @@ class ForwardPass:
         decode_sizes: list[int],
         prefill_sizes: list[int],
         adapters: LoraWeights | None = None,
+        head: HeadConfig | None = None,
     ) -> None:
         """Sets up the pass, with a placeholder KV cache that `allocate` later replaces.
 
         `decode_sizes` lists the token counts for which graphs of decode-only steps are captured.
-        `prefill_sizes` does the same for steps that include a prefill.
+        `prefill_sizes` does the same for steps that include a prefill. The pass also keeps the
+        hidden states that a draft `head` reads.
         """
         self.model = model
         self._rows, self._order, self._adapters = rows, order, adapters
@@ -60,6 +63,11 @@ class ForwardPass:
         shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
         self.hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         """This holds any prompt embeddings before a pass, and the final hidden states after it."""
+        self._taps = head.taps if head else ()
+        self.features = self.hidden
+        """After a pass, this holds what a draft head reads: its taps, or else `hidden` itself."""
+        if self._taps:
+            self.features = self.hidden.new_zeros(shape[0], len(self._taps) * shape[1])
 
         # Graphs with and without LoRA round differently. In deterministic mode a request's result
         # must not depend on whether another request has an adapter, so every step runs the graphs
@@ -70,7 +78,7 @@ class ForwardPass:
             lora_modes = [True] if self._always_lora else [True, False]
 
         self._trim_from = _TOKENS_PER_SLOT_TO_TRIM * len(order.rows)
-        if config.deterministic or not _can_trim(model):
+        if config.deterministic or not _can_trim(model, head):
             self._trim_from = max(prefill_sizes) + 1
         sizes_by_kind = _graph_sizes(decode_sizes, prefill_sizes, self._trim_from)
         self.graphs = {
@@ -103,6 +111,9 @@ class ForwardPass:
         """Gathers the batch and runs the model."""
         batch = self.model.ops.prepare_inputs(self._rows, self._order, tokens, kind != "decode")
         ctx = self._plan(batch, lora)
+        if self._taps:
+            columns = self.features[:tokens].chunk(len(self._taps), 1)
+            ctx = replace(ctx, taps=tuple(zip(self._taps, columns, strict=True)))
         if kind == "trimmed":
             decodes, indices = last_token_batch(batch)
             ctx = replace(ctx, last_tokens=LastTokens(indices, self._plan(decodes, lora)))
@@ -148,12 +159,14 @@ def _graph_sizes(
     return {"prefill": untrimmed, "trimmed": trimmed, "decode": decode_sizes}
 
 
-def _can_trim(model: Model) -> bool:
+def _can_trim(model: Model, head: HeadConfig | None) -> bool:
     """Returns whether the model's last layer can run on a part of the batch.
 
     A recurrent layer must see every token. The CPU kernels' replay cannot hold the torch ops that
-    select the tokens.
+    select the tokens. A draft head may read every token's output of the last layer.
     """
     config = model.config
+    if head and (not head.taps or len(config.layers) in head.taps):
+        return False
     runs_torch_ops = model.device.type == "cuda" or model.ops is reference
     return config.native and config.layers[-1].attention is not None and runs_torch_ops

@@ -104,6 +104,11 @@ class PendingStep:
         self._grammar_errors: dict[int, str] = {}  # By sample.
         self._late: list[int] = []  # Indices.
 
+    @property
+    def num_drafts(self) -> int:
+        """The number of drafts that the step verifies, over all requests."""
+        return sum(self._drafts.values())
+
     def assign_masks(self, constraints: dict[int, Constraint]) -> list[int]:
         """Gives a mask to each sample of the constrained requests. Returns `Layout.masks`."""
         self.constraints = constraints

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.config.limits import MAX_LOGPROBS
 from headrace.config.server_config import LogprobsMode
 from headrace.kernels.state import RowState
-from headrace.worker.models.model import Model
+from headrace.worker.models.model import Scorer
 from headrace.worker.state.arena import Arena
 
 
@@ -19,7 +19,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Model,
+        model: Scorer,
         arena: Arena,
         rows: RowState,
         mode: LogprobsMode = "raw_logprobs",

@@ -18,8 +18,8 @@ APPLIED = (
         values="num_gpu_blocks_override",
     ),
     _rule(
-        "Sets `--speculative` and `--num-speculative-tokens`. The methods `ngram` and "
-        "`draft_model` work, and the others, such as `mtp` and `eagle3`, are refused",
+        "Sets `--speculative` and `--num-speculative-tokens`. The methods `ngram`, "
+        "`draft_model`, `mtp` and `eagle3` work, and the others are refused",
         values="speculative_config spec_method spec_model spec_tokens",
     ),
     _rule("Sets the key of this name in `--hf-overrides`", values="rope_scaling rope_theta"),

@@ -33,6 +33,8 @@ _KEYS = {
     "rope_theta": ("hf_overrides", "rope_theta", float),
 }
 _TYPE_NAMES = {float: "a number", int: "an integer", str: "a name", dict: "a JSON object"}
+# The methods of --speculative-config that take a "model", whose config.json says what it is.
+_DRAFT_METHODS = ("draft_model", "mtp", "eagle3")
 
 
 def translate_flags(flags: Mapping[str, Any], findings: Findings) -> Flags:
@@ -57,7 +59,7 @@ def translate_flags(flags: Mapping[str, Any], findings: Findings) -> Flags:
     if "disable_uvicorn_access_log" in given:
         own.setdefault("access_log", not given["disable_uvicorn_access_log"])
     if settings := read(given, "speculative_config", dict):
-        own = _translate_speculation(settings, findings) | own
+        own = _translate_speculation(settings, own.get("model"), findings) | own
     if settings := read(given, "structured_outputs_config", dict):
         own = _translate_structured_outputs(settings, findings) | own
     if limits := read(given, "limit_mm_per_prompt", dict):
@@ -117,7 +119,7 @@ def _read(value: Any, name: str, value_type: type, findings: Findings) -> Any:
         return None
 
 
-def _translate_speculation(settings: Flags, findings: Findings) -> Flags:
+def _translate_speculation(settings: Flags, served: object, findings: Findings) -> Flags:
     """Only the method, the model and the number of drafts matter, as no key can change a reply."""
     others = dict(settings)
     method, model = others.pop("method", None), others.pop("model", None)
@@ -126,14 +128,20 @@ def _translate_speculation(settings: Flags, findings: Findings) -> Flags:
         findings.ignore(f"{key!r} in --speculative-config", "Headrace tunes its own drafting")
     if (method or model) in ("ngram", "ngram_gpu", "[ngram]"):
         return {"speculative": "ngram", "num_speculative_tokens": tokens}
-    if method not in (None, "draft_model"):
+    if str(method).endswith("_mtp"):  # vLLM has such an alias for each family.
+        method = "mtp"
+    if method not in (None, *_DRAFT_METHODS):
         findings.refuse(
             f"the method {method!r} of --speculative-config",
-            "Headrace drafts with `ngram` or a `draft_model`, and has no draft heads such as MTP "
-            "and EAGLE; replies are the same if you remove the flag",
+            f"Headrace has the methods ngram, {', '.join(_DRAFT_METHODS)}; replies are the same "
+            "if you remove the flag",
         )
+    elif method == "mtp" and model in (None, served):
+        return {"speculative": "mtp", "num_speculative_tokens": tokens}
     elif not model:
-        findings.problems.append('--speculative-config needs a "model", or the "method" "ngram"')
+        findings.problems.append(
+            '--speculative-config needs a "model", or the "method" "ngram" or "mtp"'
+        )
     else:
         return {"speculative": model, "num_speculative_tokens": tokens}
     return {}
