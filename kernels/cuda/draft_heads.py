@@ -64,7 +64,8 @@ def _store_states(
     wait_for_inputs(USE_PDL)
     row = tl.load(token_rows + token).to(tl.int64)
     if kv_length is not None:
-        mask &= tl.load(positions + token) == tl.load(kv_length + row) - 1
+        is_kept = tl.load(positions + token) == tl.load(kv_length + row) - 1
+        mask = column < tl.where(is_kept, WIDTH, 0)
     tl.store(out + row * WIDTH + column, tl.load(x + token * WIDTH + column, mask), mask)
 
 

@@ -1,6 +1,6 @@
 """Compiles the CUDA kernels for a GPU that need not be present.
 
-python -m tests.support.cross_compile DENSE WINDOWED HYBRID GEMMA GPT_OSS
+python -m tests.support.cross_compile DENSE WINDOWED HYBRID GEMMA GPT_OSS EAGLE3
 
 The arguments are checkpoints, and each line of standard input is a compute capability such as 90.
 The worker's own warm-up runs against a Triton driver that only names that target. Each answer is a
@@ -19,10 +19,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 from headrace.checkpoint.model_config import read_model_config
+from headrace.checkpoint.model_files import resolve_draft_model
 from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
+from headrace.worker.drafting.heads.head import TargetTables
+from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
@@ -73,16 +76,23 @@ def compile_model(folder, tokens, seqs=24, **flags):
     weights = Weights(Shard(model), ops, device, getattr(torch, model.dtype), config.rounding, True)
     decoder = Decoder(weights)
     draft = decoder if config.speculative == "itself" else None
-    compile_kernels(Runner(decoder, capacity, LazyCompiler(model), config, draft))
+    head = None
+    if config.speculative not in (None, "ngram", "itself"):
+        shard = Shard(resolve_draft_model(config, model))
+        head = shard.model.head
+        head_weights = Weights(shard, ops, device, weights.dtype, config.rounding, True)
+        draft = HEADS[head.kind][0](head_weights, TargetTables(decoder))
+    compile_kernels(Runner(decoder, capacity, LazyCompiler(model), config, draft, head))
 
 
-def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss):
+def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
     compile_model(dense, 4400)
     compile_model(dense, 16, seqs=1, speculative="ngram", max_loras=3, max_lora_rank=20)
     compile_model(dense, 144, seqs=1, deterministic=True)
     compile_model(dense, 16, seqs=1, speculative="itself")
+    compile_model(dense, 16, seqs=1, speculative=str(eagle3))
     of_dense = {kernel for _, kernel in compiled_variants()}
     compile_model(windowed, 48, logprobs_mode="processed_logprobs")
     fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if arch >= 89 else {}

@@ -9,8 +9,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from tests.support.checkpoints import SMALL
 from tests.support.oracle import DEVICE, load_oracle
@@ -49,7 +50,7 @@ class Head(nn.Module):
 class Eagle3(Head):
     """An EAGLE-3 head for the model in `target_folder`. It scores three tokens in four."""
 
-    def __init__(self, target_folder, taps=None, own_embedding=False, **switches):
+    def __init__(self, target_folder, taps=None, own_embedding=False, qwen3=False, **switches):
         super().__init__()
         target = load_oracle(target_folder)
         size, vocab = target.config.hidden_size, target.config.vocab_size
@@ -57,7 +58,9 @@ class Eagle3(Head):
         self.taps = taps or [2, count // 2, count - 3]
         self.settings = switches | ({"eagle_aux_hidden_state_layer_ids": taps} if taps else {})
         fields = SMALL | {"hidden_size": size, "vocab_size": vocab, "num_hidden_layers": 1}
-        self.config = config = LlamaConfig(**fields, rope_theta=500.0, attn_implementation="eager")
+        self.config = config = (Qwen3Config if qwen3 else LlamaConfig)(
+            **fields, rope_theta=500.0, attn_implementation="eager"
+        )
 
         def norm(width=size):
             return llama.LlamaRMSNorm(width, config.rms_norm_eps)
@@ -67,7 +70,7 @@ class Eagle3(Head):
             self.input_norm = norm(self.fc.in_features)
         if switches.get("fc_norm"):
             self.fc_norm = nn.ModuleList(norm() for _ in self.taps)
-        self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
+        self.midlayer = layer = (Qwen3DecoderLayer if qwen3 else llama.LlamaDecoderLayer)(config, 0)
         layer.hidden_norm = norm()
         for name in ("q_proj", "k_proj", "v_proj"):
             channels = getattr(layer.self_attn, name).out_features

@@ -39,3 +39,11 @@ def prolonged(params):
     """Returns a copy whose request is served first, and cannot end before it holds six blocks."""
     endless = params.structured_outputs and StructuredOutputs(regex="[a-z ]+")
     return replace(params, min_tokens=80, max_tokens=80, priority=-2, structured_outputs=endless)
+
+
+def in_waves(engine, prompts, params):
+    """Runs the first eight together, which forces preemption, then batches with room for drafts."""
+    completions = engine.generate(prompts[:8], params[:8])
+    for start in range(8, len(prompts), 4):
+        completions += engine.generate(prompts[start : start + 4], params[start : start + 4])
+    return completions

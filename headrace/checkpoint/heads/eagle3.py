@@ -1,4 +1,4 @@
-"""Describes an EAGLE-3 head: one Llama layer that reads three of its target's residual streams."""
+"""Describes an EAGLE-3 head: one Llama or Qwen3 layer that reads several layers of its target."""
 
 from headrace.checkpoint.families import decoder
 from headrace.checkpoint.families.family import Fields, Settings
@@ -21,8 +21,9 @@ def matches(config_json: Settings) -> bool:
 
 
 def describe(config_json: Settings, target: ModelConfig) -> Fields:
-    defaults = _DEFAULTS | {"norm_before_residual": "speculators_model_type" in config_json}
-    settings = defaults | flat_settings(config_json) | (config_json.get("eagle_config") or {})
+    settings = _DEFAULTS | flat_settings(config_json) | (config_json.get("eagle_config") or {})
+    in_speculators = "speculators_model_type" in config_json
+    settings.setdefault("norm_before_residual", in_speculators)
     check_fit(settings, target)
     if settings.get("num_hidden_layers", 1) != 1:
         raise StartupError("an EAGLE-3 head with num_hidden_layers other than 1 is not supported")
@@ -30,9 +31,11 @@ def describe(config_json: Settings, target: ModelConfig) -> Fields:
         raise StartupError("use_aux_hidden_state=false is not supported")
     count = len(target.layers)
     taps = settings.get("eagle_aux_hidden_state_layer_ids") or [2, count // 2, count - 3]
-    head = describe_head("eagle3", settings, taps, target)
+    head = describe_head("eagle3", settings, sorted(taps), target)
     head |= {name: bool(settings.get(name)) for name in _SWITCHES}
     layer_type = (settings.get("layer_types") or [decoder.FULL])[0]
     fields = decoder.describe_decoder(settings, [decoder.describe_layer(settings, layer_type)])
     fields |= decoder.describe_attention_bias(settings)
+    layer_class = settings["model_type"] if in_speculators else settings["architectures"]
+    fields["qk_norm"] = "qwen3" in str(layer_class).lower()
     return fields | {"mlp_bias": bool(settings.get("mlp_bias")), "head": head}

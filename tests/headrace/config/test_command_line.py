@@ -151,10 +151,25 @@ def test_the_model_may_follow_a_flag_that_takes_several_values(line, fields):
 
 
 @pytest.mark.parametrize(
+    ("line", "speculative"),
+    [
+        ("-sc.method mtp", "mtp"),
+        ("-sc.method qwen3_next_mtp -sc.model pet", "mtp"),
+        ("-sc.method mtp -sc.model head", "head"),
+        ("-sc.method eagle3 -sc.model head", "head"),
+        ("--speculative none", None),
+    ],
+)
+def test_draft_heads_are_chosen_as_in_vllm(line, speculative):
+    assert parse(f"pet {line}") == ServerConfig(model="pet", speculative=speculative)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("""pet -sc '{"method":"mtp","num_speculative_tokens":2}'""", "method 'mtp' of"),
-        ("pet -sc.method eagle3 -sc.model head", "method 'eagle3' of"),
+        ("""pet -sc '{"method":"suffix","num_speculative_tokens":2}'""", "method 'suffix' of"),
+        ("pet -sc.method eagle -sc.model head", "method 'eagle' of"),
+        ("pet -sc.method eagle3", 'needs a "model"'),
         ("pet --spec-tokens 2", 'needs a "model"'),
         ("pet -sc '{'", "--speculative-config cannot be '{': give a JSON object"),
         ("pet --limit-mm-per-prompt.image 2", "'image' in --limit-mm-per-prompt is not supported"),

@@ -12,6 +12,7 @@ import pytest
 from tests.support.checkpoints import copy_model, seeded_checkpoint
 from tests.support.cross_compile import SHARED_BYTES
 from tests.support.families import family_checkpoint, gpt_oss_in_mxfp4
+from tests.support.heads import Eagle3
 from tests.support.paths import ROOT
 
 pytest.importorskip("triton", reason="Triton is only built for Linux")
@@ -33,7 +34,7 @@ def launched_kernels(launcher):
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    """The dense, windowed, hybrid, Gemma and gpt-oss checkpoints that `cross_compile` takes."""
+    """The checkpoints that `cross_compile` takes, in its order."""
     root = tmp_path_factory.mktemp("checkpoints")
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     in_float32 = [
@@ -43,7 +44,8 @@ def checkpoints(tmp_path_factory):
         gpt_oss_in_mxfp4(root / "gpt_oss", head_dim=64)[0],
     ]
     dense, *others = (copy_model(folder, folder / "bfloat16", config=BF16) for folder in in_float32)
-    return dense, seeded_checkpoint(root / "windowed", "mistral", sliding_window=50), *others
+    windowed = seeded_checkpoint(root / "windowed", "mistral", sliding_window=50)
+    return dense, windowed, *others, Eagle3(in_float32[0], [0, 1, 2]).save(root / "eagle3")
 
 
 @pytest.fixture(scope="module")

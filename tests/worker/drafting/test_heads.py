@@ -15,9 +15,9 @@ from tests.support.clusters import assert_same
 from tests.support.engine import Engine
 from tests.support.families import CRAMPED, FAMILIES, VOCAB, family_checkpoint
 from tests.support.heads import Eagle3, Mtp, assert_drafts_agree, watch_drafts
-from tests.support.oracle import real_prompts
+from tests.support.oracle import COUNTING, PASSAGE, real_prompts
 from tests.support.quantized import save_copy
-from tests.support.sampling import prolonged, random_params
+from tests.support.sampling import in_waves, prolonged, random_params
 
 # A head samples with the request's own noise. When that decides most tokens, even a seeded head is
 # often right, and often wrong.
@@ -64,14 +64,14 @@ def test_eagle3_in_its_original_layout(llama, eagle3):
         ("gemma4", [0, 3, 4], {"norm_before_residual": True, "norm_before_fc": True}),
         (
             "qwen3_moe",
-            [2, 1],
+            [1, 2],
             {"norm_before_residual": False, "fc_norm": True, "norm_output": True},
         ),
     ],
 )
 def test_eagle3_in_the_layout_of_speculators(family, taps, switches, tmp_path):
     target = family_checkpoint(tmp_path / "target", family)
-    head = Eagle3(target, taps, own_embedding=True, **switches)
+    head = Eagle3(target, taps, own_embedding=True, qwen3="qwen3" in family, **switches)
     check_against(head, target, head.save(tmp_path / "head", speculators=True))
 
 
@@ -92,18 +92,17 @@ def test_replies_are_the_same_under_any_sampling_grammar_or_adapter(kind, llama,
         base = short_vocab_checkpoint(tmp_path / "target", model_type, **settings | ATTN)
         folder, speculative = Mtp(base).save(tmp_path / "with_head"), "mtp"
     adapter = make_adapter(folder, tmp_path / "pet", strength=0.1, **KINDS["down"])
-    rng, prompts = random.Random(2), real_prompts(20)
+    rng, prompts = random.Random(2), real_prompts(6) + [PASSAGE, COUNTING[:140]] * 7
     params = [random_params(rng) for _ in prompts]
     params[:6] = map(prolonged, params[:6])
-    params = [
-        replace(each, temperature=4 * each.temperature, adapter=rng.choice([None, "pet"]))
-        for each in params
-    ]
+    params = [replace(each, adapter=rng.choice([None, "pet"]), cache_salt=None) for each in params]
+    params[::2] = (replace(each, temperature=9, top_k=0, min_p=0) for each in params[::2])
     prompts[-1] = PromptEmbeds(save({"embeds": torch.randn(32, 64)}))
     params[-1] = SamplingParams(max_tokens=20, seed=1)
     flags = {"kv_cache_tokens": 448, "max_num_batched_tokens": 48, "lora_modules": {"pet": adapter}}
     engine = Engine(folder, speculative=speculative, num_speculative_tokens=3, **flags)
-    assert_same(engine.generate(prompts, params), Engine(folder, **flags).generate(prompts, params))
+    expected = in_waves(Engine(folder, **flags), prompts, params)
+    assert_same(in_waves(engine, prompts, params), expected)
     stats = engine.stats()
     assert stats.preemptions > 0 and stats.cached_tokens > 0
     assert 30 < stats.accepted_tokens < stats.draft_tokens

@@ -21,16 +21,8 @@ from tests.support.oracle import (
     load_oracle,
     real_prompts,
 )
-from tests.support.sampling import prolonged, random_params
+from tests.support.sampling import in_waves, prolonged, random_params
 from tests.support.templates import MAY_THINK, THINK
-
-
-def in_waves(engine, prompts, params):
-    """Runs the first eight together, which forces preemption, then batches with room for drafts."""
-    completions = engine.generate(prompts[:8], params[:8])
-    for start in range(8, len(prompts), 4):
-        completions += engine.generate(prompts[start : start + 4], params[start : start + 4])
-    return completions
 
 
 @pytest.fixture(scope="module")
