@@ -73,6 +73,9 @@ DeltaNetFn = Callable[[Tensor, Tensor, DeltaNetWeights, DeltaNetState], Tensor]
 convolution's channels, and then its output gate z. `ba` [tokens, 2 * value_heads] holds b, which
 sets the update's strength, and then a, which sets the decay. The function advances `state` in place
 and returns [tokens, value_heads * value_dim].
+
+A draft sees the drafts before it, which must be in the same batch, but does not advance its row's
+state until `commit_drafts`. No depth may be negative.
 """
 
 
@@ -395,6 +398,20 @@ class Ops(Protocol):
         A sample that failed appends token 0. A sample at a depth above zero is accepted only if
         every draft before it equals the token sampled in its place. It then advances `kv_length`;
         otherwise its entry in `tokens` is overwritten with REJECTED.
+        """
+
+    def commit_drafts(
+        self,
+        tokens: Tensor,
+        rows: RowState,
+        sample_rows: Tensor,
+        depths: Tensor,
+        layers: DeltaNetState,
+    ) -> None:
+        """Advances the rows' recurrent state past the drafts that `append_tokens` has accepted.
+
+        It takes that op's arguments as the op left them, and a draft's sample has the index of its
+        slot. `layers` is a stack of every layer's state, along a first dimension.
         """
 
     def store_drafts(

@@ -166,17 +166,28 @@ class DeltaNetState:
     """The state that one Gated DeltaNet layer keeps for each row.
 
     A token at position 0 starts from zeros instead of reading the state, so a reused row needs no
-    clearing. All three tensors have the same stride from row to row.
+    clearing. The rows' three tensors have the same stride from row to row.
 
     A backend may keep a decode's update in `pending_updates` instead of writing it to the recurrent
     state. A row must then have no prefill after a decode, unless that prefill starts at position 0
     or from a snapshot.
+
+    A draft leaves its row's state alone. What it would change is kept under its slot until the
+    step's `commit_drafts`, so the memory for drafts does not grow with the number of rows.
     """
 
     conv_state: Tensor  # [rows, conv_size - 1, channels]: the latest inputs, oldest first
     recurrent_state: Tensor  # [rows, value_heads, key_dim, value_dim]
     # [rows, value_heads, MAX_PENDING_UPDATES, key_dim + value_dim + PENDING_UPDATE_EXTRA]
     pending_updates: Tensor
+    # These two have the same stride from slot to slot, and are None without speculation.
+    draft_inputs: Tensor | None = None  # [slots, channels]: each draft's input to the convolution
+    draft_updates: Tensor | None = None  # [slots, value_heads, as many as a pending update]
+
+    def layer(self, index: int) -> "DeltaNetState":
+        """Returns one layer's state, out of a stack of all layers along a first dimension."""
+        tensors: list[Any] = [None if part is None else part[index] for part in vars(self).values()]
+        return DeltaNetState(*tensors)
 
 
 @dataclass(frozen=True)

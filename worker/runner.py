@@ -71,9 +71,10 @@ class Runner:
         prefill_sizes = _prefill_sizes(capacity.step_tokens)
         lora = self.adapters.on_device if self.adapters else None
         self.forward = ForwardPass(
-            model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora, head
-        )
-        sample = partial(self.sampler.sample, self.forward.hidden)
+            model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora, head,
+            draft_slots=capacity.drafting_tokens,
+        )  # fmt: skip
+        sample = partial(self.sampler.sample, self.forward.hidden, states=self.forward.states)
         self.sampling = BucketedGraphs(sample, decode_sizes)
         self.graphs = [*self.forward.graphs.values(), self.sampling]
         """Everything that start-up has to compile and capture."""

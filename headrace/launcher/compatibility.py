@@ -23,7 +23,7 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
         (
             model.delta is not None,
             f"the recurrent layers of {model.model_type}",
-            (*_LORA_FLAGS, "deterministic", "speculative"),
+            _LORA_FLAGS,
         ),
         (bool(config.kv_cache_tokens), flag_name("kv_cache_tokens"), ("kv_cache_memory_bytes",)),
         (config.quantization == "fp8", "--quantization fp8", ("deterministic",)),

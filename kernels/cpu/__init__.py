@@ -15,7 +15,7 @@ from headrace.kernels.cpu.controls import (
     mask_logits,
     penalize,
 )
-from headrace.kernels.cpu.delta import plan_delta
+from headrace.kernels.cpu.delta import commit_drafts, plan_delta
 from headrace.kernels.cpu.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
@@ -47,6 +47,7 @@ __all__ = [
     "ban_padding",
     "bias_and_ban",
     "cap_logits",
+    "commit_drafts",
     "compiling",
     "copy_logits",
     "copy_sum",

@@ -11,6 +11,7 @@ size is rounded up to a power of two, as `tl.arange` requires. `launching.py` ex
 
 from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
+from headrace.kernels.cuda.delta.commit import commit_drafts
 from headrace.kernels.cuda.delta.plan import plan_delta
 from headrace.kernels.cuda.draft_heads import copy_sum, spread_logits, store_states
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
@@ -53,6 +54,7 @@ __all__ = [
     "ban_padding",
     "bias_and_ban",
     "cap_logits",
+    "commit_drafts",
     "compiling",
     "copy_logits",
     "copy_sum",

@@ -3,7 +3,8 @@
 A token's result has the same bits whatever else is in its step. Tensor cores accumulate along the
 reduced dimension in one order whatever the tile, so tile sizes may follow the batch size. Where a
 reduction is split may not: split-K depends on the weight's shape alone, and attention is never
-split. Decodes and prefills both run the prefill kernel, over KV tiles at fixed positions.
+split. Decodes and prefills both run the prefill kernel, over KV tiles at fixed positions. A
+Gated DeltaNet takes every token through one recurrence, in order.
 """
 
 from dataclasses import replace
@@ -17,6 +18,7 @@ from torch import Tensor
 from headrace.kernels import cuda
 from headrace.kernels.cuda.attention import prefill
 from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
+from headrace.kernels.cuda.delta.plan import plan_invariant_delta
 from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.cuda.layers import normed_sum
 from headrace.kernels.cuda.matmul import experts, large_batch, lora, packed_gemm, small_batch
@@ -25,6 +27,7 @@ from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
 _MAX_SPLIT_K = 4
 
+plan_delta = plan_invariant_delta
 plan_experts = partial(experts.plan_experts, invariant=True)
 plan_lora = partial(lora.plan_lora, invariant=True)
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext as compiling
 
 from headrace.kernels.reference.attention import plan_attention, rope_and_store
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
-from headrace.kernels.reference.delta import plan_delta
+from headrace.kernels.reference.delta import commit_drafts, plan_delta
 from headrace.kernels.reference.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.reference.experts import plan_experts
 from headrace.kernels.reference.grouped import load_grouped, new_grouped
@@ -48,6 +48,7 @@ __all__ = [
     "ban_padding",
     "bias_and_ban",
     "cap_logits",
+    "commit_drafts",
     "compiling",
     "copy_logits",
     "copy_sum",

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from headrace.kernels.interface import DeltaNetFn
 from headrace.kernels.reference.layers import rms_norm
-from headrace.kernels.state import Batch, DeltaNetState, DeltaNetWeights
+from headrace.kernels.state import REJECTED, Batch, DeltaNetState, DeltaNetWeights, RowState
 
 
 def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
@@ -21,6 +21,8 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     rows_and_positions = list(
         zip(batch.token_rows[:unpadded].tolist(), batch.positions.tolist(), strict=False)
     )
+    order = batch.order
+    depths = [] if order.depths is None else order.depths[: int(order.decodes)].tolist()
 
     def delta_net(qkvz: Tensor, ba: Tensor, delta: DeltaNetWeights, state: DeltaNetState) -> Tensor:
         _, heads, _, value_dim = state.recurrent_state.shape
@@ -29,30 +31,64 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
         decays = (delta.decay_rates * functional.softplus(a + delta.dt_bias)).exp()
         out = z.new_zeros(len(z), heads, value_dim)
         for token, (row, position) in enumerate(rows_and_positions):
-            conv_state, recurrent_state = state.conv_state[row], state.recurrent_state[row]
+            depth = depths[token] if token < len(depths) else 0
+            if depth <= 1:
+                conv_state, recurrent_state = state.conv_state[row], state.recurrent_state[row]
+            if depth == 1:  # The row's drafts go on from here, in a copy.
+                conv_state, recurrent_state = conv_state.clone(), recurrent_state.clone()
             if position == 0:
                 conv_state.zero_()
                 recurrent_state.zero_()
-            window = torch.cat([conv_state, inputs[token, None]])
-            conv_state.copy_(window[1:])
-            qkv = functional.silu((window * delta.conv_weight).sum(0))
-            out[token] = _delta_rule(recurrent_state, qkv, decays[token], b[token].sigmoid())
+            qkv = functional.silu((_shift(conv_state, inputs[token]) * delta.conv_weight).sum(0))
+            out[token], update = _delta_rule(
+                recurrent_state, qkv, decays[token], b[token].sigmoid()
+            )
+            if depth:
+                assert state.draft_inputs is not None and state.draft_updates is not None
+                state.draft_inputs[token] = inputs[token]
+                state.draft_updates[token, :, : update.shape[1]] = update
         return (rms_norm(out, delta.norm).flatten(1) * functional.silu(z)).to(dtype)
 
     return delta_net
 
 
-def _delta_rule(state: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    """Updates `state` [heads, key_dim, value_dim] with one token, and returns [heads, value_dim].
+def commit_drafts(
+    tokens: Tensor, rows: RowState, sample_rows: Tensor, depths: Tensor, layers: DeltaNetState
+) -> None:
+    assert layers.draft_inputs is not None and layers.draft_updates is not None
+    for slot in ((depths > 0) & (tokens != REJECTED)).nonzero()[:, 0].tolist():
+        row = int(sample_rows[slot])
+        for layer in range(len(layers.conv_state)):
+            _shift(layers.conv_state[layer, row], layers.draft_inputs[layer, slot])
+            _apply_update(layers.recurrent_state[layer, row], layers.draft_updates[layer, slot])
 
-    `qkv` is [channels], and `decay` and `beta` are [heads]. q and k are L2-normalized, and several
-    value heads may share one key head.
+
+def _shift(conv_state: Tensor, inputs: Tensor) -> Tensor:
+    """Appends a token's `inputs` to `conv_state`, and returns the convolution's whole window."""
+    window = torch.cat([conv_state, inputs[None]])
+    conv_state.copy_(window[1:])
+    return window
+
+
+def _apply_update(state: Tensor, update: Tensor) -> None:
+    """Updates `state` [heads, key_dim, value_dim] with each head's k, delta and decay."""
+    _, key_dim, value_dim = state.shape
+    k, delta, decay = update[:, : key_dim + value_dim + 1].split([key_dim, value_dim, 1], 1)
+    state *= decay[:, None]
+    state += k[:, :, None] * delta[:, None]
+
+
+def _delta_rule(state: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Updates `state` [heads, key_dim, value_dim] with one token.
+
+    Returns the output [heads, value_dim] and the update. `qkv` is [channels], and `decay` and
+    `beta` are [heads]. q and k are L2-normalized, and several value heads may share one key head.
     """
     heads, key_dim, value_dim = state.shape
     qk, v = qkv[: -heads * value_dim].view(2, -1, key_dim), qkv[-heads * value_dim :]
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
     q, k = qk.repeat_interleave(heads // qk.shape[1], 1)[..., None].unbind()
-    state *= decay[:, None, None]
-    error = v.view(heads, -1) - (state * k).sum(1)
-    state += k * (error * beta[:, None])[:, None]
-    return torch.sum(state * q, 1) / math.sqrt(key_dim)
+    error = v.view(heads, -1) - (state * decay[:, None, None] * k).sum(1)
+    update = torch.cat([k[..., 0], error * beta[:, None], decay[:, None]], 1)
+    _apply_update(state, update)
+    return torch.sum(state * q, 1) / math.sqrt(key_dim), update

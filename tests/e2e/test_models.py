@@ -1,5 +1,8 @@
 """Model families beyond Llama in a cluster: on two ranks, and through the transformers fallback."""
 
+import os
+import signal
+
 import httpx
 import pytest
 import torch
@@ -55,6 +58,21 @@ def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
         body = {"model": str(folder), "messages": [{"role": "user", "content": [image]}]}
         reply = httpx.post(f"{cluster.url}/v1/chat/completions", json=body)
         assert reply.status_code == 400 and "image" in reply.text
+
+
+def test_a_hybrid_on_two_ranks_with_drafts_and_a_killed_worker(tmp_path):
+    folder = family_checkpoint(tmp_path, "qwen3_5", vocab_size=49152)
+    few = SamplingParams(max_tokens=300, seed=0, allowed_token_ids=[7, 8], temperature=0.5)
+    [expected] = Engine(folder).generate([PASSAGE], few)
+    flags = {"speculative": "ngram", "num_speculative_tokens": 5}
+    with served(folder, **TWO_RANKS | flags) as (client, status):
+        workers = [each["pid"] for each in status()["processes"] if each["role"] == "worker"]
+        stream, tokens = client.stream(PASSAGE, few), []
+        while len(tokens) < 30:
+            tokens += next(stream).token_ids
+        os.kill(workers[-1], signal.SIGKILL)
+        assert tokens + [token for each in stream for token in each.token_ids] == expected.token_ids
+        assert status()["worker_restarts"] == 1 and status()["accepted_tokens"] > 30
 
 
 def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):

@@ -97,6 +97,8 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_model(windowed, 48, logprobs_mode="processed_logprobs")
     fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if arch >= 89 else {}
     compile_model(hybrid, 144, seqs=1, **fp8)
+    compile_model(hybrid, 16, seqs=1, speculative="ngram")
+    compile_model(hybrid, 16, seqs=1, deterministic=True)
     compile_model(gemma, 16, seqs=1)
     compile_model(gpt_oss, 16, seqs=1)
     for name, kernel in compiled_variants():

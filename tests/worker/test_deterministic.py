@@ -9,6 +9,7 @@ from headrace import SamplingParams
 from tests.support.adapters import KINDS, make_adapter
 from tests.support.checkpoints import SHORT_VOCAB, seeded_checkpoint, short_vocab_checkpoint
 from tests.support.engine import Engine
+from tests.support.families import family_checkpoint
 from tests.support.oracle import DEVICE, PASSAGE
 from tests.support.sampling import prolonged, random_params
 
@@ -88,3 +89,20 @@ def test_chunks_windows_adapters_and_drafts_change_no_bit(tmp_path):
     assert by_adapter[None][0].logprobs != by_adapter["all"][0].logprobs
     for results in by_adapter.values():
         assert all(done.logprobs == results[0].logprobs for done in results)
+
+
+def test_recurrent_state_has_the_same_bits_wherever_a_prompt_is_cut(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if ON_GPU else {}
+    folder = family_checkpoint(tmp_path, "qwen3_5_moe", vocab_size=49152, **heads)
+    probe = replace(PROBE, max_tokens=50, allowed_token_ids=[7, 8, 9], frequency_penalty=0.2)
+    prompt, results = list(range(150)), []
+    for flags in (
+        {"threads": 1, "max_num_seqs": 16},
+        {"max_num_batched_tokens": 37, "speculative": "ngram", "num_speculative_tokens": 6},
+    ):
+        engine = Engine(folder, kv_cache_tokens=272, **FLAGS | flags)
+        results += runs_among_traffic(engine, prompt, probe, 8)
+        assert_scored_alike(engine, results[-1], probe)
+        assert engine.stats().preemptions > 0 and engine.stats().cached_tokens > 0
+    assert engine.stats().accepted_tokens > 0
+    assert all(done.logprobs == results[0].logprobs for done in results)

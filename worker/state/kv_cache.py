@@ -20,6 +20,7 @@ from headrace.kernels.state import (
 )
 
 _STATE_ALIGNMENT = 16  # Each part of a row's state starts at a multiple of this many floats.
+_Shape = tuple[int, ...]
 
 
 class KvCache:
@@ -61,24 +62,35 @@ class StatePool:
     to `rows` belong to the rows. The prefix cache's snapshots follow, and are numbered from 1.
     """
 
-    def __init__(
-        self, model: ModelConfig, device: torch.device, rows: int = 0, snapshots: int = 0
-    ) -> None:
-        layer_indices = [i for i, layer in enumerate(model.layers) if layer.attention is None]
-        shapes = _state_shapes(model.delta) if model.delta else []
-        sizes = [-(-math.prod(shape) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for shape in shapes]
+    def __init__(self, model: ModelConfig, device: torch.device, draft_slots: int = 0) -> None:
+        """Makes room for the drafts in a step's first `draft_slots` slots, and for row 0."""
+        self._layer_indices = [i for i, layer in enumerate(model.layers) if layer.attention is None]
+        self._device = device
+        self._shapes = _state_shapes(model.delta) if model.delta and self._layer_indices else []
+        self._drafts: list[Tensor] = []
+        if model.delta and self._shapes and draft_slots:
+            _, self._drafts = self._new_entries(draft_slots, _draft_shapes(model.delta))
+        self.allocate(rows=0, snapshots=0)
+
+    def allocate(self, rows: int, snapshots: int) -> None:
+        """Replaces the entries of the rows and the snapshots."""
         self._rows = rows
         self.snapshots = snapshots
-        self._entries = torch.empty(
-            1 + rows + snapshots, len(layer_indices), sum(sizes), device=device
-        )
+        self._entries, views = self._new_entries(1 + rows + snapshots, self._shapes)
         self.entry_bytes = self._entries[0].nbytes
         """The size of one entry, which is zero if the model has no recurrent layers."""
+        self.stacked = DeltaNetState(*views, *self._drafts) if views else None
+        """The state of all layers, along a first dimension. It is None if there are no layers."""
         self.layers: dict[int, DeltaNetState] = {}
-        for position, index in enumerate(layer_indices):
-            parts = zip(self._entries[:, position].split(sizes, 1), shapes, strict=True)
-            views = (part[:, : math.prod(shape)].unflatten(1, shape) for part, shape in parts)
-            self.layers[index] = DeltaNetState(*views)
+        if stacked := self.stacked:
+            self.layers = {index: stacked.layer(n) for n, index in enumerate(self._layer_indices)}
+
+    def _new_entries(self, count: int, shapes: list[_Shape]) -> tuple[Tensor, list[Tensor]]:
+        """Returns `count` entries, and a view [layers, count, *shape] for each of their parts."""
+        sizes = [-(-math.prod(shape) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for shape in shapes]
+        entries = torch.empty(count, len(self._layer_indices), sum(sizes), device=self._device)
+        parts = zip(entries.transpose(0, 1).split(sizes, 2), shapes, strict=True)
+        return entries, [part[..., : math.prod(shape)].unflatten(2, shape) for part, shape in parts]
 
     def restore(self, row: int, snapshot: int) -> None:
         """Copies a snapshot into a row's state."""
@@ -89,11 +101,17 @@ class StatePool:
         self._entries[self._rows + snapshot].copy_(self._entries[row])
 
 
-def _state_shapes(delta: DeltaNetConfig) -> list[tuple[int, ...]]:
-    """Returns the shapes of the fields of one layer's `DeltaNetState`, for one sequence."""
+def _state_shapes(delta: DeltaNetConfig) -> list[_Shape]:
+    """Returns the shapes of what one layer's `DeltaNetState` holds for one row."""
     update_size = delta.key_dim + delta.value_dim + PENDING_UPDATE_EXTRA
     return [
         (delta.conv_size - 1, delta.channels),
         (delta.value_heads, delta.key_dim, delta.value_dim),
         (delta.value_heads, MAX_PENDING_UPDATES, update_size),
     ]
+
+
+def _draft_shapes(delta: DeltaNetConfig) -> list[_Shape]:
+    """Returns the shapes of what it holds for one draft."""
+    update_size = delta.key_dim + delta.value_dim + PENDING_UPDATE_EXTRA
+    return [(delta.channels,), (delta.value_heads, update_size)]

@@ -43,12 +43,14 @@ class ForwardPass:
         prefill_sizes: list[int],
         adapters: LoraWeights | None = None,
         head: HeadConfig | None = None,
+        draft_slots: int = 0,
     ) -> None:
         """Sets up the pass, with a placeholder KV cache that `allocate` later replaces.
 
         `decode_sizes` lists the token counts for which graphs of decode-only steps are captured.
         `prefill_sizes` does the same for steps that include a prefill. The pass also keeps the
-        hidden states that a draft `head` reads.
+        hidden states that a draft `head` reads. Recurrent layers get room for the drafts of a step
+        of up to `draft_slots` tokens.
         """
         self.model = model
         self._rows, self._order, self._adapters = rows, order, adapters
@@ -59,6 +61,7 @@ class ForwardPass:
             group: rope_table(group.rope, group.head_dim, max_model_len, model.device)
             for group in self._groups
         }
+        self.states = StatePool(model.config, model.device, draft_slots)
         self.allocate([0] * len(self._groups))  # Enough to warm up; start-up sizes the real cache.
         shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
         self.hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
@@ -93,7 +96,7 @@ class ForwardPass:
         """Replaces the KV cache and the recurrent state. Call it before capturing any graph."""
         config, device = self.model.config, self.model.device
         self.cache = KvCache(config, num_blocks, device, self._kv_dtype)
-        self.states = StatePool(config, device, rows, snapshots)
+        self.states.allocate(rows, snapshots)
 
     def run(
         self, tokens: int, prefills: bool = False, lora: bool = False, all_tokens: bool = False

@@ -12,6 +12,7 @@ from headrace.config.server_config import LogprobsMode
 from headrace.kernels.state import RowState
 from headrace.worker.models.model import Scorer
 from headrace.worker.state.arena import Arena
+from headrace.worker.state.kv_cache import StatePool
 
 
 class Sampler:
@@ -37,8 +38,8 @@ class Sampler:
         self.reports = arena.words.new_zeros(slots, 1 + MAX_LOGPROBS, 2)
         """The logprobs, by sample, in the form that `read_reports` decodes."""
 
-    def sample(self, hidden: Tensor, count: int) -> None:
-        """Runs the first `count` samples, and appends the accepted tokens to their rows."""
+    def sample(self, hidden: Tensor, count: int, states: StatePool) -> None:
+        """Runs the first `count` samples, and adds the accepted tokens to their rows and states."""
         ops, rows, samples = self._model.ops, self._rows, self._samples.first(count)
         logits = self._model.logits(ops.select(hidden, samples.sources))
         # Sampling changes the logits in place, so raw logprobs need a copy from before that.
@@ -49,6 +50,8 @@ class Sampler:
             # many drafts were accepted.
             self._model.ranks.broadcast(tokens)
         ops.append_tokens(tokens, rows, samples.rows, samples.depths)
+        if states.stacked and samples.depths is not None:
+            ops.commit_drafts(tokens, rows, samples.rows, samples.depths, states.stacked)
 
         processing = None if self._raw_logprobs else (rows.temperature, cutoffs)
         token_count, out = self._model.config.token_count, self.reports[:count]

@@ -1,20 +1,22 @@
 """Runs a Gated DeltaNet's short causal convolution, fused with SiLU and the L2 norm of q and k.
 
 A prefill's tokens are cut into chunks that run in parallel. Only a slot's first chunk reads and
-writes its row's conv state, so no two programs race for it.
+writes its row's conv state, so no two programs race for it. For `scan.py`, one kernel convolves
+tokens of every kind and only reads the conv state, which `shift_conv_state` advances afterwards.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.delta.heads import LayerArguments
+from headrace.kernels.cuda.delta.heads import LayerArguments, load_gates, load_head_weights
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.state import Batch
+from headrace.kernels.state import Batch, DeltaNetState
 
 # Each prefill may end in a partly filled chunk. A grid has programs for this many such chunks. If
 # there are more, some programs take several chunks in turn.
 SPARE_CHUNKS = 8
+_CONVOLVED_TOKENS = 8  # per program of `_convolve_tokens`
 
 
 @triton.jit
@@ -193,6 +195,100 @@ def _convolve_prefills(
         chunk += tl.num_programs(1)
 
 
+@triton.jit
+def _convolve_tokens(
+    x,  # `_convolve_prefills` and `LayerArguments` describe the arguments that have no comment.
+    conv_weight,
+    conv_state,
+    drafts,  # `DeltaNetState.draft_inputs` and its stride from slot to slot; or None
+    ba,
+    layer,
+    out,
+    gates,  # [tokens, value_heads, 2], output: beta and the log of the decay
+    token_rows,  # [tokens]
+    positions,
+    depths,  # [slots], or None
+    num_decodes,  # [1]
+    num_tokens,  # [1]: how many of the batch's tokens to convolve
+    x_stride,
+    state_stride,
+    SHAPE: tl.constexpr,
+    CONV_SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr,  # tokens per program
+    USE_PDL: tl.constexpr,
+):
+    """Writes the tokens' q, k, v and gates, and keeps the drafts' inputs for `commit.py`.
+
+    The grid is (heads of q, k and v, tiles of tokens).
+    """
+    KEY_HEADS: tl.constexpr = SHAPE[0]
+    CHANNELS: tl.constexpr = 2 * SHAPE[0] * SHAPE[2] + SHAPE[1] * SHAPE[3]
+    head = tl.program_id(0)
+    token = tl.program_id(1).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    exists = token < tl.load(num_tokens)
+    channel, channel_mask = _head_channels(head, KEY_HEADS, SHAPE[2], SHAPE[3], BLOCK_D)
+    mask = exists & channel_mask
+    row = tl.load(token_rows + token, exists, other=0)
+    position = tl.load(positions + token, exists, other=0)
+    # This many of the inputs before a token are in the batch, and the others in the conv state.
+    in_batch = tl.zeros(token.shape, tl.int32)
+    for back in tl.static_range(1, CONV_SIZE):
+        earlier_row = tl.load(token_rows + token - back, exists & (token >= back), other=-1)
+        in_batch += (earlier_row == row).to(tl.int32)
+    state_ptrs = conv_state + row.to(tl.int64) * state_stride + channel
+    wait_for_inputs(USE_PDL)
+
+    acc = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+    for i in tl.static_range(CONV_SIZE):
+        distance = CONV_SIZE - 1 - i
+        is_new = in_batch >= distance
+        new = tl.load(x + (token - distance) * x_stride + channel, mask & is_new, other=0.0)
+        is_old = ~is_new & (position >= distance)
+        old = tl.load(state_ptrs + (i + in_batch) * CHANNELS, mask & is_old, other=0.0)
+        inputs = tl.where(is_new, new.to(tl.float32), old)
+        acc += inputs * tl.load(conv_weight + i * CHANNELS + channel, channel_mask, other=0.0)
+    tl.store(out + token * CHANNELS + channel, _activate(acc, head, KEY_HEADS, SHAPE[2]), mask)
+    if drafts is not None:  # `inputs` are now the tokens' own.
+        is_draft = tl.load(depths + token, token < tl.load(num_decodes), other=0) > 0
+        tl.store(drafts[0] + token * drafts[1] + channel, inputs, mask & is_draft)
+    if head >= 2 * KEY_HEADS:
+        value_head = head - 2 * KEY_HEADS
+        head_weights = load_head_weights(layer, value_head, SHAPE)
+        beta, log_decay = load_gates(ba, token, value_head, head_weights, exists, SHAPE[1])
+        gate_ptrs = gates + (token * SHAPE[1] + value_head) * 2
+        tl.store(gate_ptrs, beta, exists)
+        tl.store(gate_ptrs + 1, log_decay, exists)
+
+
+@triton.jit
+def shift_conv_state(
+    x_ptr,  # the first of the new inputs
+    x_stride,
+    count,  # how many new inputs there are
+    state_ptr,  # one row's conv state
+    has_state,  # 1, or 0 at the start of a sequence
+    tile,  # which BLOCK_C channels to shift
+    SHAPE: tl.constexpr,
+    CONV_SIZE: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+):
+    """Appends inputs to some channels of a conv state, which keeps the last CONV_SIZE - 1."""
+    CHANNELS: tl.constexpr = 2 * SHAPE[0] * SHAPE[2] + SHAPE[1] * SHAPE[3]
+    channel = tile * BLOCK_C + tl.arange(0, BLOCK_C)
+    mask, kept = channel < CHANNELS, ()
+    for i in tl.static_range(CONV_SIZE - 1):
+        t = count + tl.full((1,), i + 1 - CONV_SIZE, tl.int32)
+        inputs = _load_inputs(
+            x_ptr + channel, state_ptr + channel, t, count, x_stride, has_state, mask,
+            CONV_SIZE, CHANNELS,
+        )  # fmt: skip
+        kept += (inputs,)
+    tl.debug_barrier()  # Every thread must have read the old state before it is replaced.
+    for i in tl.static_range(CONV_SIZE - 1):
+        tl.store(state_ptr + i * CHANNELS + channel, kept[i], mask)
+
+
 def convolve_decodes(
     x: Tensor,
     conv_weight: Tensor,
@@ -233,4 +329,25 @@ def convolve_prefills(
         conv_state.stride(0), key_heads, key_dim, value_dim, channels, conv_size,
         triton.next_power_of_2(conv_size), max(padded_dims), len(chunk_ends), chunk_size,
         num_warps=8,
+    )  # fmt: skip
+
+
+def convolve_tokens(
+    x: Tensor,
+    conv_weight: Tensor,
+    state: DeltaNetState,
+    arguments: LayerArguments,
+    batch: Batch,
+    num_tokens: Tensor,
+    gates: Tensor,
+) -> None:
+    """Writes `arguments.qkv` and `gates` for the batch's first `num_tokens` [1] tokens."""
+    key_heads, value_heads, _, _, *padded_dims = arguments.shape
+    inputs, order = state.draft_inputs, batch.order
+    launch_early(
+        _convolve_tokens, (2 * key_heads + value_heads, triton.cdiv(len(x), _CONVOLVED_TOKENS)), x,
+        conv_weight, state.conv_state, None if inputs is None else (inputs, inputs.stride(0)),
+        arguments.ba, arguments.layer, arguments.qkv, gates, batch.token_rows, batch.positions,
+        order.depths, order.decodes, num_tokens, x.stride(0), state.conv_state.stride(0),
+        arguments.shape, len(conv_weight), max(padded_dims), _CONVOLVED_TOKENS,
     )  # fmt: skip

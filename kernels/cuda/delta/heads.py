@@ -1,4 +1,4 @@
-"""Loads and stores one head of a Gated DeltaNet, for the decode and prefill kernels.
+"""Loads and stores one head of a Gated DeltaNet, for the kernels in this folder.
 
 Each value head of each row has a recurrent state S, [key_dim, value_dim]. Every token does:
 
@@ -39,6 +39,14 @@ class LayerArguments(NamedTuple):
     """[tokens, value_heads * value_dim]."""
     shape: tuple[int, ...]
     """SHAPE: key_heads, value_heads, key_dim, value_dim, padded key_dim and padded value_dim."""
+
+
+def head_shape(layer: state.DeltaNetState) -> tuple[int, ...]:
+    """Returns `LayerArguments.shape`, from the state of one layer or of a stack of layers."""
+    *_, value_heads, key_dim, value_dim = layer.recurrent_state.shape
+    key_heads = (layer.conv_state.shape[-1] - value_heads * value_dim) // (2 * key_dim)
+    padded_dims = (max(triton.next_power_of_2(dim), 16) for dim in (key_dim, value_dim))
+    return key_heads, value_heads, key_dim, value_dim, *padded_dims
 
 
 @triton.jit
@@ -127,6 +135,46 @@ def pending_pointers(states, row, head, index, SHAPE: tl.constexpr):
     update = pending_updates + row.to(tl.int64) * row_stride
     update += (head * PENDING + index) * (KEY_DIM + VALUE_DIM + _UPDATE_EXTRA)
     return update, update + KEY_DIM, update + KEY_DIM + VALUE_DIM
+
+
+@triton.jit
+def clear_pending(states, row, head, SHAPE: tl.constexpr):
+    """Zeroes one head's pending updates.
+
+    A decode infers how many are pending from its position, so those from before the prefill's end
+    must change nothing.
+    """
+    k_dim, v_dim = key_dims(SHAPE), value_dims(SHAPE)
+    for i in tl.static_range(PENDING):
+        k_ptr, delta_ptr, decay_ptr = pending_pointers(states, row, head, i, SHAPE)
+        tl.store(k_ptr + k_dim, 0.0, k_dim < SHAPE[2])
+        tl.store(delta_ptr + v_dim, 0.0, v_dim < SHAPE[3])
+        tl.store(decay_ptr, 0.0)
+
+
+@triton.jit
+def draft_pointer(drafts, slot, head, SHAPE: tl.constexpr):
+    """Returns where one head's update for a draft starts. It is laid out as a pending one is."""
+    draft_updates, slot_stride = drafts
+    update_size = SHAPE[2] + SHAPE[3] + _UPDATE_EXTRA
+    return draft_updates + tl.cast(slot, tl.int64) * slot_stride + head * update_size
+
+
+@triton.jit
+def load_update(update, k_dim, v_dim, exists, SHAPE: tl.constexpr):
+    """Returns the k, delta and decay at `update`. Unless it `exists`, they change nothing."""
+    KEY_DIM: tl.constexpr = SHAPE[2]
+    VALUE_DIM: tl.constexpr = SHAPE[3]
+    k = tl.load(update + k_dim, k_dim < tl.where(exists, KEY_DIM, 0), other=0.0)
+    delta = tl.load(update + KEY_DIM + v_dim, v_dim < tl.where(exists, VALUE_DIM, 0), other=0.0)
+    return k, delta, tl.exp(tl.load(update + KEY_DIM + VALUE_DIM, exists, other=0.0))
+
+
+@triton.jit
+def apply_update(decayed, k, delta):
+    """Returns `decayed + outer(k, delta)`. An explicit FMA rounds alike in every kernel."""
+    k, delta = tl.broadcast(k[:, None], delta[None, :])
+    return tl.fma(k, delta, decayed)
 
 
 @triton.jit

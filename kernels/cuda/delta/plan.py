@@ -10,8 +10,9 @@ from torch import Tensor
 from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.delta.convolution import convolve_decodes, convolve_prefills
 from headrace.kernels.cuda.delta.decode import advance_decodes
-from headrace.kernels.cuda.delta.heads import LayerArguments
+from headrace.kernels.cuda.delta.heads import LayerArguments, head_shape
 from headrace.kernels.cuda.delta.prefill import advance_prefills, choose_chunk_size
+from headrace.kernels.cuda.delta.scan import find_runs, scan
 from headrace.kernels.cuda.streams import run_branches
 from headrace.kernels.interface import DeltaNetFn
 from headrace.kernels.state import Batch, DeltaNetState, DeltaNetWeights
@@ -30,28 +31,20 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     chunk_ends = count_work(
         batch, None, queries_per_kv=1, window=None, block_n=WHOLE_CONTEXT, block_m=chunk_size
     ).prefill_ends
+    runs = None if batch.order.depths is None else find_runs(batch, with_prefills=False)
 
     def delta_net(
         qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
     ) -> Tensor:
-        channels = weights.conv_weight.shape[1]
-        _, value_heads, key_dim, value_dim = state.recurrent_state.shape
-        key_heads = (channels - value_heads * value_dim) // (2 * key_dim)
-        padded_dims = (max(triton.next_power_of_2(dim), 16) for dim in (key_dim, value_dim))
-        arguments = LayerArguments(
-            qkv=qkvz.new_empty(num_tokens, channels),
-            z=(qkvz[:, channels:], qkvz.stride(0)),
-            ba=(ba, ba.stride(0)),
-            layer=(weights.decay_rates, weights.dt_bias, weights.norm.weight, weights.norm.eps),
-            states=(state.recurrent_state, state.pending_updates, state.recurrent_state.stride(0)),
-            out=qkvz.new_empty(num_tokens, value_heads * value_dim),
-            shape=(key_heads, value_heads, key_dim, value_dim, *padded_dims),
-        )
+        arguments = _layer_arguments(qkvz, ba, weights, state)
         convolution = qkvz, weights.conv_weight, state.conv_state, arguments, batch
 
         def decodes() -> None:
-            convolve_decodes(*convolution, decode_programs)
-            advance_decodes(arguments, batch, decode_programs)
+            if runs and _may_have_drafts(num_tokens, state):
+                scan(qkvz, weights.conv_weight, state, arguments, batch, runs)
+            else:
+                convolve_decodes(*convolution, decode_programs)
+                advance_decodes(arguments, batch, decode_programs)
 
         def prefills() -> None:
             convolve_prefills(*convolution, chunk_ends, chunk_size)
@@ -64,3 +57,39 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
         return arguments.out
 
     return delta_net
+
+
+def plan_invariant_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
+    """Returns a function that scans every token, so that prefills and decodes round alike."""
+    runs = find_runs(batch, with_prefills=True)
+
+    def delta_net(
+        qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
+    ) -> Tensor:
+        arguments = _layer_arguments(qkvz, ba, weights, state)
+        scan(qkvz, weights.conv_weight, state, arguments, batch, runs)
+        return arguments.out
+
+    return delta_net
+
+
+def _may_have_drafts(num_tokens: int, state: DeltaNetState) -> bool:
+    """A step with drafts fits the draft slots, and its padding ends by the next power of two."""
+    assert state.draft_inputs is not None
+    return num_tokens <= int(triton.next_power_of_2(len(state.draft_inputs)))
+
+
+def _layer_arguments(
+    qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
+) -> LayerArguments:
+    """Allocates a layer's results, and gathers its tensors as the kernels take them."""
+    channels = weights.conv_weight.shape[1]
+    return LayerArguments(
+        qkv=qkvz.new_empty(len(qkvz), channels),
+        z=(qkvz[:, channels:], qkvz.stride(0)),
+        ba=(ba, ba.stride(0)),
+        layer=(weights.decay_rates, weights.dt_bias, weights.norm.weight, weights.norm.eps),
+        states=(state.recurrent_state, state.pending_updates, state.recurrent_state.stride(0)),
+        out=qkvz.new_empty(len(qkvz), qkvz.shape[1] - channels),
+        shape=head_shape(state),
+    )

@@ -15,15 +15,14 @@ from torch import Tensor
 
 from headrace.kernels.cuda.delta.convolution import SPARE_CHUNKS, find_chunk
 from headrace.kernels.cuda.delta.heads import (
-    PENDING,
     LayerArguments,
+    clear_pending,
     key_dims,
     load_gates,
     load_head_weights,
     load_qk,
     load_v,
     load_z,
-    pending_pointers,
     state_pointers,
     store_output,
     value_dims,
@@ -100,21 +99,6 @@ def _solve_chunks(
 
 
 @triton.jit
-def _clear_pending(states, row, head, SHAPE: tl.constexpr):
-    """Zeroes one head's pending updates.
-
-    A decode infers how many are pending from its position, so those from before the prefill's end
-    must change nothing.
-    """
-    k_dim, v_dim = key_dims(SHAPE), value_dims(SHAPE)
-    for i in tl.static_range(PENDING):
-        k_ptr, delta_ptr, decay_ptr = pending_pointers(states, row, head, i, SHAPE)
-        tl.store(k_ptr + k_dim, 0.0, k_dim < SHAPE[2])
-        tl.store(delta_ptr + v_dim, 0.0, v_dim < SHAPE[3])
-        tl.store(decay_ptr, 0.0)
-
-
-@triton.jit
 def _delta_prefill(
     qkv,  # `LayerArguments` describes the arguments that have no comment here.
     chunk_matrices,  # [tokens, value_heads, 2, CHUNK_SIZE], from `_solve_chunks`
@@ -185,7 +169,7 @@ def _delta_prefill(
                 state = tl.dot(deltas, k, state * tl.exp(chunk_log_decay), input_precision="ieee")
             tl.store(state_ptrs, state, state_mask)
             if tl.program_id(0) == 0:
-                _clear_pending(states, row, head, SHAPE)
+                clear_pending(states, row, head, SHAPE)
         # After the batch's last token, only padding slots are left.
         slot = tl.where(end < num_tokens, slot + tl.num_programs(2), num_slots)
 

@@ -12,8 +12,7 @@ from tests.support.families import family_checkpoint
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("qwen3_5", {"speculative": "ngram"}, "--speculative cannot go with the recurrent"),
-        ("qwen3_5", {"deterministic": True}, "--deterministic cannot go with the recurrent"),
+        ("olmo", {"deterministic": True}, "--deterministic cannot go with olmo"),
         ("qwen3_5", {"tensor_parallel_size": 4}, "does not divide .* linear_num_key_heads"),
         ("olmo", {"tensor_parallel_size": 2}, "--tensor-parallel-size.* cannot go with olmo"),
         ("mixtral", {"quantization": "awq_marlin"}, "is awq, but the checkpoint is not quantized"),

@@ -88,18 +88,20 @@ def test_replies_are_the_same_whichever_jobs_overrun(engine, monkeypatch, sat_ou
     assert engine.stats().kv_blocks_used == 0 and not engine.runner.grammars.slow._entries
 
 
+@pytest.mark.parametrize("drafts", [{}, {"speculative": "ngram", "num_speculative_tokens": 3}])
 def test_sitting_out_leaves_recurrent_state_and_deterministic_output_intact(
-    tmp_path, monkeypatch, sat_out
+    drafts, tmp_path, monkeypatch, sat_out
 ):
     folder = family_checkpoint(tmp_path, "qwen3_5", vocab_size=49152)
-    engine = Engine(folder, deterministic=True)
+    engine = Engine(folder, deterministic=True, **drafts)
     prompts = [PASSAGE[:400], PASSAGE[:400], COUNTING[:60]]
     params = [replace(WORDS, seed=seed, logprobs=1) for seed in range(3)]
+    params[0] = replace(params[0], logit_bias={260: 30, 284: 30})  # Its drafts are often right.
     expected = engine.generate(prompts, params)
     _overrun_at_random(monkeypatch, random.Random(0))
     for done, plain in zip(engine.generate(prompts, params), expected, strict=True):
         assert (done.token_ids, done.logprobs) == (plain.token_ids, plain.logprobs)
-    assert len(sat_out) > 5
+    assert len(sat_out) > 5 and (engine.stats().accepted_tokens > 5 or not drafts)
 
 
 def test_a_request_that_slows_steps_without_overrunning_is_found(engine, monkeypatch, sat_out):

@@ -1,0 +1,51 @@
+"""Drafts change nothing on a model with recurrent state, which has to roll back wrong ones."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from headrace import SamplingParams
+from tests.support.checkpoints import seeded_checkpoint
+from tests.support.clusters import assert_same
+from tests.support.engine import Engine
+from tests.support.families import family_checkpoint
+from tests.support.oracle import COUNTING, PASSAGE, assert_completion_agrees, load_oracle
+from tests.support.sampling import random_params
+
+FLAGS = {"kv_cache_tokens": 352, "max_num_batched_tokens": 48, "max_num_seqs": 6}
+FEW = SamplingParams(max_tokens=70, seed=0, logprobs=2, allowed_token_ids=[7, 8], temperature=0.5)
+
+
+def conversations(engine):
+    """Runs requests that are preempted, then their next turns, then some with random parameters."""
+    rng = random.Random(0)
+    prompts = [rng.choices(range(3, 500), k=length) for length in (1, 70, 2, 90, 35)]
+    first = engine.generate(prompts, [replace(FEW, seed=seed) for seed in range(5)])
+    assert engine.stats().preemptions > 0
+    results = list(first)
+    for done in first[1], first[3]:
+        for more in ([5], [6] * 9):
+            results += engine.generate([done.prompt_token_ids + done.token_ids + more], FEW)
+        assert results[-1].cached_tokens >= 128
+    for _ in range(3):
+        texts = [PASSAGE[:130] * 2, COUNTING[:100], "Hi"]
+        results += engine.generate(texts, [random_params(rng) for _ in texts])
+    return results
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = family_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5", vocab_size=49152)
+    return folder, conversations(Engine(folder, **FLAGS))
+
+
+@pytest.mark.parametrize("kind", ["ngram", "dense model"])
+def test_drafts_with_preemption_snapshots_and_grammars(hybrid, kind, tmp_path):
+    folder, expected = hybrid
+    speculative = "ngram" if kind == "ngram" else seeded_checkpoint(tmp_path, vocab_size=49152)
+    engine = Engine(folder, speculative=speculative, num_speculative_tokens=6, **FLAGS)
+    results = conversations(engine)
+    assert_same(results, expected)
+    assert_completion_agrees(results[6], load_oracle(folder))
+    assert 100 < engine.stats().accepted_tokens < engine.stats().draft_tokens
