@@ -51,7 +51,8 @@ class Runner:
     ) -> None:
         """Only rank 0 has a `compiler` or a `draft_model`: it alone makes masks and drafts.
 
-        Every rank has the settings of a draft `head`, so that their forward passes stay alike.
+        The exception is a sharded draft head, of which each rank runs its part. Every rank has the
+        settings of any draft `head`, so that their forward passes stay alike.
         """
         self.model = model
         self.relay: Callable[[Relayed], None] | None = None
@@ -88,7 +89,7 @@ class Runner:
         elif draft_model:
             self.drafter = ModelDrafter(draft_model, config, self.forward, arena, capacity)
         if self.drafter:
-            self.speculation = Speculation(self.drafter, capacity)
+            self.speculation = Speculation(self.drafter, capacity) if compiler else None
             self.graphs += self.drafter.graphs
 
         self.buffers = deque(HostBuffers(arena, self.sampler) for _ in range(2))
@@ -122,6 +123,8 @@ class Runner:
         if pending.num_samples:
             self.sampling.run(pending.num_samples)
         pending.buffers.record_event()
+        if self._head:
+            self._head.extending.run(sum(step.query_lens) + pending.num_drafts)
         self.buffers[1].wait()  # The next step will overwrite the previous step's buffers.
 
     def flush(self) -> Iterator[StepResult]:
@@ -159,6 +162,8 @@ class Runner:
         drafts = self.speculation.draft(step, staging) if self.speculation else drafts or {}
         if self.relay:
             self.relay(Relayed(step, drafts))
+        if self._head and drafts:
+            self._head.draft(step, drafts, staging)
 
         # Lay out the slots and the samples, and send all the writes to the device.
         layout, first_samples = lay_out(step, drafts)

@@ -50,6 +50,8 @@ class Attention(Struct, frozen=True):
     window: int | None
     """A token attends to this many positions, itself included. None means all positions."""
     rope: Rope | None = None
+    causal: bool = True
+    """This is false only in a DFlash head, where the tokens of a block may all see each other."""
 
 
 class LayerConfig(Struct, frozen=True):
@@ -113,6 +115,12 @@ class HeadConfig(Struct, frozen=True, kw_only=True):
     draft_vocab_size: int | None = None
     """If the head has an LM head of its own, that scores this many tokens."""
     max_drafts: int = MAX_DRAFTS
+    sharded: bool = False
+    """Whether tensor-parallel ranks split the head among them. If not, rank 0 runs all of it."""
+    mask_token_id: int = 0
+    """In DFlash, this token stands in for each of a block's drafts."""
+    sample_from_anchor: bool = False
+    """Whether each token of a DFlash block predicts the next one, instead of itself."""
     # These are EAGLE-3's switches, under the names that its config.json gives them.
     norm_before_residual: bool = False
     norm_before_fc: bool = False

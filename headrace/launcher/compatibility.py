@@ -41,6 +41,13 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
     _check_tensor_parallel_size(config.tensor_parallel_size, model)
 
 
+def check_draft_model(config: ServerConfig, draft: ModelConfig | None) -> ModelConfig | None:
+    """Returns `draft`, unless it is a head that the ranks would have to split and cannot."""
+    if draft and draft.head and draft.head.sharded:
+        _check_tensor_parallel_size(config.tensor_parallel_size, draft, "the draft head")
+    return draft
+
+
 def _check_quantization(config: ServerConfig, model: ModelConfig) -> None:
     names = model.quantization.names if model.quantization else ["not quantized"]
     if config.quantization and not config.rounding and config.quantization not in names:
@@ -50,7 +57,7 @@ def _check_quantization(config: ServerConfig, model: ModelConfig) -> None:
         )
 
 
-def _check_tensor_parallel_size(ranks: int, model: ModelConfig) -> None:
+def _check_tensor_parallel_size(ranks: int, model: ModelConfig, name: str = "this model") -> None:
     flag = flag_name("tensor_parallel_size")
     for group in model.groups:
         heads, kv_heads = group.heads, group.kv_heads
@@ -62,7 +69,7 @@ def _check_tensor_parallel_size(ranks: int, model: ModelConfig) -> None:
         ]
         if ranks not in valid_sizes:
             raise StartupError(
-                f"{flag} is {ranks}, but this model's {heads} heads and {kv_heads} KV heads can "
+                f"{flag} is {ranks}, but {name}'s {heads} heads and {kv_heads} KV heads can "
                 f"only be shared between {', '.join(map(str, valid_sizes))} ranks"
             )
     if model.delta and model.delta.key_heads % ranks:

@@ -24,7 +24,7 @@ from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.scheduler_messages import EngineInfo, Role
 from headrace.launcher import listeners
 from headrace.launcher.children import ChildGroup, LocalGroup, stop_all
-from headrace.launcher.compatibility import check_combinations
+from headrace.launcher.compatibility import check_combinations, check_draft_model
 from headrace.launcher.early_http import answering_probes
 from headrace.launcher.supervisor import GroupId, Supervisor
 from headrace.launcher.tls import check_tls
@@ -107,7 +107,7 @@ def _run(
         request_addresses=[f"ipc://{folder}/request{replica}" for replica in replicas],
         step_addresses=ray_cluster.step_addresses if ray_cluster else local_step_addresses,
         report_address=f"ipc://{folder}/report.sock",
-        draft_model=resolve_draft_model(config, model, folder),
+        draft_model=check_draft_model(config, resolve_draft_model(config, model, folder)),
         private_folder=str(folder),
         step_key=ray_cluster.step_key if ray_cluster else None,
         startup_seconds=startup_seconds,

@@ -252,7 +252,8 @@ def _attend_packed(
 @jit
 def _continues_run(positions, token_rows, token):
     """Returns whether `token` is in the same run as the token before it."""
-    return token_rows[token] == token_rows[token - 1] and positions[token] % _RUN != 0
+    follows = positions[token] == positions[token - 1] + 1  # In a DFlash block, they may be equal.
+    return follows and token_rows[token] == token_rows[token - 1] and positions[token] % _RUN != 0
 
 
 def _attend(

@@ -48,7 +48,7 @@ class Decoder:
         self.norm = weights.norm("model.norm", config.hidden_size)
 
     def forward(self, ctx: ForwardContext, hidden: Tensor) -> None:
-        self._embed(ctx.batch.token_ids, hidden)
+        self.embed(ctx.batch.token_ids, hidden)
         stream = ResidualStream(hidden)
         stream.tap(ctx, 0)
         self.layers(ctx, stream)
@@ -67,7 +67,7 @@ class Decoder:
         vocab = slice(self._vocab_size)
         return self.ranks.all_gather(logits).transpose(0, 1).flatten(1)[:, vocab].contiguous()
 
-    def _embed(self, token_ids: Tensor, hidden: Tensor) -> None:
+    def embed(self, token_ids: Tensor, hidden: Tensor) -> None:
         """Writes each token's embedding into `hidden`, keeping the prompt embeddings (id -1)."""
         if self.ranks is None:
             self.ops.embed(token_ids, self.embed_tokens, hidden, self._embedding_scale)

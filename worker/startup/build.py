@@ -65,7 +65,7 @@ def start_runner(
             target = loader.load(model, ranks=ranks)
             head = draft.head if draft else None
             draft_model: Model | DraftHead | None = None
-            if draft and compiler:
+            if draft and (compiler or (head and head.sharded)):
                 draft = fit_to_target(draft, target.config)
                 if head:
                     draft_model = loader.load_head(draft, target, model)
@@ -145,8 +145,9 @@ class _ModelLoader:
     def load_head(self, head: ModelConfig, target: Model, whole_target: ModelConfig) -> DraftHead:
         """Does the same for a draft head of `target`, which is a shard of `whole_target`."""
         assert head.head is not None and isinstance(target, Decoder)
-        weights = self._open(Shard(head))
-        tables = self._open(Shard(whole_target)) if target.ranks else None
+        ranks = target.ranks if head.head.sharded else None
+        weights = self._open(Shard(head, ranks.rank, ranks.world_size) if ranks else Shard(head))
+        tables = self._open(Shard(whole_target)) if target.ranks and not ranks else None
         head_class, _ = HEADS[head.head.kind]
         draft_head = head_class(weights, TargetTables(target, tables))
         weights.checkpoint.check()

@@ -99,6 +99,8 @@ def calibrate_speculation(runner: Runner, max_tokens: int) -> None:
     if speculation := runner.speculation:
         speculation.step_seconds = step_seconds
         speculation.drafter.calibrate(step_seconds[1])
+    elif runner.drafter:  # A sharded draft head has collectives too.
+        runner.drafter.calibrate(step_seconds[1])
 
 
 def _run_kernel_variants(runner: Runner) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.checkpoint.families.family import Fields, Settings
-from headrace.checkpoint.heads import eagle3
+from headrace.checkpoint.heads import assistant, dflash, eagle3
 from headrace.checkpoint.model_config import ModelConfig, check_shapes, read_json
 from headrace.checkpoint.quantization_config import describe_quantization
 from headrace.errors import StartupError
@@ -22,7 +22,11 @@ class HeadFormat(NamedTuple):
     """Returns the fields of `ModelConfig`, `head` among them, given config.json and the target."""
 
 
-HEADS = (HeadFormat(eagle3.matches, eagle3.describe),)
+HEADS = (
+    HeadFormat(assistant.matches, assistant.describe),
+    HeadFormat(dflash.matches, dflash.describe),
+    HeadFormat(eagle3.matches, eagle3.describe),
+)
 
 
 def read_head_config(folder: Path, target: ModelConfig) -> ModelConfig | None:

@@ -19,7 +19,7 @@ APPLIED = (
     ),
     _rule(
         "Sets `--speculative` and `--num-speculative-tokens`. The methods `ngram`, "
-        "`draft_model`, `mtp` and `eagle3` work, and the others are refused",
+        "`draft_model`, `mtp`, `eagle3` and `dflash` work, and the others are refused",
         values="speculative_config spec_method spec_model spec_tokens",
     ),
     _rule("Sets the key of this name in `--hf-overrides`", values="rope_scaling rope_theta"),

@@ -34,7 +34,7 @@ _KEYS = {
 }
 _TYPE_NAMES = {float: "a number", int: "an integer", str: "a name", dict: "a JSON object"}
 # The methods of --speculative-config that take a "model", whose config.json says what it is.
-_DRAFT_METHODS = ("draft_model", "mtp", "eagle3")
+_DRAFT_METHODS = ("draft_model", "mtp", "eagle3", "dflash")
 
 
 def translate_flags(flags: Mapping[str, Any], findings: Findings) -> Flags:

@@ -49,7 +49,7 @@ class HeadDrafter:
         """The index of the target's cache group whose block ids the head uses."""
         tokens = arena.rows.tokens
         self._kv_dtype = head.dtype if config.kv_cache_dtype == "auto" else FP8
-        self._cos_sin = {
+        self.cos_sin = {
             group: rope_table(group.rope, group.head_dim, tokens.shape[1], head.device)
             for group in head.config.groups
         }
@@ -61,15 +61,15 @@ class HeadDrafter:
         next_tokens = tokens.as_strided(tokens.shape, tokens.stride(), tokens.storage_offset() + 1)
         self.rows = replace(arena.rows, tokens=next_tokens, kv_length=arena.draft_kv_length)
         # Drafts are sampled as the target will sample, once it has computed the newest token.
-        self._sampling_lengths = torch.zeros_like(arena.draft_kv_length)
-        self.sampler = Sampler(head, arena, replace(arena.rows, kv_length=self._sampling_lengths))
+        self.sampling_rows = replace(arena.rows, kv_length=torch.zeros_like(arena.draft_kv_length))
+        self.sampler = Sampler(head, arena, self.sampling_rows)
 
         self.extending = BucketedGraphs(self._extend, bucket_sizes(1, len(target.hidden), step=128))
         most_rows = min(capacity.slots, capacity.drafting_tokens)
         self.drafting = BucketedGraphs(self._pass, bucket_sizes(1, most_rows, step=16))
         self.graphs = [self.extending, self.drafting]
         self._max_drafts: dict[int, int] = {}  # By row.
-        self._pass_seconds: list[float] = []  # The time of one pass, by its number of rows.
+        self.pass_seconds: list[float] = []  # The time of one pass, by its number of rows.
 
     @property
     def block_bytes(self) -> int:
@@ -91,18 +91,20 @@ class HeadDrafter:
         return repeat(1.0, min(count, self._max_drafts[row]))
 
     def calibrate(self, step_seconds: float) -> None:
-        self._pass_seconds = time_sizes(self.drafting.sizes[-1], self.drafting.run)
+        self.pass_seconds = time_sizes(self.drafting.sizes[-1], self.drafting.run)
 
     def seconds(self, rows: int, depth: int) -> float:
-        return depth * self._pass_seconds[rows]
+        return depth * self.pass_seconds[rows]
 
     def propose(self, step: Step, drafts: dict[int, int], staging: Staging) -> dict[int, int]:
+        """Only settles the counts. The runner calls `draft` once all ranks have been told them."""
         limits = {slot: self._max_drafts[step.rows[slot]] for slot in drafts}
-        drafts = {slot: min(count, limits[slot]) for slot, count in drafts.items() if limits[slot]}
-        if drafts:
-            torch.add(self.arena.rows.kv_length, 1, out=self._sampling_lengths)
-            self._draft({step.rows[slot]: count for slot, count in drafts.items()}, staging)
-        return drafts
+        return {slot: min(count, limits[slot]) for slot, count in drafts.items() if limits[slot]}
+
+    def draft(self, step: Step, drafts: dict[int, int], staging: Staging) -> None:
+        """Writes `drafts[slot]` drafts into each slot's row."""
+        torch.add(self.arena.rows.kv_length, 1, out=self.sampling_rows.kv_length)
+        self._draft({step.rows[slot]: count for slot, count in drafts.items()}, staging)
 
     def observe(self, pending: PendingStep, accepted: dict[int, int]) -> None:
         pass
@@ -125,7 +127,7 @@ class HeadDrafter:
             ops=ops,
             batch=batch,
             block_tables=dict.fromkeys(config.groups, table),
-            cos_sin=self._cos_sin,
+            cos_sin=self.cos_sin,
             attend=attend,
             cache=self.cache,
             states=self.target.states,

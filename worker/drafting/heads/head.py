@@ -1,6 +1,7 @@
 """Defines what every draft head has: an embedding, an LM head, and the two passes that it runs.
 
-A head runs whole on rank 0. It borrows the target's embedding and LM head unless it has its own.
+A head runs whole on rank 0, unless it is `sharded`. It borrows the target's embedding and LM head
+unless it has its own.
 """
 
 from abc import ABC, abstractmethod
@@ -25,18 +26,18 @@ class TargetTables:
     def __init__(self, target: Decoder, whole: Weights | None = None) -> None:
         """Ranks split the tables, so a target with ranks needs `whole` to load copies from."""
         self.config = target.config
-        self._target, self._whole = target, whole
+        self.decoder, self._whole = target, whole
 
     @cached_property
     def embedding(self) -> Linear:
         if self._whole is None:
-            return self._target.embed_tokens
+            return self.decoder.embed_tokens
         return self._whole.embedding(table_slices(self._whole, WHOLE)[0], self.config.vocab_size)
 
     @cached_property
     def lm_head(self) -> Linear:
         if self._whole is None:
-            return self._target.lm_head
+            return self.decoder.lm_head
         _, *head = table_slices(self._whole, WHOLE)
         return self._whole.lm_head(head[0], self.config.vocab_size) if head else self.embedding
 
@@ -49,7 +50,7 @@ class DraftHead(ABC):
     """
 
     def __init__(self, weights: Weights, target: TargetTables) -> None:
-        config = weights.config
+        config = weights.shard.local
         assert config.head is not None
         self.config, self.settings = config, config.head
         self.ops, self.device, self.dtype = weights.ops, weights.device, weights.dtype
@@ -57,8 +58,12 @@ class DraftHead(ABC):
         self.state_size = config.hidden_size
         """The width of the states that `extend` and `step` return."""
         self._columns: Tensor | None = None
-        hidden, vocab_size = config.hidden_size, target.config.vocab_size
+        self.load_tables(weights, target)
 
+    def load_tables(self, weights: Weights, target: TargetTables) -> None:
+        """Allocates the head's own embedding and LM head, or borrows the target's."""
+        config = self.config
+        hidden, vocab_size = config.hidden_size, target.config.vocab_size
         if weights.has_matrix("model.embed_tokens"):
             table = WeightSlice("model.embed_tokens", (config.vocab_size, hidden))
             self._embedding = weights.embedding(table, max(config.vocab_size, vocab_size))
