@@ -20,6 +20,7 @@ from headrace.worker.drafting.heads.drafter import HeadDrafter
 from headrace.worker.drafting.heads.head import DraftHead
 from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.drafting.ngram import NgramDrafter
+from headrace.worker.drafting.recurrent_model import RecurrentDrafter
 from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.grammar.matchers import Grammars
@@ -87,7 +88,8 @@ class Runner:
             _, drafter = HEADS[draft_model.settings.kind]
             self.drafter = self._head = drafter(draft_model, config, self.forward, arena, capacity)
         elif draft_model:
-            self.drafter = ModelDrafter(draft_model, config, self.forward, arena, capacity)
+            model_drafter = RecurrentDrafter if draft_model.config.delta else ModelDrafter
+            self.drafter = model_drafter(draft_model, config, self.forward, arena, capacity)
         if self.drafter:
             self.speculation = Speculation(self.drafter, capacity) if compiler else None
             self.graphs += self.drafter.graphs

@@ -83,8 +83,10 @@ def resolve_draft_model(
         if head := _resolve_head(draft_config, target):
             return head
         draft = resolve_model(draft_config, scratch)
-        if draft.delta or not draft.native:
+        if not draft.native:
             raise StartupError(f"a {draft.model_type} model cannot draft")
+        if draft.delta and all(group.window for group in target.groups):
+            raise StartupError("a model with recurrent layers needs a target with full attention")
         target_vocab, draft_vocab = (
             read_json(Path(model.tokenizer_folder, _TOKENIZER))["model"]["vocab"]
             for model in (target, draft)

@@ -16,7 +16,7 @@ from headrace import (
     SamplingParams,
     launch,
 )
-from tests.support.adapters import adapted_oracle, make_adapter
+from tests.support.adapters import adapted_oracle, make_adapter, perturbed
 from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
 from tests.support.clusters import served
 from tests.support.engine import Engine
@@ -61,10 +61,10 @@ def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
 
 
 def test_a_hybrid_on_two_ranks_with_drafts_and_a_killed_worker(tmp_path):
-    folder = family_checkpoint(tmp_path, "qwen3_5", vocab_size=49152)
+    folder = family_checkpoint(tmp_path / "model", "qwen3_5", vocab_size=49152)
     few = SamplingParams(max_tokens=300, seed=0, allowed_token_ids=[7, 8], temperature=0.5)
     [expected] = Engine(folder).generate([PASSAGE], few)
-    flags = {"speculative": "ngram", "num_speculative_tokens": 5}
+    flags = {"speculative": perturbed(folder, tmp_path / "draft"), "num_speculative_tokens": 5}
     with served(folder, **TWO_RANKS | flags) as (client, status):
         workers = [each["pid"] for each in status()["processes"] if each["role"] == "worker"]
         stream, tokens = client.stream(PASSAGE, few), []

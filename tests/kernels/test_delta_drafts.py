@@ -40,9 +40,9 @@ class Sequences:
         self.arena = Arena(Capacity("float32", 2 * LENGTH, ROWS, 64, DRAFT_SLOTS), 64, 1, DEVICE)
         self.outputs = torch.zeros(1 + ROWS, LENGTH, shape[1] * shape[3], dtype=dtype)
 
-    def step(self, decodes, prefills, padding=1):
+    def step(self, decodes, prefills, padding=1, first_depth=0):
         """`decodes` maps rows to their drafts and how many are right, and `prefills` to lengths."""
-        slots = [(row, depth) for row, (n, _) in decodes.items() for depth in range(1 + n)]
+        slots = [(row, d) for row, (n, _) in decodes.items() for d in range(first_depth, 1 + n)]
         right = [depth <= decodes[row][1] for row, depth in slots]
         rows, depths = [row for row, _ in slots], [depth for _, depth in slots]
         query_lens = [1] * len(slots) + list(prefills.values())
@@ -61,6 +61,8 @@ class Sequences:
         delta_net = self.ops.plan_delta(batch, x.dtype)
         out = delta_net(x[:, :-gates], x[:, -gates:], self.weights, self.states.layers[1]).cpu()
         self.outputs[batch.token_rows.cpu()[kept], batch.positions.cpu()[kept]] = out[kept]
+        if first_depth:
+            return
 
         for row, (_, accepted) in decodes.items():
             arena.rows.kv_length[row] += accepted
@@ -128,3 +130,16 @@ def test_random_drafts_and_cuts_give_the_outputs_of_one_prefill(case, shape):
         got = Sequences(ops, dtype, shape, inputs).in_random_steps(random.Random(seed))
         assert_close(got, expected, slack=4)
         assert torch.equal(got, whole) or not same_bits
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_draft_model_computes_drafts_without_the_token_before_them(case):
+    """Such a batch follows a prefill, and leaves the state ready for the next prefill."""
+    ops, dtype, _ = CASES[case]
+    inputs = random_inputs(SHAPES[0], dtype)
+    expected = Sequences(reference, torch.float32, SHAPES[0], inputs).in_one_prefill()[:1]
+    sequences = Sequences(ops, dtype, SHAPES[0], inputs)
+    for length, end in ((1, 1), (3, 4), (2, 6)):
+        sequences.step({}, {1: length})
+        sequences.step({1: (4, 4)}, {}, first_depth=1)
+        assert_close(sequences.outputs[1:2, : end + 4], expected[:, : end + 4], slack=4)

@@ -2,5 +2,5 @@
 
 A draft is accepted only if it equals the token that the target itself samples, so speculation
 changes no output. `speculation.py` is the entry point, `policy.py` decides how many drafts to make,
-and `ngram.py`, `draft_model.py` and `heads/` are the drafters.
+and `ngram.py`, `draft_model.py`, `recurrent_model.py` and `heads/` are the drafters.
 """

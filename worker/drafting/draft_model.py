@@ -84,7 +84,10 @@ class ModelDrafter:
         self._catch_up_budget = min(capacity.step_tokens, _CATCH_UP_TOKENS)
         sizes = bucket_sizes(1, capacity.drafting_tokens, step=32)
         prefill_sizes = bucket_sizes(16, self._catch_up_budget, step=256)
-        self.forward = ForwardPass(model, config, self._rows, arena.order, sizes, prefill_sizes)
+        self.forward = ForwardPass(
+            model, config, self._rows, arena.order, sizes, prefill_sizes,
+            draft_slots=capacity.drafting_tokens,
+        )  # fmt: skip
         self._sampler = Sampler(model, arena, self._rows)
         self.sampling = BucketedGraphs(
             lambda count: self._sampler.sample_drafts(self.forward.hidden, count), sizes
@@ -101,7 +104,8 @@ class ModelDrafter:
 
     def allocate(self, num_blocks: int) -> None:
         """Allocates the draft model's KV cache, with as many blocks as the target's `group`."""
-        self.forward.allocate([num_blocks] * len(self._rows.block_tables))
+        num_rows = len(self._rows.kv_length) - 1
+        self.forward.allocate([num_blocks] * len(self._rows.block_tables), num_rows)
         # With a window, catching up skips older tokens, and then reads KV that was never written.
         if self._window:
             for pool in self.forward.cache.pools:
@@ -158,7 +162,7 @@ class ModelDrafter:
                 progress.lag = min(progress.lag, self._window - 1)
             query_len = min(progress.lag - 1, budget)
             if query_len > 0:
-                staging.write(self._rows.kv_length, row, progress.length - progress.lag)
+                self._seek(row, progress.length - progress.lag, staging)
                 query_lens[row] = query_len
                 progress.lag -= query_len
                 progress.credit -= query_len
@@ -166,6 +170,10 @@ class ModelDrafter:
         if query_lens:
             self._upload(Layout(list(query_lens), list(query_lens.values())), staging)
             self.forward.run(self._catch_up_budget - budget, prefills=True)
+
+    def _seek(self, row: int, length: int, staging: Staging) -> None:
+        """Makes the draft model go on after the row's first `length` tokens."""
+        staging.write(self._rows.kv_length, row, length)
 
     def _draft(self, counts: dict[int, int], staging: Staging) -> None:
         """Writes `counts[row]` drafts into each row, with one pass of the model for each depth."""

@@ -71,7 +71,7 @@ def start_runner(
                     draft_model = loader.load_head(draft, target, model)
                 else:
                     draft_model = loader.load(draft, model.vocab_size)
-            capacity = memory.fit_slots(config, target, capacity)
+            capacity = memory.fit_slots(config, target, capacity, draft)
             runner = Runner(target, capacity, compiler, config, draft_model, head)
             if on_gpu:
                 warmup.compile_kernels(runner)

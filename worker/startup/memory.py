@@ -11,9 +11,11 @@ from pathlib import Path
 
 import torch
 
+from headrace.checkpoint.model_config import ModelConfig
 from headrace.config.limits import BLOCK_SIZE, blocks_for, window_blocks
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
+from headrace.worker.drafting.recurrent_model import RecurrentDrafter
 from headrace.worker.models.model import Model
 from headrace.worker.runner import Runner
 from headrace.worker.state.capacity import Capacity
@@ -74,9 +76,18 @@ def _gpu_memory(device: torch.device) -> tuple[int, int]:
     return free, total
 
 
-def fit_slots(config: ServerConfig, model: Model, capacity: Capacity) -> Capacity:
+def _state_bytes(model: ModelConfig | None) -> int:
+    """Returns the size of one row's recurrent state in a model, if there is one."""
+    return StatePool(model, torch.device("meta")).entry_bytes if model else 0
+
+
+def fit_slots(
+    config: ServerConfig, model: Model, capacity: Capacity, draft: ModelConfig | None = None
+) -> Capacity:
     """Returns the capacity with no more slots than there is memory for their recurrent state."""
-    state_bytes = StatePool(model.config, torch.device("meta")).entry_bytes
+    state_bytes = _state_bytes(model.config)
+    if config.speculative:  # Only rank 0 has a draft model.
+        state_bytes += _max_over_ranks(model, _state_bytes(draft))
     if not state_bytes:
         return capacity
     available = _min_over_ranks(model, cache_bytes(config, model))
@@ -100,6 +111,8 @@ def allocate_caches(
     Returns the capacity with a context length that the KV cache can hold.
     """
     model, forward, drafter = runner.model, runner.forward, runner.drafter
+    if isinstance(drafter, RecurrentDrafter):
+        available -= (capacity.rows + 1) * drafter.forward.states.entry_bytes
     available = _min_over_ranks(model, available)
     snapshots = 0
     if state_bytes := forward.states.entry_bytes:

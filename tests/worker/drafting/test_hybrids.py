@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from headrace import SamplingParams
+from tests.support.adapters import perturbed
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.clusters import assert_same
 from tests.support.engine import Engine
@@ -40,12 +41,45 @@ def hybrid(tmp_path_factory):
     return folder, conversations(Engine(folder, **FLAGS))
 
 
-@pytest.mark.parametrize("kind", ["ngram", "dense model"])
+@pytest.mark.parametrize("kind", ["ngram", "dense model", "hybrid model"])
 def test_drafts_with_preemption_snapshots_and_grammars(hybrid, kind, tmp_path):
     folder, expected = hybrid
-    speculative = "ngram" if kind == "ngram" else seeded_checkpoint(tmp_path, vocab_size=49152)
+    speculative = "ngram"
+    if kind == "dense model":
+        speculative = seeded_checkpoint(tmp_path, vocab_size=49152)
+    elif kind == "hybrid model":
+        speculative = perturbed(folder, tmp_path)
     engine = Engine(folder, speculative=speculative, num_speculative_tokens=6, **FLAGS)
     results = conversations(engine)
     assert_same(results, expected)
     assert_completion_agrees(results[6], load_oracle(folder))
     assert 100 < engine.stats().accepted_tokens < engine.stats().draft_tokens
+
+
+@pytest.mark.parametrize("step_tokens", [12, 48])
+def test_a_hybrid_that_drafts_for_itself_is_always_right(hybrid, step_tokens, monkeypatch):
+    """Its drafts would be wrong if its own state ever missed a token, or took one twice.
+
+    Requests get random numbers of drafts, and some of those are spoilt on purpose.
+    """
+    folder, _ = hybrid
+    prompts = [list(range(length)) for length in (1, 70, 2, 35)]
+    params = [replace(FEW, seed=seed, allowed_token_ids=[*range(10, 400)]) for seed in range(4)]
+    flags = {"max_num_batched_tokens": step_tokens, "max_num_seqs": 3}
+    expected = Engine(folder, **flags).generate(prompts, params)
+    engine = Engine(folder, speculative=folder, num_speculative_tokens=9, **flags)
+    speculation, rows, rng = engine.runner.speculation, engine.runner.arena.rows, random.Random(0)
+    propose, right = speculation.drafter.propose, []
+
+    def propose_erratically(step, drafts, staging):
+        drafts = {slot: rng.randint(1, n) for slot, n in drafts.items() if rng.random() < 0.7}
+        drafts = propose(step, drafts, staging)
+        for slot, count in drafts.items():
+            row = step.rows[slot]
+            right.append(rng.randint(0, count))
+            rows.tokens[row, int(rows.kv_length[row]) + 1 + right[-1]] = 9  # It is not allowed.
+        return drafts
+
+    monkeypatch.setattr(speculation.drafter, "propose", propose_erratically)
+    assert_same(engine.generate(prompts, params), expected)
+    assert engine.stats().accepted_tokens == sum(right) > 50
