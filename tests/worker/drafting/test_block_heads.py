@@ -33,6 +33,7 @@ from tests.support.families import CRAMPED, VOCAB, family_checkpoint
 from tests.support.oracle import PASSAGE, load_oracle, real_prompts
 from tests.support.quantized import quantized_checkpoint
 from tests.support.sampling import in_waves, prolonged, random_params
+from tests.support.threaded_ranks import two_rank_engine
 
 # A head samples with the request's own noise. When that decides most tokens, even a seeded head is
 # often right, and often wrong.
@@ -91,11 +92,25 @@ def test_the_assistant(family, settings, tmp_path):
     check_against(partial(assistant_logits, assistant, load_oracle(target)), target, head)
 
 
+def test_the_assistant_split_between_two_ranks(tmp_path):
+    """The ranks split the sliding layers' KV heads, and each has a copy of the full layers' one."""
+    target = family_checkpoint(tmp_path / "target", "gemma4_unified")
+    head = assistant_checkpoint(tmp_path / "head", target)
+    with two_rank_engine(target, speculative=head, num_speculative_tokens=3) as engine:
+        seen = watch_blocks(engine)
+        engine.run([list(range(30)), [400]], replace(HOT, max_tokens=10))
+    assistant, oracle = load_oracle(head), load_oracle(target)
+    assert len(seen) > 4
+    for tokens, drafts, logits in seen:
+        expected = assistant_logits(assistant, oracle, tokens, drafts).cpu()
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+
+
 @pytest.mark.skipif(DFlashOracle.MODEL_TYPE not in CONFIG_MAPPING, reason="transformers is too old")
 @pytest.mark.parametrize(
     ("family", "outputs", "speculators", "settings"),
     [
-        ("qwen3_moe", (0, 2), False, {}),
+        ("qwen3_5", (0, 2), False, {}),
         ("gemma4", (1, 2, 3), False, {"layer_types": [SLIDING, FULL], "sliding_window": 24}),
         ("gemma4", (1,), True, {"sample_from_anchor": True}),
     ],
