@@ -56,7 +56,8 @@ LoraFn = Callable[..., Tensor]
 
 `x` [tokens, in_features] is the matmul's input. `out` [tokens, out_features] is its result before
 any gating, and may be overwritten. The function returns the adapted result, after SwiGLU if
-`gated`. Only a backend's own matmul ops call it; a model just passes it to them.
+`gated`. A model passes it to the matmul ops, and calls it itself only on the result of `logits`.
+`linear` fuses at most four modules.
 """
 
 MoeFn = Callable[[Tensor, Tensor, Experts], Tensor]
@@ -242,7 +243,7 @@ class Ops(Protocol):
         """
 
     def norm_linear_pair(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear
+        self, x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Runs `norm_linear`, and multiplies the same normed input by `small` as `logits` does.
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS, projections
+from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS
+from headrace.checkpoint.families.projections import projections
 from headrace.checkpoint.model_config import read_model_config
 
 

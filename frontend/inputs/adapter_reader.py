@@ -15,9 +15,9 @@ from headrace.checkpoint.adapter_config import (
     PEFT,
     StoredTensor,
     open_weights,
-    projections,
     read_targets,
 )
+from headrace.checkpoint.families.projections import projections
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.tensor_names import text_name
 from headrace.config.flags import flag_name

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
 from headrace.checkpoint.adapter_patterns import first_matches
+from headrace.checkpoint.families.projections import projections
 from headrace.checkpoint.model_config import ModelConfig, read_json
 from headrace.checkpoint.tensor_names import TEXT_PREFIXES
 from headrace.errors import StartupError
@@ -80,11 +81,11 @@ class _Options(Struct):
             chosen = set(modules) if is_all else _select("target_modules", targets, modules)
         else:
             layers = {layers} if isinstance(layers, int) else layers
-            # A name ends like "layers.7.mlp.up_proj". One that is listed in full is always adapted.
+            # A name that is listed in full is always adapted.
             chosen = {
                 module
                 for module in _select("target_modules", targets, modules)
-                if module in targets or not layers or int(module.split(".")[-3]) in layers
+                if module in targets or not layers or _layer_of(module) in layers
             }
         chosen -= _select("exclude_modules", self.exclude_modules, modules)
         return [module for module in modules if module in chosen]
@@ -97,28 +98,6 @@ class _Options(Struct):
             rank, alpha = int(ranks.get(module, self.r)), alphas.get(module, self.lora_alpha)
             results[module] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
         return results
-
-
-def projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Returns the shape `(out_features, in_features)` of each module that an adapter may change."""
-    hidden = model.hidden_size
-    shapes: dict[str, tuple[int, int]] = {}
-    for index, layer in enumerate(model.layers):
-        prefix = f"model.layers.{index}"
-        if attention := layer.attention:
-            q_size = attention.heads * attention.head_dim
-            kv_size = attention.kv_heads * attention.head_dim
-            shapes[f"{prefix}.self_attn.q_proj"] = q_size, hidden
-            if layer.kv_from is None:
-                shapes[f"{prefix}.self_attn.k_proj"] = kv_size, hidden
-                if not layer.keys_as_values:
-                    shapes[f"{prefix}.self_attn.v_proj"] = kv_size, hidden
-            shapes[f"{prefix}.self_attn.o_proj"] = hidden, q_size
-        if intermediate := layer.intermediate_size:
-            shapes[f"{prefix}.mlp.gate_proj"] = intermediate, hidden
-            shapes[f"{prefix}.mlp.up_proj"] = intermediate, hidden
-            shapes[f"{prefix}.mlp.down_proj"] = hidden, intermediate
-    return shapes
 
 
 def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:
@@ -182,6 +161,10 @@ def _file_size(path: Path) -> int:
     if not (stat.S_ISREG(status.st_mode) and status.st_size):  # Files in /proc have size 0.
         raise StartupError(f"cannot read {path}: it is empty, or not a regular file")
     return status.st_size
+
+
+def _layer_of(module: str) -> int:
+    return int(module.partition(".layers.")[2].partition(".")[0])
 
 
 def _select(option: str, names: str | set[str], modules: list[str]) -> set[str]:

@@ -20,11 +20,6 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
             f"{model.model_type}, which runs through transformers' code",
             (*_LORA_FLAGS, "deterministic", "quantization", "tensor_parallel_size"),
         ),
-        (
-            model.delta is not None,
-            f"the recurrent layers of {model.model_type}",
-            _LORA_FLAGS,
-        ),
         (bool(config.kv_cache_tokens), flag_name("kv_cache_tokens"), ("kv_cache_memory_bytes",)),
         (config.quantization == "fp8", "--quantization fp8", ("deterministic",)),
         (

@@ -61,7 +61,7 @@ def _apply_lora(
     token,
     tokens,
     x,  # [tokens, in_features], with x_stride between tokens
-    out,  # [tokens, size0 + size1 + size2], added to in place
+    out,  # [tokens, size0 + size1 + size2 + size3], added to in place
     gated_out,  # [tokens, size0], or None
     token_rows,  # [tokens]
     lora_indices,  # [rows]
@@ -73,9 +73,10 @@ def _apply_lora(
     x_stride,
     in_features,
     first_module,
-    size0,  # the out_features of up to three fused modules; zero for those not there
+    size0,  # the out_features of up to four fused modules; zero for those not there
     size1,
     size2,
+    size3,
 ):
     """One task adds one token's adapter to each module, then writes SwiGLU to `gated_out`."""
     lora_index, shrunk = lora_indices[token_rows[token]], stack_alloc(max_rank + 1)
@@ -83,8 +84,8 @@ def _apply_lora(
         at(table, 3 * (lora_index * modules + first_module)),
         at(weights, (lora_index - 1) * adapter_stride),
     )
-    token_out = module_out = at(out, token * (size0 + size1 + size2))
-    for out_features in (size0, size1, size2):
+    token_out = module_out = at(out, token * (size0 + size1 + size2 + size3))
+    for out_features in (size0, size1, size2, size3):
         if out_features and entry[0]:
             lora_a, lora_b = at(adapter, entry[1] * LORA_UNIT), at(adapter, entry[2] * LORA_UNIT)
             _shrink(at(x, token * x_stride), lora_a, shrunk, entry[0], in_features)
@@ -103,7 +104,7 @@ def plan_lora(batch: Batch, lora_indices: Tensor, adapters: LoraWeights) -> Lora
     weights, table = adapters.weights, adapters.table
 
     def apply_lora(x: Tensor, out: Tensor, linear: Linear, gated: bool) -> Tensor:
-        output_sizes = (*linear.output_sizes, 0, 0)[:3]  # The kernel always takes three.
+        output_sizes = (*linear.output_sizes, 0, 0, 0)[:4]  # The kernel always takes four.
         result = (
             empty(len(x), output_sizes[0], dtype=operand_dtype(weights.dtype)) if gated else None
         )

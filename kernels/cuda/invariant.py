@@ -80,11 +80,12 @@ def norm_linear(
 
 
 def norm_linear_pair(
-    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear
+    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs `norm_linear`, and multiplies the same input by `small`."""
     normed, residual = normed_sum(x, residual, norm)
-    return _matmul(normed, linear, 1, None, gated=False), logits(normed, small), residual
+    out, small_out = _matmul(normed, linear, 1, apply_lora, gated=False), logits(normed, small)
+    return out, apply_lora(normed, small_out, small, False) if apply_lora else small_out, residual
 
 
 norm_gated_linear = partial(norm_linear, gated=True)

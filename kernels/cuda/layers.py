@@ -219,25 +219,41 @@ def norm_linear(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Adds the residual, normalizes and multiplies. Returns the result and the new residual."""
-    if linear.grouped:
-        normed, residual = normed_sum(x, residual, norm)
-        return _packed_matmul(normed, linear, apply_lora, gated), residual
-    if x.shape[-2] == 1 and not apply_lora:
+    if x.shape[-2] == 1 and not (apply_lora or linear.grouped):
         if linear.scales is None:
             return matvec(x, linear, norm, residual, gated)
         normed, residual = normed_sum(x, residual, norm)
         return fp8_matvec(normed, linear, gated), residual
+    out, _, residual = _norm_matmul(x, residual, norm, linear, apply_lora, gated)
+    return out, residual
+
+
+def _norm_matmul(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    linear: Linear,
+    apply_lora: LoraFn | None,
+    gated: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs `norm_linear` as two kernels. Returns the result, its input and the new residual."""
+    if linear.grouped:
+        normed, residual = normed_sum(x, residual, norm)
+        return _packed_matmul(normed, linear, apply_lora, gated), normed, residual
     tiling = _choose_tiling(x.shape[-2], norm.dtype, linear)
     quantized = _allocate_fp8(x, linear, tiling)
     normed, residual = normed_sum(x, residual, norm, quantized)
-    return _matmul(normed, quantized, linear, tiling, apply_lora, gated), residual
+    return _matmul(normed, quantized, linear, tiling, apply_lora, gated), normed, residual
 
 
 def norm_linear_pair(
-    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear
+    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs `norm_linear`, and hides the matmul of the same input with `small` behind it."""
     num_tokens = x.shape[-2]
+    if apply_lora:  # The adapters' kernels take the place behind the large matmul.
+        out, normed, residual = _norm_matmul(x, residual, norm, linear, apply_lora)
+        return out, apply_lora(normed, logits(normed, small), small, False), residual
     if num_tokens == 1 or linear.grouped:
         normed, residual = normed_sum(x, residual, norm)
         small_out = logits(normed, small)  # The large matrix starts to load while this runs.

@@ -10,10 +10,11 @@ import torch
 from headrace.kernels.state import LORA_UNIT, LoraWeights, Norm
 from tests.support.twins import BACK_ENDS, DEVICE, ON_GPU, TOLERANCES, cpu, integers, randn
 
-# For each LoRA index from 1 on, the adapter's rank in each of three modules.
-RANKS = [(16, 16, 16), (1, 0, 20), (0, 0, 0), (33, 7, 0)]
+# For each LoRA index from 1 on, the adapter's rank in each of four modules.
+RANKS = [(16, 16, 16, 16), (1, 0, 20, 3), (0, 0, 0, 0), (33, 7, 0, 18)]
 # in_features, each fused module's out_features, and whether the matmul is gated.
 SHAPES = [(1096, (264, 40, 40), False), (70, (77,), False), (72, (300, 300), True)]
+SHAPES += [(72, (136, 40, 6, 130), False)]
 if ON_GPU:
     SHAPES += [
         (4096, (4096, 1024, 1024), False),
@@ -27,7 +28,7 @@ def make_adapters(in_features, output_sizes, dtype):
     weights = torch.full((len(RANKS), 40 * 3 * (in_features + max(output_sizes))), torch.nan).to(
         DEVICE, dtype
     )
-    table = torch.zeros(1 + len(RANKS), 5, 3, dtype=torch.int32)
+    table = torch.zeros(1 + len(RANKS), 6, 3, dtype=torch.int32)
     changes = [torch.zeros(sum(output_sizes), in_features, device=DEVICE)]
     for lora_index, ranks in enumerate(RANKS, 1):
         start, parts = 0, []

@@ -66,7 +66,7 @@ class Weights:
         self.widened: list[str] = []
         """The matrices that are in the model's dtype, against the checkpoint or the flag."""
         self.modules: list[WeightSlice] = []
-        """Every slice passed to `linear` so far. These are the modules that LoRA can target."""
+        """The slices that LoRA can target, so far. One module may be cut into several."""
 
     @property
     def min_bytes(self) -> int:
@@ -118,7 +118,10 @@ class Weights:
         The matrix may be quantized, and LoRA can target its parts. If it is `gated`, the parts are
         a gate and an up projection, and only `ops.norm_gated_linear` can use it.
         """
-        linear = self._load_quantized([self._find(parts)], (), biased, gated)
+        return self.adaptable(self._load_quantized([self._find(parts)], (), biased, gated), *parts)
+
+    def adaptable(self, linear: Linear, *parts: WeightSlice) -> Linear:
+        """Returns `linear` with entries in the table of LoRA weights for the parts that it fuses."""
         first_module = len(self.modules)
         self.modules += parts
         output_sizes = tuple(part.out_features for part in parts)

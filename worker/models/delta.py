@@ -6,6 +6,7 @@ which the `delta_net` op advances in place. Tensor parallelism splits the layer 
 
 import torch
 
+from headrace.checkpoint.families.projections import delta_net_shapes
 from headrace.kernels.state import DeltaNetWeights, Norm
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
@@ -25,7 +26,8 @@ class GatedDeltaNet:
     def __init__(self, builder: LayerBuilder, index: int) -> None:
         weights, config, span = builder.weights, builder.config.delta, builder.shard.span
         assert config is not None
-        prefix, hidden = f"model.layers.{index}.linear_attn", builder.config.hidden_size
+        prefix = f"model.layers.{index}.linear_attn"
+        shapes = delta_net_shapes(builder.config.hidden_size, config)
         self._layer_index = index
         self._all_reduce = builder.all_reduce
 
@@ -38,16 +40,18 @@ class GatedDeltaNet:
         q, k, v = torch.arange(config.channels).split([key_size, key_size, value_size])
         local_channels = torch.cat([q[local_keys], k[local_keys], v[local_values]])
 
-        qkv = WeightSlice(f"{prefix}.in_proj_qkv", (config.channels, hidden), local_channels)
-        z = WeightSlice(f"{prefix}.in_proj_z", (value_size, hidden), local_values)
-        b = WeightSlice(f"{prefix}.in_proj_b", (heads, hidden), local_heads)
-        a = WeightSlice(f"{prefix}.in_proj_a", (heads, hidden), local_heads)
+        qkv = WeightSlice(f"{prefix}.in_proj_qkv", shapes["in_proj_qkv"], local_channels)
+        z = WeightSlice(f"{prefix}.in_proj_z", shapes["in_proj_z"], local_values)
+        b = WeightSlice(f"{prefix}.in_proj_b", shapes["in_proj_b"], local_heads)
+        a = WeightSlice(f"{prefix}.in_proj_a", shapes["in_proj_a"], local_heads)
         self._qkvz_size = qkv.out_features + z.out_features
         # Quantized checkpoints keep b and a in 16 bits, so those cannot share the others' matmul.
-        self._gates_proj = weights.unquantized_linear(b, a) if weights.has_low_bits else None
+        self._gates_proj = None
+        if weights.has_low_bits:
+            self._gates_proj = weights.adaptable(weights.unquantized_linear(b, a), b, a)
         self._in_proj = weights.linear(qkv, z) if self._gates_proj else weights.linear(qkv, z, b, a)
         self._out_proj = weights.linear(
-            WeightSlice(f"{prefix}.out_proj", (hidden, value_size), in_channels=local_values)
+            WeightSlice(f"{prefix}.out_proj", shapes["out_proj"], in_channels=local_values)
         )
         self._norm = builder.norm(index, "input_layernorm")
 
@@ -70,12 +74,12 @@ class GatedDeltaNet:
         assert ctx.delta_net is not None
         if self._gates_proj:
             x, gates, stream.residual = ops.norm_linear_pair(
-                stream.x, stream.residual, self._norm, self._in_proj, self._gates_proj
+                stream.x, stream.residual, self._norm, self._in_proj, self._gates_proj, ctx.apply_lora
             )
         else:
             x, stream.residual = ops.norm_linear(
-                stream.x, stream.residual, self._norm, self._in_proj
+                stream.x, stream.residual, self._norm, self._in_proj, ctx.apply_lora
             )
             gates = x[:, self._qkvz_size :]
         x = ctx.delta_net(x[:, : self._qkvz_size], gates, self._weights, state)
-        stream.x = self._all_reduce(ops.linear(x, self._out_proj))
+        stream.x = self._all_reduce(ops.linear(x, self._out_proj, ctx.apply_lora))

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headrace.checkpoint.families.projections import attention_shapes, mlp_shapes
 from headrace.checkpoint.sharding import WHOLE
-from headrace.kernels.state import Activation, Experts, Norm
+from headrace.kernels.interface import LoraFn, Ops
+from headrace.kernels.state import Activation, Experts, Linear, Norm
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.model import ForwardContext
@@ -86,7 +88,7 @@ class SelfAttention:
         weights, config, layer = builder.weights, builder.config, builder.config.layers[index]
         attention, group = layer.attention, builder.local_config.layers[index].attention
         assert attention is not None and attention.rope is not None and group is not None
-        prefix, hidden = f"model.layers.{index}.self_attn", config.hidden_size
+        prefix, shapes = f"model.layers.{index}.self_attn", attention_shapes(config, layer)
         head_dim = attention.head_dim
         self._group = group  # The layer's cache group, which has this rank's head counts.
         self._all_reduce = builder.all_reduce
@@ -104,12 +106,13 @@ class SelfAttention:
             A gated `q_proj` stores each head's query and then its gate; `gates` selects the latter.
             """
             parts = 2 if config.gated_attention and name == "q_proj" else 1
-            out_features = heads * parts * head_dim
             channels: slice | Tensor = builder.shard.span(heads, parts * head_dim)
             if parts > 1 or dims is not WHOLE:
-                by_head = torch.arange(out_features)[channels].view(-1, parts, head_dim)
+                by_head = torch.arange(shapes[name][0])[channels].view(-1, parts, head_dim)
                 channels = by_head[:, int(gates), dims].flatten()
-            return WeightSlice(f"{prefix}.{name}", (out_features, input_size or hidden), channels)
+            out_features, in_features = shapes[name]
+            shape = out_features, input_size or in_features
+            return WeightSlice(f"{prefix}.{name}", shape, channels)
 
         # One matmul gives q, then any k and v, then any gates.
         fused = [local_heads("q_proj", attention.heads, qk_order)]
@@ -126,7 +129,7 @@ class SelfAttention:
         self.qkv_proj = weights.linear(*fused, biased=config.qkv_bias)
         o_proj = WeightSlice(
             f"{prefix}.o_proj",
-            (hidden, attention.heads * head_dim),
+            shapes["o_proj"],
             in_channels=builder.shard.span(attention.heads, head_dim),
         )
         self.o_proj = weights.linear(o_proj, biased=config.output_bias)
@@ -238,6 +241,12 @@ class Mlp:
             stream.x = ops.gate(gate, up, self._activation, self._norm.dtype)
 
 
+def adapted_logits(ops: Ops, x: Tensor, small: Linear, apply_lora: LoraFn | None) -> Tensor:
+    """Returns `ops.logits(x, small)` with any adapters applied, for a router or a gate."""
+    out = ops.logits(x, small)
+    return apply_lora(x, out, small, False) if apply_lora else out
+
+
 def load_experts(
     builder: LayerBuilder,
     prefix: str,
@@ -277,13 +286,13 @@ def _mlp_slices(
     builder: LayerBuilder, prefix: str, size: int
 ) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
     """Returns this rank's slices of the gate, up and down projections of an MLP."""
-    hidden, local = builder.config.hidden_size, builder.mlp_span(size)
+    shapes, local = mlp_shapes(builder.config.hidden_size, size), builder.mlp_span(size)
     if builder.config.model_type == "mixtral":
         gate, up, down = "w1", "w3", "w2"
     else:
         gate, up, down = "gate_proj", "up_proj", "down_proj"
     return (
-        WeightSlice(f"{prefix}.{gate}", (size, hidden), local),
-        WeightSlice(f"{prefix}.{up}", (size, hidden), local),
-        WeightSlice(f"{prefix}.{down}", (hidden, size), in_channels=local),
+        WeightSlice(f"{prefix}.{gate}", shapes["gate_proj"], local),
+        WeightSlice(f"{prefix}.{up}", shapes["up_proj"], local),
+        WeightSlice(f"{prefix}.{down}", shapes["down_proj"], in_channels=local),
     )

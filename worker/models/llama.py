@@ -13,6 +13,7 @@ from headrace.worker.models.layers import (
     Mlp,
     ResidualStream,
     SelfAttention,
+    adapted_logits,
     load_experts,
 )
 from headrace.worker.models.model import ForwardContext
@@ -76,9 +77,8 @@ class SparseMlp:
         self._shared_expert = None
         if config.layers[index].intermediate_size:
             self._shared_expert = Mlp(builder, index, self._norm, "silu", "mlp.shared_expert")
-            self._shared_gate = weights.unquantized_linear(
-                WeightSlice(f"{prefix}.shared_expert_gate", (1, hidden))
-            )
+            gate = WeightSlice(f"{prefix}.shared_expert_gate", (1, hidden))
+            self._shared_gate = weights.adaptable(weights.unquantized_linear(gate), gate)
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         ops, moe, dtype = ctx.ops, ctx.moe, self._norm.dtype
@@ -92,8 +92,9 @@ class SparseMlp:
             inner = ResidualStream(h)
             expert.gate_up(ctx, inner)
             # The gate is one number for each token, so it can be applied before `down_proj`.
-            gates = ops.logits(normed, self._shared_gate)
-            return ops.linear(ops.gate(gates, inner.x, "sigmoid", dtype), expert.down_proj)
+            gates = adapted_logits(ops, normed, self._shared_gate, ctx.apply_lora)
+            gated = ops.gate(gates, inner.x, "sigmoid", dtype)
+            return ops.linear(gated, expert.down_proj, ctx.apply_lora)
 
         if self._shared_expert:
             x, shared_x = ops.in_parallel(len(h), routed, partial(shared, self._shared_expert))

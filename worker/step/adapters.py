@@ -20,7 +20,6 @@ class AdapterStore:
 
     def __init__(self, model: Model, max_loras: int, max_rank: int) -> None:
         self._modules = model.modules
-        self._modules_by_name = {part.module: part for part in model.modules}
         largest_adapter = sum(
             _padded(max_rank * part.in_features) + _padded(max_rank * part.out_features)
             for part in model.modules
@@ -66,25 +65,27 @@ class AdapterStore:
 
     def _pack(self, adapter: Adapter) -> tuple[Tensor, Tensor]:
         """Returns this rank's shard of an adapter, as its entries of `LoraWeights`' two tensors."""
-        entries: dict[str, tuple[int, int, int]] = {}  # By module: rank, and where A and B start.
+        modules = {module.name: module for module in adapter.modules}
+        table = []  # For each slice: the rank, and where A and B start.
         matrices: list[tuple[int, Tensor]] = []  # Each flattened matrix, after where it starts.
         size = 0
-        for module in adapter.modules:
-            part = self._modules_by_name[module.name]
+        # Two slices may come from one module, as the queries and the gates do from a gated q_proj.
+        for part in self._modules:
+            if (module := modules.get(part.module)) is None:
+                table.append((0, 0, 0))
+                continue
             lora_a = _to_tensor(module.lora_a).view(module.rank, -1)[:, part.in_channels].flatten()
             lora_b = _to_tensor(module.lora_b).view(-1, module.rank)[part.out_channels]
             lora_b = (lora_b.float() * module.scale).T.flatten()
             a_start, b_start = size, size + _padded(len(lora_a))
             size = b_start + _padded(len(lora_b))
-            entries[module.name] = module.rank, a_start // LORA_UNIT, b_start // LORA_UNIT
+            table.append((module.rank, a_start // LORA_UNIT, b_start // LORA_UNIT))
             matrices += [(a_start, lora_a), (b_start, lora_b)]
 
         dtype, pinned = self.on_device.weights.dtype, self.on_device.weights.is_cuda
         weights = torch.zeros(size, dtype=dtype, pin_memory=pinned)
         for start, matrix in matrices:
             weights[start : start + len(matrix)] = matrix
-        # A module that the adapter does not target has rank 0.
-        table = [entries.get(part.module, (0, 0, 0)) for part in self._modules]
         return weights, torch.tensor(table, dtype=torch.int32, pin_memory=pinned)
 
 

@@ -179,13 +179,14 @@ def _add_higher_ranks(acc, shrunk_ptrs, lora_b, rank, column, out_features):
 @triton.jit(do_not_specialize=["first_module"])
 def _expand(
     shrunk,  # [tiles, modules, BLOCK_M, padded_rank]: the result of `_shrink`
-    out,  # [tokens, SIZE_0 + SIZE_1 + SIZE_2]: the base matmul's result, updated in place
+    out,  # [tokens, the sum of the sizes]: the base matmul's result, updated in place
     plan,  # see the module's docstring
     first_module,  # the table's number for the first of the modules that are stacked in the layer
     padded_rank,
     SIZE_0: tl.constexpr,  # the output features of each module, such as q, k and v; 0 if absent
     SIZE_1: tl.constexpr,
     SIZE_2: tl.constexpr,
+    SIZE_3: tl.constexpr,
     GATED: tl.constexpr,  # whether the modules are gate and up; SwiGLU then replaces the gate half
     BLOCK_M: tl.constexpr,  # tokens per tile
     BLOCK_N: tl.constexpr,  # output features per program
@@ -196,7 +197,7 @@ def _expand(
     The grid is (tiles of columns, tiles of tokens), and no tile of columns crosses two modules. If
     GATED, the grid covers only the gate, and each program also handles the same columns of up.
     """
-    NUM_MODULES: tl.constexpr = 1 + (SIZE_1 > 0) + (SIZE_2 > 0)
+    NUM_MODULES: tl.constexpr = 1 + (SIZE_1 > 0) + (SIZE_2 > 0) + (SIZE_3 > 0)
     # Find this program's module, and its tile of columns within that module.
     column_tile, tile = tl.program_id(0), tl.program_id(1)
     module, out_features, module_start = 0, SIZE_0, 0
@@ -206,7 +207,11 @@ def _expand(
         if column_tile >= tl.cdiv(SIZE_1, BLOCK_N):
             column_tile -= tl.cdiv(SIZE_1, BLOCK_N)
             module, out_features, module_start = 2, SIZE_2, SIZE_0 + SIZE_1
-    if (SIZE_0 | SIZE_1 | SIZE_2) % 8 == 0:
+            if SIZE_3 > 0:  # noqa: SIM102
+                if column_tile >= tl.cdiv(SIZE_2, BLOCK_N):
+                    column_tile -= tl.cdiv(SIZE_2, BLOCK_N)
+                    module, out_features, module_start = 3, SIZE_3, SIZE_0 + SIZE_1 + SIZE_2
+    if (SIZE_0 | SIZE_1 | SIZE_2 | SIZE_3) % 8 == 0:
         # This changes no value, but shows Triton the alignment, so that it vectorizes the loads.
         out_features = out_features // 8 * 8
         module_start = module_start // 8 * 8
@@ -214,7 +219,7 @@ def _expand(
     m = tl.arange(0, BLOCK_M)[:, None]
     tile_tokens = plan[1]
     token = tl.load(tile_tokens + tile * BLOCK_M + m).to(tl.int64)
-    out_ptrs = out + token * (SIZE_0 + SIZE_1 + SIZE_2) + module_start + column
+    out_ptrs = out + token * (SIZE_0 + SIZE_1 + SIZE_2 + SIZE_3) + module_start + column
     mask = (token >= 0) & (column < out_features)
     r = tl.arange(0, BLOCK_R)[None, :]
     shrunk_ptrs = shrunk + ((tile * NUM_MODULES + module) * BLOCK_M + m) * padded_rank + r
@@ -277,7 +282,7 @@ def plan_lora(
     )  # fmt: skip
     lora_stride = weights.stride(0) // LORA_UNIT.value
     plan = tile_loras, tile_tokens, weights, table, lora_stride, table.shape[1]
-    finished_splits = lora_indices.new_zeros(num_tiles, 3)  # A layer stacks up to three modules.
+    finished_splits = lora_indices.new_zeros(num_tiles, 4)  # A layer stacks up to four modules.
     padded_rank = triton.cdiv(adapters.max_rank, BLOCK_R.value) * BLOCK_R.value
 
     def apply_lora(
@@ -300,10 +305,10 @@ def plan_lora(
         )  # fmt: skip
         written_sizes = output_sizes[:1] if gated else output_sizes
         column_tiles = sum(triton.cdiv(size, block_n) for size in written_sizes)
-        three_sizes = (*output_sizes, 0, 0)[:3]
+        four_sizes = (*output_sizes, 0, 0, 0)[:4]
         launch_early(
             _expand, (column_tiles, num_tiles), shrunk, out, plan, linear.first_module, padded_rank,
-            *three_sizes, gated, block_m, block_n,
+            *four_sizes, gated, block_m, block_n,
         )  # fmt: skip
         return out[:, : output_sizes[0]] if gated else out
 

@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 
 from headrace import StartupError
 from headrace.checkpoint import adapter_patterns
-from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS, projections, read_targets
+from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS, read_targets
+from headrace.checkpoint.families.projections import projections
 from headrace.checkpoint.model_config import read_model_config
 from headrace.frontend.inputs.adapter_reader import read_adapter
 from tests.support.checkpoints import SMALL
