@@ -27,6 +27,7 @@ from headrace.kernels.state import (
     Linear,
     LoraWeights,
     Norm,
+    RowAdapters,
     RowState,
     SlotOrder,
     WeightFormat,
@@ -243,7 +244,13 @@ class Ops(Protocol):
         """
 
     def norm_linear_pair(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        linear: Linear,
+        small: Linear,
+        apply_lora: LoraFn | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Runs `norm_linear`, and multiplies the same normed input by `small` as `logits` does.
 
@@ -294,10 +301,11 @@ class Ops(Protocol):
         one layer's cache: all of the group's have the same shape and type.
         """
 
-    def plan_experts(self, batch: Batch, count: int) -> MoeFn:
+    def plan_experts(self, batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:
         """Returns the step's mixture-of-experts function, for layers of `count` experts each.
 
-        Among experts with equal scores, the one with the lowest index is chosen.
+        Among experts with equal scores, the one with the lowest index is chosen. With `lora`, each
+        token's adapter is applied to its experts' gate, up and down projections.
         """
 
     def plan_delta(self, batch: Batch, dtype: torch.dtype) -> DeltaNetFn:

@@ -296,6 +296,7 @@ class LoraWeights:
 
     For each module that it adapts, an adapter has `lora_a` [rank, in_features] and `lora_b`
     [rank, out_features]. `lora_b` is already scaled, so the adapter adds `x @ lora_a.T @ lora_b`.
+    For a stack of experts, both have a leading dimension for the experts, which all have one rank.
     """
 
     weights: Tensor  # [max_loras, elements]: LoRA index i's matrices are all in weights[i - 1]
@@ -303,3 +304,11 @@ class LoraWeights:
     # LORA_UNIT elements. Rank zero means no adapter, which is what index 0 has for every module.
     table: Tensor  # [1 + max_loras, modules, 3]
     max_rank: int
+    on_experts: bool = False  # whether there is room for adapters on experts and routers
+
+
+class RowAdapters(NamedTuple):
+    """The adapters on the device, and which of them each row uses."""
+
+    indices: Tensor  # [rows]: `RowState.lora_index`
+    adapters: LoraWeights

@@ -62,7 +62,8 @@ class Runner:
         self.arena = arena = Arena(capacity, model.config.vocab_size, num_groups, model.device)
         self.adapters = None
         if config.max_loras and config.max_lora_rank:
-            self.adapters = AdapterStore(model, config.max_loras, config.max_lora_rank)
+            max_ranks = config.max_lora_rank, config.max_expert_lora_rank or 0
+            self.adapters = AdapterStore(model, config.max_loras, *max_ranks)
         ngram_drafts = config.speculative == "ngram" and compiler is not None
         self.sampler = Sampler(model, arena, arena.rows, config.logprobs_mode, ngram_drafts)
         self.prompts = PromptTracker(model, arena.rows)

@@ -5,19 +5,23 @@ with the right shapes and finite values. No tensor of the text model is ever sil
 A tensor is read only after its shape is checked, so the memory used is bounded by the rank's limit.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import sha256
 from io import BufferedReader
 from pathlib import Path
 
+import numpy as np
+
 from headrace.checkpoint.adapter_config import (
     CONFIG,
     PEFT,
     StoredTensor,
+    Target,
     open_weights,
     read_targets,
 )
-from headrace.checkpoint.families.projections import projections
+from headrace.checkpoint.families.projections import is_moe_module
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.tensor_names import text_name
 from headrace.config.flags import flag_name
@@ -29,27 +33,69 @@ _FLOAT16_MAX = 65504
 _NAMES_SHOWN = 4  # In an error message.
 
 
-def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
+def read_adapter(
+    folder: Path, model: ModelConfig, max_rank: int, max_expert_rank: int = 0
+) -> Adapter:
     """Returns the adapter with a digest of its contents. Raises `StartupError` if it is unfit."""
-    targets, shapes = read_targets(folder, model), projections(model)
-    modules, digest = [], sha256()
+    targets, digest = read_targets(folder, model), sha256()
+    modules: list[LoraModule] = []
     with open_weights(folder) as (file, stored):
         tensors = {name: entry for key, entry in stored.items() if (name := _text_model_name(key))}
         _check_names(tensors, [_tensor_name(module, side) for module in targets for side in "AB"])
         read_matrix = partial(_read_matrix, file, file.tell(), tensors)
-        for module, (rank, scale) in targets.items():
-            if rank > max_rank:
+        for name, target in targets.items():
+            flag, limit = "max_lora_rank", max_rank
+            if is_moe_module(target.projection.modules[0]):
+                flag, limit = "max_expert_lora_rank", max_expert_rank
+            if target.rank > limit:
                 raise StartupError(
-                    f"{module} has rank {rank}, but {flag_name('max_lora_rank')} is {max_rank}"
+                    f"{name} has rank {target.rank}, but {flag_name(flag)} is {limit or 'not set'}"
                 )
-            out_features, in_features = shapes[module]
-            lora_a = read_matrix(_tensor_name(module, "A"), [rank, in_features])
-            lora_b = read_matrix(_tensor_name(module, "B"), [out_features, rank], scale)
-            modules.append(LoraModule(module, rank, scale, lora_a, lora_b))
-            digest.update(repr((module, rank, scale, lora_a.dtype, lora_b.dtype)).encode())
-            digest.update(lora_a.data)
-            digest.update(lora_b.data)
+            modules += _read_modules(read_matrix, name, target, model)
+    for module in modules:
+        settings = module.name, module.first_expert, module.rank, module.scale
+        digest.update(repr((*settings, module.lora_a.dtype, module.lora_b.dtype)).encode())
+        digest.update(module.lora_a.data)
+        digest.update(module.lora_b.data)
     return Adapter(digest.hexdigest(), modules)
+
+
+def _read_modules(
+    read_matrix: Callable[..., LoraMatrix], name: str, target: Target, model: ModelConfig
+) -> Iterator[LoraModule]:
+    """Yields a target's module, or the gate and the up projection of a stack that fuses them."""
+    projection, rank, scale, transposed = target
+    count = projection.stacked or 1
+    rows, columns = projection.shape[::-1] if transposed else projection.shape
+    # The worker multiplies the matrix that faces the outputs by the scale.
+    a_scale, b_scale = (scale, 1) if transposed else (1, scale)
+    lora_a = read_matrix(_tensor_name(name, "A"), [count * rank, columns], a_scale)
+    lora_b = read_matrix(_tensor_name(name, "B"), [rows, rank * count], b_scale)
+    if not projection.stacked:
+        yield LoraModule(projection.modules[0], rank, scale, lora_a, lora_b, projection.expert)
+        return
+    # PEFT's A has one expert after another, but its B has the experts in the last dimension.
+    a_bits = _as_bits(lora_a).reshape(count, rank, columns)
+    b_bits = _as_bits(lora_b).reshape(rows, rank, count).transpose(2, 0, 1)
+    a_dtype, b_dtype = lora_a.dtype, lora_b.dtype
+    if transposed:
+        a_bits, b_bits = b_bits.swapaxes(1, 2), a_bits.swapaxes(1, 2)
+        a_dtype, b_dtype = b_dtype, a_dtype
+    lora_a, parts = LoraMatrix(a_dtype, _as_bytes(a_bits)), len(projection.modules)
+    b_parts = np.split(b_bits, parts, 1)
+    if model.model_type == "gpt_oss":  # Its channels alternate between the gate and up.
+        b_parts = [b_bits[:, part::parts] for part in range(parts)]
+    for module, bits in zip(projection.modules, b_parts, strict=True):
+        yield LoraModule(module, rank, scale, lora_a, LoraMatrix(b_dtype, _as_bytes(bits)))
+
+
+def _as_bits(matrix: LoraMatrix) -> np.ndarray:
+    """Returns a matrix's elements as integers, since numpy has no bfloat16."""
+    return np.frombuffer(matrix.data, "u4" if matrix.dtype == "float32" else "u2")
+
+
+def _as_bytes(bits: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(bits).data.cast("B")
 
 
 def _text_model_name(stored_name: str) -> str | None:
@@ -76,7 +122,7 @@ def _check_names(tensors: dict[str, StoredTensor], expected: list[str]) -> None:
             problems.append(f"{kind} tensors: {', '.join(names[:_NAMES_SHOWN])}{more}")
     if problems or not expected:
         raise StartupError(
-            f"its tensors must be those of the attention and MLP projections that {CONFIG} "
+            f"its tensors must be those of the projections that {CONFIG} "
             f"targets in this model; {'; '.join(problems) or 'it targets none'}"
         )
 

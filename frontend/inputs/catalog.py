@@ -38,13 +38,13 @@ class ModelCatalog:
         """The base model's name in replies."""
         self.entries: dict[str, LoadedAdapter] = {}
         self._config, self._model = config, model
-        self._max_rank = config.max_lora_rank or 0
+        self._max_ranks = config.max_lora_rank or 0, config.max_expert_lora_rank or 0
         self._engine = engine
         self._load_lock = asyncio.Lock()
         for name, folder in config.lora_modules.items():
             try:
                 self._check_name_free(name)
-                self._register(name, folder, read_adapter(Path(folder), model, self._max_rank))
+                self._register(name, folder, read_adapter(Path(folder), model, *self._max_ranks))
             except (StartupError, InvalidRequestError) as error:
                 raise StartupError(f"the adapter {name!r} cannot be loaded: {error}") from None
 
@@ -86,7 +86,7 @@ class ModelCatalog:
         """
 
         def read() -> Adapter:
-            return read_adapter(find_adapter(source, self._config), self._model, self._max_rank)
+            return read_adapter(find_adapter(source, self._config), self._model, *self._max_ranks)
 
         async with self._load_lock:
             if not (replace and name in self.entries):

@@ -5,18 +5,21 @@ A client may name the folder, so no file or pattern in it can take unbounded tim
 """
 
 import math
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
 from headrace.checkpoint.adapter_patterns import first_matches
+from headrace.checkpoint.families import expert_layouts
+from headrace.checkpoint.families.expert_layouts import Projection
 from headrace.checkpoint.families.projections import projections
 from headrace.checkpoint.model_config import ModelConfig, read_json
 from headrace.checkpoint.tensor_names import TEXT_PREFIXES
@@ -60,10 +63,21 @@ class StoredTensor(Struct):
     data_offsets: tuple[int, int]
 
 
+class Target(NamedTuple):
+    """A projection that an adapter changes."""
+
+    projection: Projection
+    rank: int
+    scale: float
+    transposed: bool = False
+    """Whether the adapter was trained on the transpose, so that `lora_a` faces the outputs."""
+
+
 class _Options(Struct):
     """The options that are applied, with PEFT's names and defaults."""
 
     target_modules: str | set[str] = msgspec.field(default_factory=lambda: {"q_proj", "v_proj"})
+    target_parameters: set[str] = set()
     exclude_modules: str | set[str] = set()
     layers_to_transform: int | set[int] = set()
     layers_pattern: str | list[str] = []
@@ -100,8 +114,8 @@ class _Options(Struct):
         return results
 
 
-def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float]]:
-    """Returns the rank and the scale of each module that the adapter in `folder` changes."""
+def read_targets(folder: Path, model: ModelConfig) -> dict[str, Target]:
+    """Returns what the adapter in `folder` changes, by the modules that hold its tensors."""
     if _file_size(folder / CONFIG) > _MAX_JSON_BYTES:
         raise StartupError(f"{folder / CONFIG} is larger than {_MAX_JSON_BYTES >> 20} MiB")
     stored = read_json(folder / CONFIG)
@@ -112,17 +126,87 @@ def read_targets(folder: Path, model: ModelConfig) -> dict[str, tuple[int, float
         if value not in _ALLOWED.get(name, (False, [], {})):  # An unknown option must be off.
             shown = msgspec.json.encode(value).decode()[:80]
             raise StartupError(f"{CONFIG} sets {name} to {shown}, which is not supported")
-    # The tensors' names have another prefix if the adapter was trained on a multimodal model.
+    if settings.get("target_parameters"):
+        settings.setdefault("target_modules", [])
     with open_weights(folder) as (_, tensors):
         names = " ".join(tensors)
+    # The tensors' names have another prefix if the adapter was trained on a multimodal model.
     prefix = next((prefix for prefix in TEXT_PREFIXES if f"{PEFT}{prefix}" in names), "model.")
-    by_peft_name = {prefix + module.removeprefix("model."): module for module in projections(model)}
+    modules, parameters = (
+        {prefix + name.removeprefix("model."): projection for name, projection in each.items()}
+        for each in _candidates(model, names)
+    )
     try:
         options = msgspec.convert(settings, _Options)
-        targets = options.ranks_and_scales(options.targets(list(by_peft_name)))
+        chosen = _select("target_parameters", options.target_parameters, list(parameters))
+        found = {name: modules[name] for name in options.targets(list(modules))}
+        found |= {name: projection for name, projection in parameters.items() if name in chosen}
+        ranks_and_scales = options.ranks_and_scales(list(found))
     except (msgspec.ValidationError, OverflowError) as error:
         raise StartupError(f"{CONFIG} is not valid: {error}") from None
-    return {by_peft_name[name]: target for name, target in targets.items()}
+    targets = {
+        _holder(name, chosen): Target(projection, *ranks_and_scales[name])
+        for name, projection in found.items()
+    }
+    transposed = _has_transposed_stacks(targets, tensors, model, settings.get("peft_version"))
+    return {
+        f"model.{name.removeprefix(prefix)}": target._replace(
+            transposed=transposed and target.projection.stacked > 0
+        )
+        for name, target in targets.items()
+    }
+
+
+def _candidates(
+    model: ModelConfig, tensor_names: str
+) -> tuple[dict[str, Projection], dict[str, Projection]]:
+    """Returns what `target_modules` and `target_parameters` can select, by PEFT's names.
+
+    Whether routers and experts are modules depends on the version of transformers that the adapter
+    was trained with, which only its tensors' names show.
+    """
+    modules = {name: Projection((name,), shape) for name, shape in projections(model).items()}
+    old_mixtral = expert_layouts.MIXTRAL_BLOCK in tensor_names
+    routers = expert_layouts.routers(model, old_mixtral)
+    parameters = {f"{name}.weight": each for name, each in (modules | routers).items()}
+    if re.search(r"\.(gate|router|router\.proj)\.lora_", tensor_names):
+        modules |= routers
+    if re.search(r"\.experts\.\d", tensor_names):
+        return modules | expert_layouts.separate_experts(model, old_mixtral), parameters
+    return modules, parameters | expert_layouts.stacked_experts(model)
+
+
+def _holder(name: str, parameters: set[str]) -> str:
+    """Returns the module under which PEFT saves the tensors for a module or a parameter.
+
+    PEFT wraps a parameter's module once for each of the targeted `parameters` that it has. The
+    first one's wrapper thus becomes the `base_layer` of the second's.
+    """
+    if name not in parameters:
+        return name
+    module, _, parameter = name.rpartition(".")
+    is_inner = parameter == "gate_up_proj" and f"{module}.down_proj" in parameters
+    return f"{module}.base_layer" if is_inner else module
+
+
+def _has_transposed_stacks(
+    targets: dict[str, Target],
+    tensors: dict[str, StoredTensor],
+    model: ModelConfig,
+    peft_version: object,
+) -> bool:
+    """Returns whether PEFT took the stacks' output features for their input features.
+
+    Before 0.19 it read every stack as [experts, in_features, out_features], which only gpt-oss's
+    are. The tensors' shapes tell, unless every matrix is square.
+    """
+    for name, target in targets.items():
+        out_features, in_features = target.projection.shape
+        lora_a = tensors.get(f"{PEFT}{name}.lora_A.weight")
+        if target.projection.stacked and lora_a and out_features != in_features:
+            return lora_a.shape[1:] == [out_features]
+    is_old = peft_version is None or str(peft_version).startswith(("0.17.", "0.18."))
+    return is_old and model.model_type != "gpt_oss"
 
 
 @contextmanager

@@ -492,6 +492,14 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             default="the highest in `--lora-modules`; at least 64 with run-time loading",
         ),
     ] = None
+    max_expert_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Flag(
+            Group.LORA,
+            "The highest LoRA rank that can be loaded on routed experts and their routers.",
+            default="the highest in `--lora-modules`, or no room for such adapters",
+        ),
+    ] = None
 
     speculative: Annotated[
         str | None,

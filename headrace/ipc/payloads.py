@@ -83,13 +83,18 @@ class LoraModule(Struct, frozen=True):
     """An adapter's update to one projection, which adds `scale * lora_b @ lora_a` to its weight."""
 
     name: str
-    """This is the projection's name, such as "model.layers.0.self_attn.q_proj"."""
+    """This is the projection's name, such as "model.layers.0.self_attn.q_proj".
+
+    Routers and experts have the names that `moe_module` gives them.
+    """
     rank: int
     scale: float
     lora_a: LoraMatrix
     """Its shape is [rank, in_features]."""
     lora_b: LoraMatrix
     """Its shape is [out_features, rank]."""
+    first_expert: int = 0
+    """For experts, both matrices have a leading dimension: the experts from this one on."""
 
 
 class Adapter(Struct, tag=True, frozen=True):

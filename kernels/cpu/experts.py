@@ -13,12 +13,13 @@ from torch import Tensor
 from headrace.kernels.cpu.grouped.inputs import round_inputs
 from headrace.kernels.cpu.grouped.tiles import tile_address
 from headrace.kernels.cpu.layers import PREFETCH_BYTES, matmul_panel, operand_dtype
+from headrace.kernels.cpu.lora import apply_expert_lora
 from headrace.kernels.cpu.pointwise import activation_number, gate_token, gate_token_clamped
 from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
 from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE
 from headrace.kernels.cpu.runtime.vectors import LANES, at, fma, load, splat, stack_alloc, store
 from headrace.kernels.interface import MoeFn
-from headrace.kernels.state import Batch, Experts, Linear
+from headrace.kernels.state import Batch, Experts, Linear, RowAdapters
 
 _PANELS_PER_TASK = 4
 
@@ -166,7 +167,7 @@ def _sum_choices(
         store(out, token * hidden_size + column, hidden_size - column, total)
 
 
-def plan_experts(batch: Batch, count: int) -> MoeFn:
+def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:
     tokens = len(batch.positions)
 
     def grouped_matmul(x: Tensor, matrices: Linear, starts: Tensor) -> Tensor:
@@ -193,6 +194,14 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
 
         expert_ids, sorted_index = (empty(tokens, top_k, dtype=torch.int32) for _ in range(2))
         starts, weights = empty(count + 1, dtype=torch.int32), empty(tokens, top_k)
+
+        def multiply(x: Tensor, in_features: int, stack: Linear) -> Tensor:
+            out = grouped_matmul(x, stack, starts)
+            if lora:
+                unpadded = x[:, :in_features]
+                apply_expert_lora(unpadded, out, stack, expert_ids, sorted_index, batch, lora)
+            return out
+
         launch(
             _route, tokens, 1, 1, scores, experts.router_bias, experts.gains, expert_ids, weights,
             count, top_k, experts.normalized,
@@ -211,7 +220,7 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
             hidden_size,
             inputs.shape[1],
         )
-        gate_up = grouped_matmul(inputs, experts.gate_up, starts)
+        gate_up = multiply(inputs, hidden_size, experts.gate_up)
         size = gate_up.shape[1] // 2
         intermediate = new_operand(size)
         clamped = torch.tensor(experts.clamped, dtype=torch.float32) if experts.clamped else None
@@ -219,7 +228,7 @@ def plan_experts(batch: Batch, count: int) -> MoeFn:
             _gate_halves, tokens, top_k, 1, gate_up, intermediate, size, intermediate.shape[1],
             activation_number(experts.activation), clamped,
         )  # fmt: skip
-        results = grouped_matmul(intermediate, experts.down, starts)
+        results = multiply(intermediate, size, experts.down)
         out = empty(tokens, hidden_size)
         launch(_sum_choices, tokens, 1, 1, results, sorted_index, weights, out, top_k, hidden_size)
         return out

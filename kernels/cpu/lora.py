@@ -20,7 +20,7 @@ from headrace.kernels.cpu.runtime.vectors import (
     store,
 )
 from headrace.kernels.interface import LoraFn
-from headrace.kernels.state import LORA_UNIT, Batch, Linear, LoraWeights
+from headrace.kernels.state import LORA_UNIT, Batch, Linear, LoraWeights, RowAdapters
 
 
 @jit
@@ -116,3 +116,57 @@ def plan_lora(batch: Batch, lora_indices: Tensor, adapters: LoraWeights) -> Lora
         return out if result is None else result
 
     return apply_lora
+
+
+def _apply_expert_lora(
+    pair,
+    tokens,
+    x,  # [pairs, in_features], sorted, with x_stride between pairs
+    out,  # [pairs, fused, out_features], sorted, added to in place
+    expert_ids,  # [pairs]
+    sorted_index,  # [pairs]
+    token_rows,  # [tokens]
+    lora_indices,  # [rows]
+    weights,  # This and the next four are as in `_apply_lora`.
+    table,
+    adapter_stride,
+    modules,
+    max_rank,
+    top_k,
+    x_stride,
+    in_features,
+    out_features,
+    first_module,
+    fused,  # how many modules the stack fuses
+):
+    """One task adds the adapter of one pair of token and expert to each module."""
+    lora_index, shrunk = lora_indices[token_rows[pair // top_k]], stack_alloc(max_rank + 1)
+    adapter, index = at(weights, (lora_index - 1) * adapter_stride), sorted_index[pair]
+    for module in range(fused):
+        entry = at(table, 3 * (lora_index * modules + first_module + module))
+        rank = entry[0]
+        if rank:
+            lora_a = at(adapter, entry[1] * LORA_UNIT + expert_ids[pair] * rank * in_features)
+            lora_b = at(adapter, entry[2] * LORA_UNIT + expert_ids[pair] * rank * out_features)
+            module_out = at(out, (index * fused + module) * out_features)
+            _shrink(at(x, index * x_stride), lora_a, shrunk, rank, in_features)
+            _expand(shrunk, lora_b, module_out, rank, out_features)
+
+
+def apply_expert_lora(
+    x: Tensor,
+    out: Tensor,
+    stack: Linear,
+    expert_ids: Tensor,
+    sorted_index: Tensor,
+    batch: Batch,
+    lora: RowAdapters,
+) -> None:
+    """Adds each pair's adapter to `out`, the experts' matmul of `x`; see `experts.py`."""
+    (tokens, top_k), sizes = expert_ids.shape, stack.output_sizes
+    weights, table = lora.adapters.weights, lora.adapters.table
+    launch(
+        _apply_expert_lora, tokens, top_k, 1, x, out, expert_ids, sorted_index, batch.token_rows,
+        lora.indices, weights, table, weights.stride(0), table.shape[1], lora.adapters.max_rank,
+        top_k, x.stride(0), x.shape[1], sizes[0], stack.first_module, len(sizes),
+    )  # fmt: skip

@@ -26,8 +26,8 @@ from headrace.kernels.cuda.layers import (
     normed_sum,
     rms_norm,
 )
+from headrace.kernels.cuda.lora.linear import plan_lora
 from headrace.kernels.cuda.matmul.experts import plan_experts
-from headrace.kernels.cuda.matmul.lora import plan_lora
 from headrace.kernels.cuda.matmul.packing import load_grouped, new_grouped
 from headrace.kernels.cuda.pointwise import add, gate
 from headrace.kernels.cuda.sampling.controls import (

@@ -21,7 +21,8 @@ from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.delta.plan import plan_invariant_delta
 from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.cuda.layers import normed_sum
-from headrace.kernels.cuda.matmul import experts, large_batch, lora, packed_gemm, small_batch
+from headrace.kernels.cuda.lora import linear as lora
+from headrace.kernels.cuda.matmul import experts, large_batch, packed_gemm, small_batch
 from headrace.kernels.interface import AttentionFn, LoraFn
 from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
@@ -80,7 +81,12 @@ def norm_linear(
 
 
 def norm_linear_pair(
-    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    linear: Linear,
+    small: Linear,
+    apply_lora: LoraFn | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs `norm_linear`, and multiplies the same input by `small`."""
     normed, residual = normed_sum(x, residual, norm)

@@ -247,7 +247,12 @@ def _norm_matmul(
 
 
 def norm_linear_pair(
-    x: Tensor, residual: Tensor | None, norm: Norm, linear: Linear, small: Linear, apply_lora: LoraFn | None = None,
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    linear: Linear,
+    small: Linear,
+    apply_lora: LoraFn | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Runs `norm_linear`, and hides the matmul of the same input with `small` behind it."""
     num_tokens = x.shape[-2]

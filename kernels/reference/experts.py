@@ -4,20 +4,25 @@ Each token goes through the `top_k` gated MLPs that its router scores highest, a
 summed, weighted by the softmax of the scores.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from headrace.kernels.interface import MoeFn
 from headrace.kernels.reference.activations import gate_clamped_halves, gate_halves
 from headrace.kernels.reference.layers import linear
-from headrace.kernels.state import Batch, Experts
+from headrace.kernels.reference.lora import lora_for_tokens
+from headrace.kernels.state import Batch, Experts, RowAdapters
 
 
-def plan_experts(batch: Batch, count: int) -> MoeFn:
-    return _moe
+def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:
+    return partial(_moe, batch, lora)
 
 
-def _moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+def _moe(
+    batch: Batch, lora: RowAdapters | None, x: Tensor, scores: Tensor, experts: Experts
+) -> Tensor:
     if experts.router_bias is not None:
         scores = scores + experts.router_bias
     top_experts = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
@@ -29,12 +34,15 @@ def _moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in top_experts.unique().tolist():
         tokens, choices = torch.where(top_experts == expert)
-        gate_up = linear(x[tokens], experts.gate_up.member(expert))
+        apply_lora = None
+        if lora:
+            token_loras = lora.indices[batch.token_rows[tokens]]
+            apply_lora = lora_for_tokens(token_loras, lora.adapters, expert)
+        gate_up = linear(x[tokens], experts.gate_up.member(expert), apply_lora)
         if experts.clamped:
             intermediate = gate_clamped_halves(gate_up, experts.clamped)
         else:
             intermediate = gate_halves(gate_up, experts.activation)
-        out[tokens] += (
-            linear(intermediate, experts.down.member(expert)) * weights[tokens, choices, None]
-        )
+        result = linear(intermediate, experts.down.member(expert), apply_lora)
+        out[tokens] += result * weights[tokens, choices, None]
     return out.to(x.dtype)

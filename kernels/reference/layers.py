@@ -77,7 +77,12 @@ def norm_linear(
 
 
 def norm_linear_pair(
-    x: Tensor, residual: Tensor | None, norm: Norm, matrix: Linear, small: Linear, apply_lora: LoraFn | None = None,
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    matrix: Linear,
+    small: Linear,
+    apply_lora: LoraFn | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     normed, residual = normed_sum(x, residual, norm)
     return linear(normed, matrix, apply_lora), linear(normed, small, apply_lora).float(), residual

@@ -2,10 +2,12 @@
 
 import os
 import signal
+from copy import deepcopy
 
 import httpx
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save
 from transformers import AutoModelForImageTextToText
 
@@ -16,7 +18,7 @@ from headrace import (
     SamplingParams,
     launch,
 )
-from tests.support.adapters import adapted_oracle, make_adapter, perturbed
+from tests.support.adapters import STACKS, adapted_oracle, make_adapter, perturbed
 from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
 from tests.support.clusters import served
 from tests.support.engine import Engine
@@ -42,10 +44,18 @@ TWO_RANKS |= {"max_num_batched_tokens": 48, "kv_cache_tokens": 1024, "dtype": "f
 
 
 def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
-    folder = with_vision_tower(tmp_path, "qwen3_5_moe")
+    folder = with_vision_tower(tmp_path / "model", "qwen3_5_moe")
     oracle = AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
     params, messages = SamplingParams(max_tokens=8, seed=0, logprobs=2), []
-    with launch(str(folder), **TWO_RANKS) as cluster, Client(cluster.socket) as client:
+    options = LoraConfig(
+        init_lora_weights=False, target_modules="all-linear", target_parameters=STACKS
+    )
+    adapted = get_peft_model(deepcopy(oracle), options).to(DEVICE).eval()
+    adapted.save_pretrained(tmp_path / "pet")
+    flags = TWO_RANKS | {"lora_modules": {"pet": tmp_path / "pet"}}
+    with launch(str(folder), **flags) as cluster, Client(cluster.socket) as client:
+        [done] = client.generate([PASSAGE], SamplingParams(max_tokens=8, logprobs=2, adapter="pet"))
+        assert_completion_agrees(done, adapted)
         known = 0
         for _ in range(3):
             messages.append({"role": "user", "content": PASSAGE})
@@ -81,7 +91,8 @@ def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
         tmp_path / "model", "gemma4_moe", hidden_size_per_layer_input=8, **more
     )
     targets = r".*(self_attn|mlp)\.\w+_proj"
-    adapter = make_adapter(folder, tmp_path / "pet", strength=0.3, r=4, target_modules=targets)
+    options = {"r": 4, "target_modules": targets, "target_parameters": STACKS}
+    adapter = make_adapter(folder, tmp_path / "pet", strength=0.3, **options)
     flags = {"lora_modules": {"pet": adapter}, "speculative": "ngram", "num_speculative_tokens": 3}
     few = {"max_tokens": 40, "seed": 0, "logprobs": 2, "allowed_token_ids": [7, 8]}
     with served(folder, **TWO_RANKS | flags) as (client, status):
@@ -97,7 +108,8 @@ def test_gpt_oss_in_mxfp4_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
     """The ranks get unequal parts of each expert, and only one may add its output's bias."""
     folder, upcast = gpt_oss_in_mxfp4(tmp_path, vocab_size=49152)
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    adapter = make_adapter(upcast, tmp_path / "pet", r=4, target_modules=targets)
+    options = {"r": 4, "target_modules": targets, "target_parameters": [*STACKS, "router.weight"]}
+    adapter = make_adapter(upcast, tmp_path / "pet", **options)
     flags = {"lora_modules": {"pet": adapter}, "speculative": "ngram", "num_speculative_tokens": 3}
     few = {"max_tokens": 40, "seed": 0, "logprobs": 2, "allowed_token_ids": [7, 8]}
     with served(folder, **TWO_RANKS | flags) as (client, status):

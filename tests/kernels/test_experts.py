@@ -6,7 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from headrace.kernels.state import FP8, ClampedSwiglu, Experts, Linear
+from headrace.kernels.state import (
+    FP8,
+    LORA_UNIT,
+    ClampedSwiglu,
+    Experts,
+    Linear,
+    LoraWeights,
+    RowAdapters,
+)
 from tests.support.twins import (
     DEVICE,
     ON_GPU,
@@ -14,6 +22,7 @@ from tests.support.twins import (
     cpu,
     cuda,
     each_dtype,
+    integers,
     randn,
     reference,
 )
@@ -40,24 +49,62 @@ def stacks(ops, shape, dtype, storage, biased):
     return tested, replace(baseline if storage else Linear(baseline.weight.float()), bias=bias)
 
 
-def compare(ops, dtype, count, top_k, hidden, size, storage=None, sizes=(1, 5, 70), clamped=False):
+def random_adapters(dtype, count, hidden, size):
+    """Returns three adapters with these ranks in gate, up and down, which are modules 1 to 3."""
+    ranks = [(2, 19, 1), (0, 3, 17), (16, 0, 0)]
+    table = torch.zeros(4, 4, 3, dtype=torch.int32)
+    weights = torch.full((3, 4 * LORA_UNIT * count * (hidden + size)), torch.nan, device=DEVICE)
+    for index, each in enumerate(ranks):
+        start = 0
+        for module, features in enumerate([(hidden, size), (hidden, size), (size, hidden)], 1):
+            table[index + 1, module, 0] = rank = each[module - 1]
+            for column, scale in (1, features[0] ** -0.5), (2, 0.3):
+                elements = count * rank * features[column - 1]
+                weights[index, start * LORA_UNIT :][:elements] = scale * randn(elements)
+                table[index + 1, module, column] = start
+                start += elements // LORA_UNIT + 1
+    adapters = LoraWeights(weights.to(dtype), table.to(DEVICE), 19, on_experts=True)
+    indices, upcast = integers([0, 1, 2, 3, 1]), adapters.weights.float()
+    return RowAdapters(indices, adapters), RowAdapters(indices, replace(adapters, weights=upcast))
+
+
+def compare(
+    ops,
+    dtype,
+    count,
+    top_k,
+    hidden,
+    size,
+    storage=None,
+    sizes=(1, 5, 70),
+    clamped=False,
+    adapted=False,
+):
     """With `clamped`, the experts are as gpt-oss's, so they and the router also have biases."""
     torch.manual_seed(0)
     # With FP8 weights, a token is split into two FP8 terms, which hold fewer bits than float16.
     slack = 2 if storage and dtype == torch.float16 else 1
     up = stacks(ops, (count, 2 * size, hidden), dtype, storage, clamped)
     down = stacks(ops, (count, hidden, size), dtype, storage, clamped)
+    lora = baseline_lora = None
+    if adapted:
+        lora, baseline_lora = random_adapters(dtype, count, hidden, size)
+        up = [replace(each, first_module=1, output_sizes=(size, size)) for each in up]
+        down = [replace(each, first_module=3, output_sizes=(hidden,)) for each in down]
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
     if clamped:
         options += (randn(count), ClampedSwiglu(limit=1.5, alpha=1.702))
     tested, baseline = (Experts(*pair, top_k, *options) for pair in zip(up, down, strict=True))
     for tokens in sizes:
-        batch = SimpleNamespace(positions=torch.zeros(tokens, dtype=torch.int32, device=DEVICE))
-        moe = ops.plan_experts(batch, count)
+        rows = integers([(token + 1) % 5 for token in range(tokens)])
+        batch = SimpleNamespace(positions=torch.zeros_like(rows), token_rows=rows)
+        moe = ops.plan_experts(batch, count, lora)
         for broken in (tokens > 1, False):  # One plan serves every layer, whatever came before.
             x, scores = randn(tokens, hidden, dtype=dtype), (2 * randn(tokens, count)).round()
             scores[:, 1] += 2  # More tokens than a tile holds, and many ties.
-            expected = reference.plan_experts(batch, count)(x.float(), scores, baseline)
+            expected = reference.plan_experts(batch, count, baseline_lora)(
+                x.float(), scores, baseline
+            )
             if broken:
                 x[0], scores[0] = torch.nan, torch.nan
             assert_close(moe(x, scores, tested).to(dtype)[broken:], expected[broken:], slack)
@@ -72,6 +119,13 @@ def test_triton_experts(dtype, shape):
 def test_triton_experts_with_biases_and_a_clamp():
     dtype = torch.bfloat16 if ON_GPU else torch.float16
     compare(cuda, dtype, *SHAPES[0], sizes=(1, 5), clamped=True)
+
+
+@pytest.mark.parametrize(("storage", "clamped"), [(None, False), ("fp8", True)])
+def test_triton_experts_with_adapters(storage, clamped):
+    dtype = torch.bfloat16 if ON_GPU else torch.float16
+    sizes = (1, 3 if storage else 37) + (70, 2100) * ON_GPU
+    compare(cuda, dtype, *SHAPES[-1], storage, sizes, clamped, adapted=True)
 
 
 @pytest.mark.parametrize("storage", ["fp8", "fp8_blocks"])
@@ -93,3 +147,4 @@ def test_triton_experts_in_fp8_tiles():
 @pytest.mark.parametrize("clamped", [False, True])
 def test_cpu_experts(dtype, storage, clamped):
     compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped)
+    compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped, adapted=True)

@@ -20,6 +20,8 @@ KINDS = {
     "keys": {"r": 1, "lora_alpha": 4, "target_modules": ["k_proj"]},
     "down": {"r": 12, "target_modules": ["down_proj", "gate_proj"], "layers_to_transform": [1]},
 }
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+"""The `target_parameters` that select every family's experts."""
 
 
 def make_adapter(base, folder, seed=0, strength=1.0, **options):
@@ -39,6 +41,28 @@ def make_adapters(base, folder, strength=1.0):
         name: make_adapter(base, folder / name, seed, strength, **options)
         for seed, (name, options) in enumerate(KINDS.items())
     }
+
+
+def make_separate_experts_adapter(base, folder, rank=3):
+    """Saves an adapter as PEFT does with transformers 4, where each expert's matrix is a module.
+
+    It changes the routers and experts of a Mixtral or Qwen3-MoE checkpoint, whose own tensors have
+    the same modules' names. Today's PEFT converts such an adapter as it loads it.
+    """
+    torch.manual_seed(0)
+    tensors, targets = {}, set()
+    for name, weight in load_file(base / "model.safetensors").items():
+        if ".experts." in name or name.endswith(".gate.weight"):
+            module, (rows, columns) = (
+                f"base_model.model.{name.removesuffix('.weight')}",
+                weight.shape,
+            )
+            tensors[f"{module}.lora_A.weight"] = torch.randn(rank, columns) / columns**0.5
+            tensors[f"{module}.lora_B.weight"] = 0.2 * torch.randn(rows, rank)
+            targets.add(module.rpartition(".")[2])
+    LoraConfig(r=rank, lora_alpha=4, target_modules=targets).save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 def adapted_oracle(base, adapter):

@@ -100,7 +100,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_model(hybrid, 16, seqs=1, speculative="ngram")
     compile_model(hybrid, 16, seqs=1, deterministic=True)
     compile_model(gemma, 16, seqs=1)
-    compile_model(gpt_oss, 16, seqs=1)
+    compile_model(gpt_oss, 16, seqs=1, max_loras=1, max_lora_rank=8, max_expert_lora_rank=20)
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

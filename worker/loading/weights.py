@@ -121,7 +121,7 @@ class Weights:
         return self.adaptable(self._load_quantized([self._find(parts)], (), biased, gated), *parts)
 
     def adaptable(self, linear: Linear, *parts: WeightSlice) -> Linear:
-        """Returns `linear` with entries in the table of LoRA weights for the parts that it fuses."""
+        """Returns `linear` with an entry in the table of LoRA weights for each of its parts."""
         first_module = len(self.modules)
         self.modules += parts
         output_sizes = tuple(part.out_features for part in parts)

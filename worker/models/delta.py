@@ -74,7 +74,12 @@ class GatedDeltaNet:
         assert ctx.delta_net is not None
         if self._gates_proj:
             x, gates, stream.residual = ops.norm_linear_pair(
-                stream.x, stream.residual, self._norm, self._in_proj, self._gates_proj, ctx.apply_lora
+                stream.x,
+                stream.residual,
+                self._norm,
+                self._in_proj,
+                self._gates_proj,
+                ctx.apply_lora,
             )
         else:
             x, stream.residual = ops.norm_linear(

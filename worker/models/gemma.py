@@ -16,6 +16,7 @@ from headrace.worker.models.layers import (
     Mlp,
     ResidualStream,
     SelfAttention,
+    adapted_logits,
     load_experts,
 )
 from headrace.worker.models.model import ForwardContext
@@ -99,11 +100,9 @@ class ParallelMoe:
             f"{prefix}.router.scale", (hidden,), lambda stored: stored * hidden**-0.5
         )
         self._router_norm = Norm(router_scale, config.norm_eps, weights.dtype)
-        self._router = weights.unquantized_linear(
-            WeightSlice(f"{prefix}.router.proj", (num_experts, hidden))
-        )
+        self._router = builder.router(index, f"{prefix}.router.proj")
         expert_scales = weights.float32(f"{prefix}.router.per_expert_scale", (num_experts,))
-        self._experts = load_experts(builder, f"{prefix}.experts", "gelu", expert_scales)
+        self._experts = load_experts(builder, index, f"{prefix}.experts", "gelu", expert_scales)
         self._pre_moe_norm = builder.norm(index, "pre_feedforward_layernorm_2")
         self._post_mlp_norm = builder.norm(index, "post_feedforward_layernorm_1")
         self._post_moe_norm = builder.norm(index, "post_feedforward_layernorm_2")
@@ -113,9 +112,15 @@ class ParallelMoe:
         assert moe is not None
         normed, h = ops.normed_sum(stream.x, stream.residual, self._pre_moe_norm)
 
+        def route() -> Tensor:
+            x = ops.rms_norm(h, self._router_norm)
+            return adapted_logits(ops, x, self._router, ctx.router_lora)
+
+        # Only one of two parallel branches may apply adapters, so an adapted router runs first.
+        scores = route() if ctx.router_lora else None
+
         def routed() -> Tensor:
-            scores = ops.logits(ops.rms_norm(h, self._router_norm), self._router)
-            return moe(normed, scores, self._experts)
+            return moe(normed, route() if scores is None else scores, self._experts)
 
         dense = partial(self._mlp.local_output, ctx, ResidualStream(h))
         moe_output, mlp_output = ops.in_parallel(len(h), routed, dense)

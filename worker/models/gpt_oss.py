@@ -2,7 +2,7 @@
 
 from headrace.kernels.state import ClampedSwiglu, Experts, Linear
 from headrace.worker.loading.slices import WeightSlice
-from headrace.worker.models.layers import LayerBuilder, ResidualStream
+from headrace.worker.models.layers import LayerBuilder, ResidualStream, adapted_logits
 from headrace.worker.models.model import ForwardContext
 
 
@@ -18,9 +18,7 @@ class ClampedMoe:
         prefix, hidden = f"model.layers.{index}.mlp", builder.config.hidden_size
         self._norm = builder.norm(index, "post_attention_layernorm")
         self._all_reduce = builder.all_reduce
-        self._router = weights.unquantized_linear(
-            WeightSlice(f"{prefix}.router", (config.count, hidden))
-        )
+        self._router = builder.router(index, f"{prefix}.router")
 
         # The stored channels alternate between the gate and the up projection.
         local = builder.mlp_span(config.size)
@@ -38,8 +36,7 @@ class ClampedMoe:
             return weights.linear_stack(matrices, biased=True)
 
         self._experts = Experts(
-            stack(gate, up),
-            stack(down),
+            *builder.adaptable_experts(index, stack(gate, up), stack(down)),
             config.top_k,
             config.normalized,
             router_bias=weights.float32(f"{prefix}.router.bias", (config.count,)),
@@ -49,5 +46,5 @@ class ClampedMoe:
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         assert ctx.moe is not None
         normed, stream.residual = ctx.ops.normed_sum(stream.x, stream.residual, self._norm)
-        scores = ctx.ops.logits(normed, self._router)
+        scores = adapted_logits(ctx.ops, normed, self._router, ctx.router_lora)
         stream.x = self._all_reduce(ctx.moe(normed, scores, self._experts))

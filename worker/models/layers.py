@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.families.projections import attention_shapes, mlp_shapes
+from headrace.checkpoint.families.expert_layouts import MIXTRAL_NAMES
+from headrace.checkpoint.families.projections import attention_shapes, mlp_shapes, moe_module
 from headrace.checkpoint.sharding import WHOLE
 from headrace.kernels.interface import LoraFn, Ops
 from headrace.kernels.state import Activation, Experts, Linear, Norm
@@ -67,6 +68,24 @@ class LayerBuilder:
         if size // unit < self.shard.ranks:
             unit = 1
         return self.shard.span(size // unit, unit)
+
+    def router(self, index: int, module: str) -> Linear:
+        """Allocates the router of layer `index`, which the checkpoint calls `module`."""
+        assert self.config.experts is not None
+        stored = WeightSlice(module, (self.config.experts.count, self.config.hidden_size))
+        adapted = stored._replace(module=moe_module(index, "router"))
+        return self.weights.adaptable(self.weights.unquantized_linear(stored), adapted)
+
+    def adaptable_experts(self, index: int, gate_up: Linear, down: Linear) -> tuple[Linear, Linear]:
+        """Returns the two stacks of layer `index`'s experts, after letting LoRA target them."""
+        assert self.config.experts is not None
+        count, size = self.config.experts.count, self.config.experts.size
+        gate_part, up_part, down_part = (
+            part._replace(module=moe_module(index, name), in_stack=(0, count))
+            for name, part in _mlp_slices_by_name(self, size).items()
+        )
+        adaptable = self.weights.adaptable
+        return adaptable(gate_up, gate_part, up_part), adaptable(down, down_part)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`."""
@@ -249,6 +268,7 @@ def adapted_logits(ops: Ops, x: Tensor, small: Linear, apply_lora: LoraFn | None
 
 def load_experts(
     builder: LayerBuilder,
+    layer: int,
     prefix: str,
     activation: Activation = "silu",
     expert_scales: Tensor | None = None,
@@ -277,22 +297,25 @@ def load_experts(
     experts = [expert_slices(index) for index in range(config.count)]
     gate_up_proj = weights.linear_stack([(gate, up) for gate, up, _ in experts])
     down_proj = weights.linear_stack([(down,) for _, _, down in experts])
-    return Experts(
-        gate_up_proj, down_proj, config.top_k, config.normalized, activation, expert_scales
-    )
+    stacks = builder.adaptable_experts(layer, gate_up_proj, down_proj)
+    return Experts(*stacks, config.top_k, config.normalized, activation, expert_scales)
 
 
 def _mlp_slices(
     builder: LayerBuilder, prefix: str, size: int
 ) -> tuple[WeightSlice, WeightSlice, WeightSlice]:
     """Returns this rank's slices of the gate, up and down projections of an MLP."""
-    shapes, local = mlp_shapes(builder.config.hidden_size, size), builder.mlp_span(size)
-    if builder.config.model_type == "mixtral":
-        gate, up, down = "w1", "w3", "w2"
-    else:
-        gate, up, down = "gate_proj", "up_proj", "down_proj"
-    return (
-        WeightSlice(f"{prefix}.{gate}", shapes["gate_proj"], local),
-        WeightSlice(f"{prefix}.{up}", shapes["up_proj"], local),
-        WeightSlice(f"{prefix}.{down}", shapes["down_proj"], in_channels=local),
+    renamed = MIXTRAL_NAMES if builder.config.model_type == "mixtral" else {}
+    gate, up, down = (
+        part._replace(module=f"{prefix}.{renamed.get(name, name)}")
+        for name, part in _mlp_slices_by_name(builder, size).items()
     )
+    return gate, up, down
+
+
+def _mlp_slices_by_name(builder: LayerBuilder, size: int) -> dict[str, WeightSlice]:
+    local = builder.mlp_span(size)
+    return {
+        name: WeightSlice(name, shape, *((WHOLE, local) if name == "down_proj" else (local, WHOLE)))
+        for name, shape in mlp_shapes(builder.config.hidden_size, size).items()
+    }

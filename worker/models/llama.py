@@ -70,10 +70,8 @@ class SparseMlp:
             prefix = f"model.layers.{index}.mlp"
         self._norm = builder.norm(index, "post_attention_layernorm")
         self._all_reduce = builder.all_reduce
-        self._router = weights.unquantized_linear(
-            WeightSlice(f"{prefix}.gate", (config.experts.count, hidden))
-        )
-        self._experts = load_experts(builder, f"{prefix}.experts")
+        self._router = builder.router(index, f"{prefix}.gate")
+        self._experts = load_experts(builder, index, f"{prefix}.experts")
         self._shared_expert = None
         if config.layers[index].intermediate_size:
             self._shared_expert = Mlp(builder, index, self._norm, "silu", "mlp.shared_expert")
@@ -85,8 +83,12 @@ class SparseMlp:
         assert moe is not None
         normed, h = ops.normed_sum(stream.x, stream.residual, self._norm)
 
+        route = partial(adapted_logits, ops, normed, self._router, ctx.router_lora)
+        # Only one of two parallel branches may apply adapters, so an adapted router runs first.
+        scores = route() if ctx.router_lora else None
+
         def routed() -> Tensor:
-            return moe(normed, ops.logits(normed, self._router), self._experts)
+            return moe(normed, route() if scores is None else scores, self._experts)
 
         def shared(expert: Mlp) -> Tensor:
             inner = ResidualStream(h)

@@ -42,6 +42,8 @@ class ForwardContext:
     """None unless the step is trimmed; see `worker/step/last_tokens.py`."""
     taps: tuple[tuple[int, Tensor], ...] = ()
     """A draft head reads these layers' inputs, which the pass copies to the tensors beside them."""
+    router_lora: LoraFn | None = None
+    """`apply_lora` if adapters may change the experts and their routers, or else None."""
 
 
 @dataclass(frozen=True)

@@ -4,31 +4,38 @@ The scheduler decides which LoRA index an adapter takes on the device (`schedule
 Each adapter is packed beforehand, on another thread, so that its weights go there in one copy.
 """
 
+import math
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from headrace.ipc.payloads import Adapter, LoraMatrix
+from headrace.checkpoint.families.projections import is_moe_module
+from headrace.ipc.payloads import Adapter, LoraMatrix, LoraModule
 from headrace.ipc.worker_messages import Admission
 from headrace.kernels.state import LORA_UNIT, LoraWeights
+from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.model import Model
 
 
 class AdapterStore:
     """This rank's shards of all loaded adapters, and device memory for `max_loras` of them."""
 
-    def __init__(self, model: Model, max_loras: int, max_rank: int) -> None:
+    def __init__(self, model: Model, max_loras: int, max_rank: int, max_expert_rank: int) -> None:
+        """If `max_expert_rank` is zero, there is no room for experts and their routers."""
         self._modules = model.modules
         largest_adapter = sum(
-            _padded(max_rank * part.in_features) + _padded(max_rank * part.out_features)
+            _padded(math.prod(shape))
             for part in model.modules
+            for shape in _shapes(part, max_expert_rank if is_moe_module(part.module) else max_rank)
         )
         table_shape = 1 + max_loras, len(self._modules), 3  # Index 0 is the base model.
         self.on_device = LoraWeights(
             torch.empty(max_loras, largest_adapter, dtype=model.dtype, device=model.device),
             torch.zeros(table_shape, dtype=torch.int32, device=model.device),
-            max_rank,
+            max(max_rank, max_expert_rank),
+            on_experts=max_expert_rank > 0,
         )
         self._packer = ThreadPoolExecutor(1, "adapters")
         self._packed: dict[str, Future[tuple[Tensor, Tensor]]] = {}  # By the adapter's digest.
@@ -65,28 +72,44 @@ class AdapterStore:
 
     def _pack(self, adapter: Adapter) -> tuple[Tensor, Tensor]:
         """Returns this rank's shard of an adapter, as its entries of `LoraWeights`' two tensors."""
-        modules = {module.name: module for module in adapter.modules}
-        table = []  # For each slice: the rank, and where A and B start.
-        matrices: list[tuple[int, Tensor]] = []  # Each flattened matrix, after where it starts.
-        size = 0
+        by_name: defaultdict[str, list[LoraModule]] = defaultdict(list)
+        for module in adapter.modules:
+            by_name[module.name].append(module)
         # Two slices may come from one module, as the queries and the gates do from a gated q_proj.
+        table, size = [], 0  # For each slice: the rank, and where A and B start.
         for part in self._modules:
-            if (module := modules.get(part.module)) is None:
-                table.append((0, 0, 0))
-                continue
-            lora_a = _to_tensor(module.lora_a).view(module.rank, -1)[:, part.in_channels].flatten()
-            lora_b = _to_tensor(module.lora_b).view(-1, module.rank)[part.out_channels]
-            lora_b = (lora_b.float() * module.scale).T.flatten()
-            a_start, b_start = size, size + _padded(len(lora_a))
-            size = b_start + _padded(len(lora_b))
-            table.append((module.rank, a_start // LORA_UNIT, b_start // LORA_UNIT))
-            matrices += [(a_start, lora_a), (b_start, lora_b)]
+            rank = max((module.rank for module in by_name[part.module]), default=0)
+            a_size, b_size = (_padded(math.prod(shape)) for shape in _shapes(part, rank))
+            table.append((rank, size // LORA_UNIT, (size + a_size) // LORA_UNIT))
+            size += a_size + b_size
 
+        # An expert that has a lower rank than others, or no adapter, is padded with zeros.
         dtype, pinned = self.on_device.weights.dtype, self.on_device.weights.is_cuda
         weights = torch.zeros(size, dtype=dtype, pin_memory=pinned)
-        for start, matrix in matrices:
-            weights[start : start + len(matrix)] = matrix
+        for part, (rank, *starts) in zip(self._modules, table, strict=True):
+            lora_a, lora_b = (
+                weights[start * LORA_UNIT :][: math.prod(shape)].view(shape)
+                for start, shape in zip(starts, _shapes(part, rank), strict=True)
+            )
+            for module in by_name[part.module]:
+                _copy_slice(module, part, lora_a, lora_b)
         return weights, torch.tensor(table, dtype=torch.int32, pin_memory=pinned)
+
+
+def _shapes(part: WeightSlice, rank: int) -> list[tuple[int, int, int]]:
+    """Returns the shapes of a slice's `lora_a` and `lora_b`, as stacks of one or of all experts."""
+    count = part.in_stack[1] if part.in_stack else 1
+    return [(count, rank, part.in_features), (count, rank, part.out_features)]
+
+
+def _copy_slice(module: LoraModule, part: WeightSlice, lora_a: Tensor, lora_b: Tensor) -> None:
+    """Copies the channels of `part` from a module's matrices into the two stacks."""
+    out_features, in_features = part.shape
+    own_a = _to_tensor(module.lora_a).view(-1, module.rank, in_features)[..., part.in_channels]
+    own_b = _to_tensor(module.lora_b).view(-1, out_features, module.rank)[:, part.out_channels]
+    experts = slice(module.first_expert, module.first_expert + len(own_a))
+    lora_a[experts, : module.rank] = own_a
+    lora_b[experts, : module.rank] = (own_b.float() * module.scale).mT
 
 
 def _to_tensor(matrix: LoraMatrix) -> Tensor:

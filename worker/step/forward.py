@@ -14,7 +14,15 @@ import torch
 from headrace.checkpoint.model_config import HeadConfig
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import reference
-from headrace.kernels.state import FP8, Batch, LayerCache, LoraWeights, RowState, SlotOrder
+from headrace.kernels.state import (
+    FP8,
+    Batch,
+    LayerCache,
+    LoraWeights,
+    RowAdapters,
+    RowState,
+    SlotOrder,
+)
 from headrace.worker.models.model import ForwardContext, LastTokens, Model
 from headrace.worker.models.rope import rope_table
 from headrace.worker.state.kv_cache import KvCache, StatePool
@@ -127,15 +135,18 @@ class ForwardPass:
     def _plan(self, batch: Batch, lora: bool) -> ForwardContext:
         """Plans the ops that all layers share."""
         model, ops, rows = self.model, self.model.ops, self._rows
-        apply_lora = None
+        apply_lora = expert_lora = None
         if lora and self._adapters:
             apply_lora = ops.plan_lora(batch, rows.lora_index, self._adapters)
+            if self._adapters.on_experts:
+                expert_lora = RowAdapters(rows.lora_index, self._adapters)
         block_tables = dict(zip(self._groups, rows.block_tables, strict=True))
         attend = {
             group: ops.plan_attention(batch, table, group.window, group.heads, LayerCache(*pool[0]))
             for (group, table), pool in zip(block_tables.items(), self.cache.pools, strict=True)
         }
-        moe = ops.plan_experts(batch, model.config.experts.count) if model.config.experts else None
+        experts = model.config.experts
+        moe = ops.plan_experts(batch, experts.count, expert_lora) if experts else None
         delta_net = ops.plan_delta(batch, model.dtype) if model.config.delta else None
         return ForwardContext(
             ops=ops,
@@ -148,6 +159,7 @@ class ForwardPass:
             apply_lora=apply_lora,
             moe=moe,
             delta_net=delta_net,
+            router_lora=apply_lora if expert_lora else None,
         )
 
 

@@ -41,7 +41,8 @@ def mlp_shapes(hidden: int, size: int) -> Shapes:
 
 def projections(model: ModelConfig) -> Shapes:
     """Returns, by their full names, the projections that every token goes through."""
-    hidden, shapes = model.hidden_size, {}
+    hidden = model.hidden_size
+    shapes: Shapes = {}
     for index, layer in enumerate(model.layers):
         groups = {}
         if layer.attention:
@@ -58,3 +59,16 @@ def projections(model: ModelConfig) -> Shapes:
         for prefix, group in groups.items():
             shapes |= {f"model.layers.{index}.{prefix}{name}": each for name, each in group.items()}
     return shapes
+
+
+def moe_module(index: int, name: str) -> str:
+    """Returns the name by which an `Adapter` refers to a part of layer `index`, in any family.
+
+    `name` is "router", or one of `mlp_shapes` for that projection of the routed experts.
+    """
+    return f"model.layers.{index}.moe.{name}"
+
+
+def is_moe_module(module: str) -> bool:
+    """Returns whether a name came from `moe_module`."""
+    return ".moe." in module

@@ -93,8 +93,7 @@ NO_EFFECT = (
         "Headrace runs adapters in its own way, and keeps every loaded one in host memory",
         switches="fully_sharded_loras specialize_active_lora enable_tower_connector_lora "
         "enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras",
-        values="max_cpu_loras lora_dtype lora_split_k_reduction max_expert_lora_rank "
-        "max_lora_cls_labels",
+        values="max_cpu_loras lora_dtype lora_split_k_reduction max_lora_cls_labels",
     ),
     _rule(
         "Headrace loads only the language model, and serves only text",

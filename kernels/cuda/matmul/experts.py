@@ -3,7 +3,7 @@
 A "pair" is a token with one of its top-k experts, and has the index `token * top_k + choice`.
 Routing sorts the pairs into one list for each expert, in any order, for the grouped matmuls in
 `expert_gemm.py`. In a step of one token, `expert_matvec.py` takes their place, unless the weights
-are in a `GroupFormat`.
+are in a `GroupFormat` or the step has adapters.
 """
 
 import torch
@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
+from headrace.kernels.cuda.lora.experts import apply_expert_lora
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists, expert_gemm
 from headrace.kernels.cuda.matmul.expert_matvec import expert_matvec
 from headrace.kernels.cuda.pointwise import Gating
 from headrace.kernels.interface import MoeFn
-from headrace.kernels.state import Batch, Experts, Linear
+from headrace.kernels.state import Batch, Experts, Linear, RowAdapters
 
 # Near the lowest finite float32. It stands in for NaN and -inf, since -inf marks a taken expert.
 _MIN_SCORE = tl.constexpr(-3e38)
@@ -96,7 +97,9 @@ def _sum_experts(
         tl.store(pair_counts + tl.arange(0, PADDED_EXPERTS), 0)
 
 
-def plan_experts(batch: Batch, count: int, invariant: bool = False) -> MoeFn:
+def plan_experts(
+    batch: Batch, count: int, lora: RowAdapters | None = None, invariant: bool = False
+) -> MoeFn:
     """Allocates the lists for `count` experts, and returns the function that runs one layer.
 
     If `invariant`, a token alone takes the same kernels as a token in a batch.
@@ -112,7 +115,7 @@ def plan_experts(batch: Batch, count: int, invariant: bool = False) -> MoeFn:
         topk_weights = scores.new_empty(num_tokens, top_k)
         topk_ids = lists.counts.new_empty(num_tokens * top_k)
         packed = experts.gate_up.grouped or experts.down.grouped
-        use_lists = num_tokens > 1 or invariant or packed
+        use_lists = num_tokens > 1 or invariant or packed or lora
         launch_early(
             _route, (num_tokens,), scores, experts.router_bias, experts.gains,
             *(lists if use_lists else (None, None)), topk_ids, topk_weights, experts.normalized,
@@ -120,6 +123,10 @@ def plan_experts(batch: Batch, count: int, invariant: bool = False) -> MoeFn:
         )  # fmt: skip
 
         def multiply(x: Tensor, stack: Linear, gating: Gating | None) -> Tensor:
+            if lora:
+                base = expert_gemm(x, stack, lists, topk_ids, None, invariant)
+                rows = batch.token_rows
+                return apply_expert_lora(x, base, stack, gating, lists, rows, lora, invariant)
             if use_lists:
                 return expert_gemm(x, stack, lists, topk_ids, gating, invariant)
             return expert_matvec(x, stack, topk_ids, gating)

@@ -74,7 +74,8 @@ def test_modules_ranks_and_scales_are_those_that_peft_chooses(model, folder, see
             rank = peft.rank_pattern.get(get_pattern_key(peft.rank_pattern, module), 2)
             alpha = peft.alpha_pattern.get(get_pattern_key(peft.alpha_pattern, module), 8)
             expected[module] = rank, alpha / rank
-    assert read_targets(folder, model) == expected
+    targets = read_targets(folder, model)
+    assert {name: (each.rank, each.scale) for name, each in targets.items()} == expected
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,10 @@ import torch
 from transformers import AutoConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRotaryEmbedding
 
-from headrace import StartupError
 from headrace.checkpoint.model_config import read_model_config
-from headrace.frontend.inputs.adapter_reader import read_adapter
 from headrace.ipc.payloads import Sampling
 from headrace.worker.models.rope import rope_table
-from tests.support.adapters import make_adapter, perturbed
+from tests.support.adapters import perturbed
 from tests.support.checkpoints import copy_model
 from tests.support.engine import Engine
 from tests.support.families import CRAMPED, gpt_oss_in_mxfp4, mean_error, trial
@@ -56,14 +54,6 @@ def test_one_gpt_oss_drafts_for_another(folders, tmp_path):
     tokens = prompt + [entry.token_id for entry in reported]
     assert_logprobs_agree(reported, logprobs_of(load_oracle(upcast), tokens[:-1], len(reported)))
     assert engine.stats().accepted_tokens > 0.5 * engine.stats().draft_tokens
-
-
-def test_an_adapter_on_the_experts_is_refused_by_name(folders, tmp_path):
-    packed, upcast = folders
-    targets = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
-    adapter = make_adapter(upcast, tmp_path, **targets)
-    with pytest.raises(StartupError, match="target_parameters"):
-        read_adapter(adapter, read_model_config(packed), 8)
 
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}

@@ -1,17 +1,33 @@
 """Adapters on hybrids and on experts agree with PEFT, among other adapters and the base model."""
 
+import json
 import random
 
 import pytest
-import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
-from headrace import SamplingParams
-from headrace.worker.startup import build
-from tests.support.adapters import adapted_oracle, make_adapter
+from headrace import SamplingParams, StartupError
+from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS
+from headrace.checkpoint.model_config import read_model_config
+from headrace.frontend.inputs.adapter_reader import read_adapter
+from tests.support.adapters import (
+    STACKS,
+    adapted_oracle,
+    make_adapter,
+    make_separate_experts_adapter,
+)
 from tests.support.engine import Engine
-from tests.support.families import CRAMPED, VOCAB, family_checkpoint
-from tests.support.fp8 import in_fp8
+from tests.support.families import (
+    CRAMPED,
+    VOCAB,
+    family_checkpoint,
+    gpt_oss_in_mxfp4,
+    with_vision_tower,
+)
 from tests.support.oracle import DEVICE, assert_completion_agrees
+from tests.support.quantized import quantized_checkpoint
 
 ON_HYBRIDS = {
     "all": {"r": 5, "lora_alpha": 10, "target_modules": "all-linear"},
@@ -51,15 +67,144 @@ def mixed_trial(engine, names):
     return results
 
 
+def scored(engine, names):
+    """Returns what `mixed_trial` does, for one short request for each adapter."""
+    params = [
+        SamplingParams(adapter=name, max_tokens=2, logprobs=2, prompt_logprobs=2) for name in names
+    ]
+    return list(zip(names, engine.generate([list(range(3, 40))] * len(names), params), strict=True))
+
+
+def configure(folder, **options):
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | options))
+
+
 def assert_agree(results, base, adapters):
     oracles = {name: adapted_oracle(base, adapters.get(name)) for name in dict(results)}
     for name, done in results:
         assert_completion_agrees(done, oracles[name])
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
-def test_adapters_on_a_hybrid_match_peft(name, tmp_path):
-    base = family_checkpoint(tmp_path / "base", name)
-    adapters = make_all(base, tmp_path, ON_HYBRIDS)
-    engine = Engine(base, lora_modules=adapters, **CRAMPED)
-    assert_agree(mixed_trial(engine, adapters), base, adapters)
+def assert_match_peft(folder, adapters, twin=None, **flags):
+    engine = Engine(folder, lora_modules=adapters, **CRAMPED | flags)
+    assert_agree(mixed_trial(engine, adapters), twin or folder, adapters)
+
+
+def on_experts(router):
+    """Returns settings for an adapter on both stacks and the router, and one on a single stack."""
+    both = {"r": 4, "lora_alpha": 9, "target_modules": ["q_proj", "k_proj"]}
+    both |= {"target_parameters": [*STACKS, router], "rank_pattern": {STACKS[1]: 17}}
+    return {"both": both, "one": {"r": 2, "target_modules": [], "target_parameters": STACKS[:1]}}
+
+
+def test_adapters_on_a_hybrid_match_peft(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "qwen3_5")
+    assert_match_peft(base, make_all(base, tmp_path, ON_HYBRIDS))
+
+
+@pytest.mark.parametrize("form", [None, "awq"])
+def test_adapters_on_a_hybrid_with_experts_match_peft(form, tmp_path):
+    """A quantized hybrid has DeltaNet's two small projections in a matrix of their own."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    sizes = sizes | {"initializer_range": 0.1} if form else {}
+    folder = twin = family_checkpoint(tmp_path / "base", "qwen3_5_moe", **sizes)
+    if form:
+        folder, twin = quantized_checkpoint(folder, tmp_path, form)
+    kinds = ON_HYBRIDS | {"both": on_experts("mlp.gate.weight")["both"]}
+    assert_match_peft(folder, make_all(twin, tmp_path, kinds), twin)
+
+
+def test_adapters_on_gemmas_experts_match_peft(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "gemma4_moe")
+    kinds = on_experts("router.proj.weight") | {"all": ON_HYBRIDS["all"]}
+    assert_match_peft(base, make_all(base, tmp_path, kinds))
+
+
+def test_adapters_on_experts_in_mxfp4_match_peft(tmp_path):
+    folder, twin = gpt_oss_in_mxfp4(tmp_path)
+    assert_match_peft(folder, make_all(twin, tmp_path, on_experts("router.weight")), twin)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_separate_and_stacked_experts_match_peft(name, tmp_path):
+    base = family_checkpoint(tmp_path / "base", name, mlp_only_layers=[])
+    adapters = make_all(base, tmp_path, {"all": ON_HYBRIDS["all"]})
+    adapters["separate"] = make_separate_experts_adapter(base, tmp_path / "separate")
+    assert_match_peft(base, adapters)
+
+
+def test_experts_of_one_adapter_may_have_different_ranks_or_none(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "mixtral")
+    sparse, padded = (make_separate_experts_adapter(base, tmp_path / name) for name in "ab")
+    kept, zeroed = {}, load_file(padded / WEIGHTS)
+    for name, tensor in zeroed.items():
+        ranks = tensor if "lora_A" in name else tensor.T
+        rank = 0 if ".experts.2." in name else 1 if ".experts.0.w3" in name else 3
+        ranks[rank:] = 0
+        if rank:
+            kept[name] = (ranks[:rank] if "lora_A" in name else ranks[:rank].T).contiguous()
+    save_file(zeroed, padded / WEIGHTS)
+    save_file(kept, sparse / WEIGHTS)
+    options = {"rank_pattern": {r"experts\.0\.w3": 1}, "alpha_pattern": {r"experts\.0\.w3": 4 / 3}}
+    configure(sparse, exclude_modules=r".*experts\.2\..*", **options)
+    engine = Engine(base, lora_modules={"pet": sparse})
+    assert_agree(scored(engine, ["pet"]), base, {"pet": padded})
+
+
+@pytest.mark.parametrize(("size", "stacks"), [(42, STACKS), (64, STACKS), (64, STACKS[1:])])
+def test_stacks_from_before_peft_0_19_are_read_transposed(size, stacks, tmp_path):
+    """With an intermediate size of 64, the down projections are square."""
+    base = family_checkpoint(tmp_path / "base", "qwen3_moe", moe_intermediate_size=size)
+    model = read_model_config(base)
+    folder = make_adapter(base, tmp_path / "pet", r=2, target_modules=[], target_parameters=stacks)
+    expected, new, old = read_adapter(folder, model, 2, 2), load_file(folder / WEIGHTS), {}
+    for a_name in [name for name in new if "lora_A" in name]:
+        b_name, count = a_name.replace("lora_A", "lora_B"), model.experts.count
+        old[a_name] = new[b_name].unflatten(1, (2, count)).permute(2, 1, 0).flatten(0, 1)
+        old[b_name] = new[a_name].unflatten(0, (count, 2)).permute(2, 1, 0).flatten(1)
+    save_file({name: tensor.contiguous() for name, tensor in old.items()}, folder / WEIGHTS)
+    configure(folder, peft_version="0.18.1")
+    assert read_adapter(folder, model, 2, 2).digest == expected.digest
+
+
+def test_an_adapter_on_experts_made_beside_a_tower_matches_peft(tmp_path):
+    base = with_vision_tower(tmp_path / "base", "qwen3_5_moe", vocab_size=VOCAB)
+    model = AutoModelForImageTextToText.from_pretrained(base, experts_implementation="eager")
+    options = LoraConfig(init_lora_weights=False, target_parameters=STACKS, **ON_HYBRIDS["all"])
+    model = get_peft_model(model, options).to(DEVICE).eval()
+    model.save_pretrained(tmp_path / "pet")
+    [(_, done)] = scored(Engine(base, lora_modules={"pet": tmp_path / "pet"}), ["pet"])
+    assert_completion_agrees(done, model)
+
+
+def test_adapters_on_experts_change_no_bit_between_batches(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "gemma4_moe")
+    adapters = make_all(base, tmp_path, on_experts("router.proj.weight"))
+    flags = CRAMPED | {"dtype": "bfloat16", "deterministic": True, "lora_modules": adapters}
+    first, second = (
+        [done.logprobs for _, done in mixed_trial(Engine(base, **flags | more), adapters)]
+        for more in ({}, {"max_num_batched_tokens": 37, "max_loras": 1})
+    )
+    assert first == second
+
+
+def test_room_for_experts_is_reserved_only_when_asked_for(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "qwen3_moe")
+    folder = make_adapter(base, tmp_path / "pet", **on_experts("mlp.gate.weight")["one"])
+    without, with_room = (
+        Engine(base, allow_runtime_lora_updating=True, **flags).runner.adapters.on_device
+        for flags in ({}, {"max_expert_lora_rank": 1})
+    )
+    assert with_room.on_experts and not without.on_experts
+    assert with_room.weights.numel() > without.weights.numel()
+    for limit, shown in (0, "not set"), (1, "1"):
+        with pytest.raises(StartupError, match=f"rank 2, but max_expert_lora_rank.* is {shown}"):
+            read_adapter(folder, read_model_config(base), 64, limit)
+
+
+def test_a_parameter_that_is_no_projection_is_refused(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "gpt_oss")
+    parameters = [*STACKS, "experts.down_proj_bias"]
+    folder = make_adapter(base, tmp_path / "pet", target_modules=[], target_parameters=parameters)
+    with pytest.raises(StartupError, match=r"unused tensors: .*experts\.base_layer\.base_layer"):
+        read_adapter(folder, read_model_config(base), 8, 8)

@@ -161,7 +161,7 @@ def _shrink(
 
 
 @triton.jit
-def _load_lora_b(lora_b, rank, r_start, column, out_features):
+def load_lora_b(lora_b, rank, r_start, column, out_features):
     """Loads a [BLOCK_R, BLOCK_N] tile of `lora_b`, which is [rank, out_features]."""
     r = r_start + tl.arange(0, BLOCK_R)[:, None]
     return tl.load(lora_b + r * out_features + column, (r < rank) & (column < out_features), 0.0)
@@ -171,7 +171,7 @@ def _load_lora_b(lora_b, rank, r_start, column, out_features):
 def _add_higher_ranks(acc, shrunk_ptrs, lora_b, rank, column, out_features):
     """Adds `shrunk @ lora_b` to `acc`, for the ranks beyond the first BLOCK_R."""
     for r_start in tl.range(BLOCK_R, rank, BLOCK_R, num_stages=1):
-        b_tile = _load_lora_b(lora_b, rank, r_start, column, out_features)
+        b_tile = load_lora_b(lora_b, rank, r_start, column, out_features)
         acc = tl.dot(tl.load(shrunk_ptrs + r_start), b_tile, acc, input_precision="ieee")
     return acc
 
@@ -225,11 +225,11 @@ def _expand(
     shrunk_ptrs = shrunk + ((tile * NUM_MODULES + module) * BLOCK_M + m) * padded_rank + r
     # The first BLOCK_R ranks of `lora_b` are loaded while `_shrink` still runs.
     rank, lora_b = _find_matrix(plan, tile, first_module + module, LORA_B=1)
-    b_tile = _load_lora_b(lora_b, rank, 0, column, out_features)
+    b_tile = load_lora_b(lora_b, rank, 0, column, out_features)
     if GATED:
         up_shrunk_ptrs = shrunk_ptrs + BLOCK_M * padded_rank
         up_rank, up_lora_b = _find_matrix(plan, tile, first_module + 1, LORA_B=1)
-        up_b_tile = _load_lora_b(up_lora_b, up_rank, 0, column, out_features)
+        up_b_tile = load_lora_b(up_lora_b, up_rank, 0, column, out_features)
     wait_for_inputs(USE_PDL)
 
     if GATED or rank > 0:

@@ -1,0 +1,1 @@
+"""The kernels that add LoRA adapters to the matmuls of linear layers and of experts."""
