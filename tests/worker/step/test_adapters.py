@@ -12,6 +12,7 @@ from headrace import SamplingParams, StartupError
 from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS
 from headrace.checkpoint.model_config import read_model_config
 from headrace.frontend.inputs.adapter_reader import read_adapter
+from headrace.worker.startup import build, warmup
 from tests.support.adapters import (
     STACKS,
     adapted_oracle,
@@ -26,9 +27,17 @@ from tests.support.families import (
     gpt_oss_in_mxfp4,
     with_vision_tower,
 )
-from tests.support.oracle import DEVICE, assert_completion_agrees
+from tests.support.oracle import (
+    DEVICE,
+    assert_completion_agrees,
+    assert_logprobs_agree,
+    logprobs_of,
+)
 from tests.support.quantized import quantized_checkpoint
 
+# Sizes that quantized groups divide.
+GROUPED = {"hidden_size": 128, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+GROUPED |= {"initializer_range": 0.1}
 ON_HYBRIDS = {
     "all": {"r": 5, "lora_alpha": 10, "target_modules": "all-linear"},
     "some": {
@@ -47,13 +56,13 @@ def make_all(base, folder, kinds):
     }
 
 
-def mixed_trial(engine, names):
+def mixed_trial(engine, names, **more):
     """Runs each adapter's requests together: chunked, preempted, and then with prefix hits.
 
     Returns pairs of an adapter's name and a completion.
     """
     rng, names = random.Random(0), [*names, None] * 2
-    fields = {"seed": 0, "logprobs": 2, "ignore_eos": True}
+    fields = {"seed": 0, "logprobs": 2, "ignore_eos": True} | more
     prompts = [rng.choices(range(3, VOCAB), k=length) for length in (90, 3, 33, 64, 9, 20, 5, 40)]
     params = [SamplingParams(adapter=name, max_tokens=50, **fields) for name in names]
     results = list(zip(names, engine.generate(prompts[: len(names)], params), strict=True))
@@ -105,8 +114,7 @@ def test_adapters_on_a_hybrid_match_peft(tmp_path):
 @pytest.mark.parametrize("form", [None, "awq"])
 def test_adapters_on_a_hybrid_with_experts_match_peft(form, tmp_path):
     """A quantized hybrid has DeltaNet's two small projections in a matrix of their own."""
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
-    sizes = sizes | {"initializer_range": 0.1} if form else {}
+    sizes = GROUPED if form else {}
     folder = twin = family_checkpoint(tmp_path / "base", "qwen3_5_moe", **sizes)
     if form:
         folder, twin = quantized_checkpoint(folder, tmp_path, form)
@@ -177,15 +185,42 @@ def test_an_adapter_on_experts_made_beside_a_tower_matches_peft(tmp_path):
     assert_completion_agrees(done, model)
 
 
-def test_adapters_on_experts_change_no_bit_between_batches(tmp_path):
-    base = family_checkpoint(tmp_path / "base", "gemma4_moe")
-    adapters = make_all(base, tmp_path, on_experts("router.proj.weight"))
+def test_chunks_drafts_and_other_adapters_change_no_bit(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "qwen3_5_moe")
+    kinds = {"all": ON_HYBRIDS["all"], "both": on_experts("mlp.gate.weight")["both"]}
+    adapters = make_all(base, tmp_path, kinds)
     flags = CRAMPED | {"dtype": "bfloat16", "deterministic": True, "lora_modules": adapters}
+    drafts = {"speculative": "ngram", "num_speculative_tokens": 3, "max_num_batched_tokens": 37}
+    engines = Engine(base, **flags), Engine(base, **flags | drafts)
     first, second = (
-        [done.logprobs for _, done in mixed_trial(Engine(base, **flags | more), adapters)]
-        for more in ({}, {"max_num_batched_tokens": 37, "max_loras": 1})
+        [done.logprobs for _, done in mixed_trial(engine, adapters, allowed_token_ids=[7, 8, 9])]
+        for engine in engines
     )
     assert first == second
+    assert 0 < engines[1].stats().accepted_tokens < engines[1].stats().draft_tokens
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_match_peft_on_a_quantized_hybrid(tmp_path, monkeypatch):
+    """Without a GPU, the whole engine runs them in Triton's interpreter."""
+    from tests.support.twins import cuda
+
+    monkeypatch.setattr(build, "ops_for", lambda *_: cuda)
+    monkeypatch.setattr(warmup, "record_cpu_graphs", lambda runner: None)
+    # Each token takes every expert, or float16's rounding could settle a near tie the other way.
+    sizes = GROUPED | {"num_experts": 3, "num_experts_per_tok": 3, "linear_value_head_dim": 32}
+    sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    base = family_checkpoint(tmp_path / "base", "qwen3_5_moe", **sizes)
+    folder, twin = quantized_checkpoint(base, tmp_path, "awq")
+    adapter = make_adapter(twin, tmp_path / "pet", target_parameters=STACKS, **ON_HYBRIDS["all"])
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
+    engine = Engine(folder, dtype="float16", lora_modules={"pet": adapter}, **limits)
+    fields = {"max_tokens": 2, "logprobs": 2, "temperature": 0}
+    params = [SamplingParams(adapter=name, **fields) for name in ("pet", None)]
+    for done, used in zip(engine.generate([[5, 6, 7]] * 2, params), (adapter, None), strict=True):
+        tokens = done.prompt_token_ids + done.token_ids[:-1]
+        expected = logprobs_of(adapted_oracle(twin, used), tokens, last=2)
+        assert_logprobs_agree(done.logprobs, expected, tolerance=2e-2)
 
 
 def test_room_for_experts_is_reserved_only_when_asked_for(tmp_path):
