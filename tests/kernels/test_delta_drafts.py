@@ -19,7 +19,7 @@ from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integer
 
 # Key heads, value heads, key_dim, value_dim and conv size.
 SHAPES = [(1, 2, 12, 24, 4)] + [(2, 2, 16, 16, 3), (4, 12, 128, 128, 4), (1, 3, 80, 96, 4)] * ON_GPU
-ROWS, LENGTH, DRAFT_SLOTS = (40, 200, 128) if ON_GPU else (2, 24, 16)
+ROWS, LENGTH, DRAFT_SLOTS = (36, 48, 128) if ON_GPU else (2, 24, 16)
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from headrace import SamplingParams
+from headrace import SamplingParams, StartupError
 from tests.support.adapters import perturbed
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.clusters import assert_same
@@ -83,3 +83,16 @@ def test_a_hybrid_that_drafts_for_itself_is_always_right(hybrid, step_tokens, mo
     monkeypatch.setattr(speculation.drafter, "propose", propose_erratically)
     assert_same(engine.generate(prompts, params), expected)
     assert engine.stats().accepted_tokens == sum(right) > 50
+
+
+def test_a_hybrid_drafts_by_its_measured_costs(hybrid):
+    folder, expected = hybrid
+    engine = Engine(folder, speculative=folder)
+    assert engine.runner.speculation.step_seconds, "the steps were not timed"
+    assert_same(engine.generate([expected[0].prompt_token_ids], FEW), expected[:1])
+
+
+def test_a_hybrid_cannot_draft_for_a_model_that_keeps_only_a_window(hybrid, tmp_path):
+    windowed = seeded_checkpoint(tmp_path, "mistral", sliding_window=21, vocab_size=49152)
+    with pytest.raises(StartupError, match="needs a target with full attention"):
+        Engine(windowed, speculative=hybrid[0])
