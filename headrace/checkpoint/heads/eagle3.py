@@ -34,7 +34,11 @@ def describe(config_json: Settings, target: ModelConfig) -> Fields:
     head = describe_head("eagle3", settings, sorted(taps), target)
     head |= {name: bool(settings.get(name)) for name in _SWITCHES}
     layer_type = (settings.get("layer_types") or [decoder.FULL])[0]
-    fields = decoder.describe_decoder(settings, [decoder.describe_layer(settings, layer_type)])
+    if by_layer_type := (settings.get("rope_parameters") or {}).get(layer_type):
+        settings["rope_parameters"] = by_layer_type
+    attention = decoder.describe_attention(settings, layer_type, allow_partial_rotary=True)
+    layer = {"attention": attention, "intermediate_size": settings["intermediate_size"]}
+    fields = decoder.describe_decoder(settings, [layer])
     fields |= decoder.describe_attention_bias(settings)
     layer_class = settings["model_type"] if in_speculators else settings["architectures"]
     fields["qk_norm"] = "qwen3" in str(layer_class).lower()

@@ -28,6 +28,10 @@ CONFIG = {
     "max_position_embeddings": 64,
 }
 SETTINGS = {"config.json": CONFIG, "tokenizer.json": {"model": {"vocab": {"a": 0, "b": 1}}}}
+EAGLE3 = CONFIG | {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "eagle_aux_hidden_state_layer_ids": [0],
+}
 SHARDS = {"model-1.safetensors": 1, "model-2.safetensors": 2}
 INDEX = {"model.safetensors.index.json": {"weight_map": dict(zip("ab", SHARDS, strict=True))}}
 CLUTTER = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"], 3)
@@ -42,17 +46,21 @@ REPOSITORIES = {
         "hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}},
         "model.safetensors": 1,
     },
+    "org/eagle3": CLUTTER | {"config.json": EAGLE3, "model.safetensors": 1},
+    "org/eagle3-bin": {"config.json": EAGLE3, "pytorch_model.bin": 1},
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }
 RESOLVE = """
 import sys, time
 time.sleep = lambda seconds: None  # The hub's library sleeps before each retry.
 from headrace import StartupError
-from headrace.checkpoint.model_files import resolve_model
+from headrace.checkpoint.model_files import resolve_draft_model, resolve_model
 from headrace.config.command_line import parse_command_line
 for line in sys.argv[1:]:
     try:
-        print(resolve_model(parse_command_line(line.split(), {})).folder)
+        config = parse_command_line(line.split(), {})
+        model = resolve_model(config)
+        print((resolve_draft_model(config, model) or model).folder)
     except StartupError as error:
         print(error)
 """
@@ -83,6 +91,16 @@ def write(folder, files):
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return str(folder)
+
+
+def test_a_draft_head_needs_no_tokenizer_but_needs_safetensors(hub):
+    head, pickled = hub.resolve(
+        *(f"org/single --speculative org/eagle3{end}" for end in ("", "-bin"))
+    )
+    assert (
+        set(os.listdir(head)) == hub.fetched["org/eagle3"] == {"config.json", "model.safetensors"}
+    )
+    assert "org/eagle3-bin has no .safetensors weights (it has pytorch_model.bin)" in pickled
 
 
 def test_only_needed_files_are_fetched_and_then_serve_offline(hub):
