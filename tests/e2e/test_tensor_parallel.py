@@ -17,7 +17,8 @@ from tests.support.adapters import KINDS, make_adapter, perturbed
 from tests.support.checkpoints import seeded_checkpoint, short_vocab_checkpoint, smol_folder
 from tests.support.clusters import assert_same, served
 from tests.support.engine import Engine
-from tests.support.heads import Eagle3
+from tests.support.families import family_checkpoint
+from tests.support.heads import Eagle3, Mtp
 from tests.support.oracle import DEVICE
 from tests.support.quantized import quantized_checkpoint
 
@@ -87,11 +88,12 @@ def test_a_4_bit_model_with_activation_order_drafts_for_itself(tmp_path):
     compare(model, tmp_path, 64, flags, unquantized=base)
 
 
-@pytest.mark.parametrize("kind", ["eagle3"])
-def test_a_draft_head_survives_a_killed_rank(kind, tmp_path):
-    """The head borrows the target's tables, of which each rank holds only a half."""
-    model = seeded_checkpoint(tmp_path / "model", vocab_size=49155, initializer_range=0.05)
-    head = Eagle3(model, [0, 1, 2]).save(tmp_path / "head")
+@pytest.mark.parametrize("kind", ["eagle3", "mtp"])
+def test_draft_heads_on_a_hybrid(kind, tmp_path):
+    """The heads borrow the target's tables, of which each rank holds only a half."""
+    base = family_checkpoint(tmp_path / "base", "qwen3_5", vocab_size=49155, initializer_range=0.05)
+    model = Mtp(base).save(tmp_path / "model")
+    head = "mtp" if kind == "mtp" else Eagle3(base, [0, 1, 2]).save(tmp_path / "head")
     flags = {"tensor_parallel_size": 2, "speculative": head, "distributed_backend": "gloo"}
     compare(model, tmp_path, 64, flags, kill=True)
 

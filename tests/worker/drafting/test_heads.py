@@ -14,9 +14,10 @@ from tests.support.checkpoints import copy_model, short_vocab_checkpoint
 from tests.support.clusters import assert_same
 from tests.support.engine import Engine
 from tests.support.families import CRAMPED, FAMILIES, VOCAB, family_checkpoint
+from tests.support.fp8 import in_fp8
 from tests.support.heads import Eagle3, Mtp, assert_drafts_agree, watch_drafts
-from tests.support.oracle import COUNTING, PASSAGE, real_prompts
-from tests.support.quantized import save_copy
+from tests.support.oracle import COUNTING, DEVICE, PASSAGE, real_prompts
+from tests.support.quantized import quantized_checkpoint, save_copy
 from tests.support.sampling import in_waves, prolonged, random_params
 
 # A head samples with the request's own noise. When that decides most tokens, even a seeded head is
@@ -43,8 +44,9 @@ def check_against(head, folder, speculative, **flags):
     assert engine.stats().preemptions > 0
     assert_drafts_agree(seen, head)
 
-    [outputs] = engine.run(prompts[:1], HOT)
-    next_turn = prompts[0] + [token for output in outputs for token in output.token_ids] + [7]
+    first_turn = rng.choices(range(VOCAB), k=140)
+    [outputs] = engine.run([first_turn], HOT)
+    next_turn = first_turn + [token for output in outputs for token in output.token_ids] + [7]
     seen.clear()
     [outputs] = engine.run([next_turn], HOT)
     assert outputs[0].cached_tokens >= 128
@@ -77,11 +79,41 @@ def test_eagle3_in_the_layout_of_speculators(family, taps, switches, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_mtp(family, tmp_path):
-    head = Mtp(family_checkpoint(tmp_path / "target", family, **ATTN))
+    head = Mtp(family_checkpoint(tmp_path / "target", family))
     check_against(head, head.save(tmp_path / "with_head"), "mtp")
 
 
-ATTN = {"layer_types": ["full_attention"] * 3}
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU's kernels for quantized weights need 16 bits")
+@pytest.mark.parametrize("form", ["awq", "fp8 blocks"])
+def test_mtp_in_a_quantized_checkpoint(form, tmp_path):
+    """The head's projections are quantized as the model's are, and its `fc` is not."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.1}
+    base = Mtp(family_checkpoint(tmp_path / "base", "qwen3_5", **sizes)).save(tmp_path / "head")
+    if form == "awq":
+        folder, twin = quantized_checkpoint(base, tmp_path, form)
+    else:
+        folder, twin = in_fp8(base, tmp_path, [128, 128])
+    head, tensors = Mtp(twin), load_file(twin / "model.safetensors")
+    head.load_state_dict({name: tensors[f"mtp.{name}"] for name in head.state_dict()})
+    check_against(head, folder, "mtp")
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "mtp"])
+def test_deterministic_replies_in_16_bits_keep_every_bit_on_a_hybrid(kind, tmp_path):
+    folder = Mtp(family_checkpoint(tmp_path / "base", "qwen3_5")).save(tmp_path / "model")
+    head = "mtp" if kind == "mtp" else Eagle3(folder, [0, 1, 2]).save(tmp_path / "head")
+    flags = CRAMPED | {"dtype": "bfloat16", "deterministic": True}
+    engine = Engine(folder, speculative=head, num_speculative_tokens=3, **flags)
+    prompts = [list(range(length)) for length in (1, 40, 150)]
+    drafted, plain = (
+        [
+            [entry for output in each for entry in output.logprobs]
+            for each in run(prompts, replace(HOT, logprobs=2))
+        ]
+        for run in (engine.run, Engine(folder, **flags).run)
+    )
+    assert drafted == plain
+    assert engine.stats().accepted_tokens > 15
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp"])
@@ -89,7 +121,7 @@ def test_replies_are_the_same_under_any_sampling_grammar_or_adapter(kind, llama,
     folder, speculative = llama, eagle3
     if kind == "mtp":
         model_type, settings = FAMILIES["qwen3_5"]
-        base = short_vocab_checkpoint(tmp_path / "target", model_type, **settings | ATTN)
+        base = short_vocab_checkpoint(tmp_path / "target", model_type, **settings)
         folder, speculative = Mtp(base).save(tmp_path / "with_head"), "mtp"
     adapter = make_adapter(folder, tmp_path / "pet", strength=0.1, **KINDS["down"])
     rng, prompts = random.Random(2), real_prompts(6) + [PASSAGE, COUNTING[:140]] * 7
@@ -164,4 +196,4 @@ def test_missing_and_wrong_tensors_are_named(llama, eagle3, tmp_path):
     with pytest.raises(StartupError, match=r"needs a Qwen3\.5 checkpoint, and this is llama"):
         Engine(llama, speculative="mtp")
     with pytest.raises(StartupError, match=r"needs the tensors mtp\.\*"):
-        Engine(family_checkpoint(tmp_path / "headless", "qwen3_5", **ATTN), speculative="mtp")
+        Engine(family_checkpoint(tmp_path / "headless", "qwen3_5"), speculative="mtp")
