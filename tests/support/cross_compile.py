@@ -10,6 +10,7 @@ line of JSON that lists the kernels' variants, or is null after a failure.
 import json
 import multiprocessing
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +24,8 @@ from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
+from headrace.kernels.cuda.launching import compiling
+from headrace.kernels.state import GroupFormat
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
@@ -76,6 +79,22 @@ def compile_model(folder, tokens, seqs=24, **flags):
     compile_kernels(Runner(decoder, capacity, LazyCompiler(model), config, draft))
 
 
+def compile_packed():
+    """Compiles each tiling of a dense grouped matrix, in the format that takes the most memory."""
+    device, dtype = torch.device("cpu"), torch.bfloat16
+    for codes, channels, sizes in (
+        ("int8", 16, (8, 128, 512, 513)),
+        ("int4", 16, (512,)),
+        ("int8", 30000, (32,)),
+    ):
+        storage = GroupFormat(codes, 16, dtype, zero_points=True)
+        matrix = cuda.new_grouped((channels, 256), dtype, device, False, storage)
+        matrix = replace(matrix, order=torch.zeros(256, dtype=torch.int32))
+        with compiling():
+            for tokens in sizes:
+                cuda.linear(torch.zeros(tokens, 256, dtype=dtype), matrix)
+
+
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
@@ -89,6 +108,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss):
     compile_model(hybrid, 144, seqs=1, **fp8)
     compile_model(gemma, 16, seqs=1)
     compile_model(gpt_oss, 16, seqs=1)
+    compile_packed()
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

@@ -132,7 +132,7 @@ def expert_gemm(
     if stack.grouped:
         x = packed_gemm.in_order(x, stack, topk_ids)
         weight, weight_format = packing.kernel_arguments(stack)
-        tile_pairs = min(max(2 * pairs_per_expert, 4), num_tokens)
+        tile_pairs = max(2 * pairs_per_expert, 4)  # twice the average list, as in `_choose_tiling`
         tiling = packed_gemm.choose_tiling(tile_pairs, stack, invariant=invariant)
     else:
         tiling = _choose_tiling(pairs_per_expert, stack.weight)

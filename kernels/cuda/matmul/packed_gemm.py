@@ -5,6 +5,7 @@ registers. It unpacks them again for each tile of tokens, so for a very large ba
 `dequantize` the matrix once and call cuBLAS.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -34,23 +35,29 @@ def choose_tiling(
     of them. A few tokens get those from slices, and more tokens from split-K. With `invariant`, the
     tiles all add up their products in one order, which rules out slices.
     """
+    assert linear.grouped
+    *channels, in_features = linear.shape
     rows = triton.next_power_of_2(num_tokens)  # Warm-up compiles for each power of two.
-    large = gpu().has_large_shared_memory
+    num_sms, large = gpu().num_sms, gpu().has_large_shared_memory
+    wide = math.prod(channels) > 3 * 64 * num_sms  # Tiles of 64 channels could not all run at once.
     if rows <= 8 and not invariant:
-        # One token must not give partial sums, which `matvec.py` could not take.
-        return Tiling(max(rows, 4), 16, 1024, split_k=1, num_stages=3, slices=4)
+        # These tiles are not split. `matvec.py` could not take one token's partial sums.
+        if rows == 8 and wide:
+            return Tiling(rows, 32, 512, split_k=1, num_stages=3, num_warps=2, slices=2)
+        return Tiling(4 if rows == 2 else rows, 16, 1024, split_k=1, num_stages=3, slices=4)
     if rows <= 32:
-        programs_per_sm, tiling = 3, Tiling(max(rows, 16), 64, 256, split_k=1, num_stages=3)
+        block_n = 128 if rows == 32 and wide and large else 64
+        programs_per_sm, tiling = 3, Tiling(max(rows, 16), block_n, 256, split_k=1, num_stages=3)
     elif rows <= 128 or not large:
-        num_stages = 4 if large else 3
-        programs_per_sm, tiling = 2, Tiling(64, 128, 128, 1, num_stages, num_warps=8)
+        programs_per_sm, tiling = 2, Tiling(64, 128, 128, 1, 4 if large else 3, num_warps=8)
+    elif gpu().is_hopper and linear.grouped.bits == 4 and len(channels) == 1:
+        programs_per_sm, tiling = 1, Tiling(256, 128, 128, 1, num_stages=3, num_warps=8)
     else:
         programs_per_sm, tiling = 1, Tiling(128, 128, 128, 1, num_stages=4, num_warps=8)
     if not allow_split_k:
         return tiling
-    num_channels, in_features = linear.shape
-    num_tiles = triton.cdiv(num_channels, tiling.block_n) * triton.cdiv(rows, tiling.block_m)
-    split_k = min(programs_per_sm * gpu().num_sms // num_tiles, in_features // 512, MAX_SPLIT_K)
+    num_tiles = triton.cdiv(channels[0], tiling.block_n) * triton.cdiv(rows, tiling.block_m)
+    split_k = min(programs_per_sm * num_sms // num_tiles, in_features // 512, MAX_SPLIT_K)
     return replace(tiling, split_k=max(split_k, 1))
 
 
