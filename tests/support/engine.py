@@ -58,6 +58,10 @@ class Engine:
         self._ready_masks = SimpleQueue()
         ready = describe(self.runner, capacity, self._config)
         self.scheduler = Scheduler(ready)
+        if ready.device == "cpu":
+            # A model that runs on torch has just given torch every core, for later tests too. Its
+            # threads would spend most of their time waiting for each other, on cores that are busy.
+            torch.set_num_threads(1)
         info = EngineInfo(
             ready.device, ready.dtype, ready.max_model_len, self.scheduler.cache.tokens, []
         )

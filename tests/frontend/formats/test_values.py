@@ -192,4 +192,4 @@ def test_whatever_the_grammar_allows_is_a_valid_call(request, format, choice):
         assert reply.tool_calls
         assert choice == "auto" or not reply.text
         for call in reply.tool_calls:
-            jsonschema.validate(json.loads(call.arguments), WALKED)
+            jsonschema.Draft202012Validator(WALKED).validate(json.loads(call.arguments))

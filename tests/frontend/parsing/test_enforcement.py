@@ -28,8 +28,8 @@ NOTE["function"]["parameters"]["$defs"] = {
     "place": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 2}
 }
 NOTE_ALL = tool("note_all", strict=True)
-SCHEMAS = {
-    each["function"]["name"]: each["function"]["parameters"]
+VALIDATORS = {
+    each["function"]["name"]: jsonschema.Draft202012Validator(each["function"]["parameters"])
     for each in (LAMP, BELL, NOTE, NOTE_ALL)
 }
 # The formats that stand for the others of their kind in the longer tests.
@@ -40,7 +40,7 @@ def validated_call_names(replies):
     """Validates every call against its tool's schema, and returns the names that were called."""
     calls = [call for reply in replies for call in reply.tool_calls]
     for call in calls:
-        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+        VALIDATORS[call.name].validate(json.loads(call.arguments))
     return {call.name for call in calls}
 
 
