@@ -1,12 +1,15 @@
-"""Draws docs/throughput.svg from the figures that `headrace bench` saved in docs/results."""
+"""Draws docs/throughput.svg from the figures in docs/results."""
 
 import json
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-SHAPES = {"llama-3.1-8b": "Llama 3.1 8B shape", "qwen3-0.6b": "Qwen3 0.6B shape"}
+SHAPES = {"qwen3.5-27b-fp8": "Qwen3.5-27B shape in FP8", "llama-3.1-8b": "Llama 3.1 8B shape"}
 ENGINES = {"headrace": ("Headrace", "#1a73c7"), "vllm": ("vLLM", "#a9b1ba")}
-WORKLOADS = ("solo", "chat", "flood", "knobs", "json", "prefix")
+WORKLOADS = {
+    "qwen3.5-27b-fp8": ("solo", "few", "chat", "agent"),
+    "llama-3.1-8b": ("solo", "chat", "flood", "knobs", "json", "prefix", "rag", "agent"),
+}
 # In pixels: a panel's width, the longest bar's length, a bar's height, the height of one
 # workload's group of bars, and the space above the first group.
 PANEL, LONGEST_BAR, BAR, GROUP, TOP = 430, 235, 15, 42, 74
@@ -15,7 +18,7 @@ PANEL, LONGEST_BAR, BAR, GROUP, TOP = 430, 235, 15, 42, 74
 def speeds(engine: str, shape: str) -> list[float]:
     """Returns an engine's tokens per second on each workload."""
     figures = json.loads((DOCS / "results" / f"{engine}-{shape}.json").read_text())
-    return [figures[name]["tokens_per_s"] for name in WORKLOADS]
+    return [figures[name]["tokens_per_s"] for name in WORKLOADS[shape]]
 
 
 def text(x: float, y: float, content: str, style: str = "") -> str:
@@ -31,7 +34,7 @@ def panel(left: int, shape: str) -> list[str]:
     by_engine = {engine: speeds(engine, shape) for engine in ENGINES}
     scale = LONGEST_BAR / max(map(max, by_engine.values()))
     parts = [text(left, TOP - 14, SHAPES[shape], 'font-weight="bold"')]
-    for index, name in enumerate(WORKLOADS):
+    for index, name in enumerate(WORKLOADS[shape]):
         x, y = left + 52, TOP + index * GROUP
         parts.append(text(left, y + BAR + 4, name))
         speedup = by_engine["headrace"][index] / by_engine["vllm"][index]
@@ -46,7 +49,7 @@ def panel(left: int, shape: str) -> list[str]:
 
 
 def main() -> None:
-    width, height = PANEL * len(SHAPES), TOP + GROUP * len(WORKLOADS) + 6
+    width, height = PANEL * len(SHAPES), TOP + GROUP * max(map(len, WORKLOADS.values())) + 6
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
