@@ -303,7 +303,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.MEMORY,
             "The most tokens in one step. A longer prompt is prefilled in chunks.",
-            default="8192 on a GPU. On a CPU, 64 for each thread, from 128 to 512",
+            default="8192 on a GPU. On a CPU, 32 for each thread, from 64 to 512",
         ),
     ] = None
     gpu_memory_utilization: Annotated[

@@ -96,7 +96,7 @@ def choose_capacity(
     if config.deterministic and dtype == "float16" and not on_gpu:
         raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
     # On a CPU a larger step gains little throughput, and every stream waits for all of it.
-    default_tokens = 8192 if on_gpu else min(max(64 * cpu_threads, 128), 512)
+    default_tokens = 8192 if on_gpu else min(max(32 * cpu_threads, 64), 512)
     step_tokens = config.max_num_batched_tokens or default_tokens
     # In larger steps the matmuls are compute-bound, so a draft costs as much as any other token.
     memory_bound_tokens = 128 if on_gpu else 32

@@ -12,8 +12,8 @@ from tests.support.checkpoints import smol_folder
 @pytest.mark.parametrize(
     ("device", "threads", "flag", "tokens", "slots"),
     [
-        ("cpu", 1, None, 128, 128),
-        ("cpu", 3, None, 192, 192),
+        ("cpu", 1, None, 64, 64),
+        ("cpu", 6, None, 192, 192),
         ("cpu", 64, None, 512, 256),
         ("cpu", 1, 1000, 1000, 256),
         ("cuda", 1, None, 8192, 256),
