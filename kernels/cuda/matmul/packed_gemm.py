@@ -17,7 +17,7 @@ from headrace.kernels.cuda.launching import gpu, launch, launch_early, wait_for_
 from headrace.kernels.cuda.matmul import unpacking
 from headrace.kernels.cuda.matmul.matvec import tile_channels
 from headrace.kernels.cuda.matmul.packing import kernel_arguments
-from headrace.kernels.cuda.matmul.small_batch import MAX_SPLIT_K, Tiling, split_k_range
+from headrace.kernels.cuda.matmul.small_batch import MAX_SPLIT_K, Tiling, split_k_range, store_tile
 from headrace.kernels.interface import LoraFn
 from headrace.kernels.state import Linear
 
@@ -136,15 +136,7 @@ def _packed_gemm(
         packed, channel, x_ptrs, token[None, :] < num_tokens, k_start, k_end, in_features,
         PACKING, BLOCK_K, SLICES,
     )  # fmt: skip
-    if bias is not None:
-        acc += tl.where(split == 0, tl.load(bias + channel).to(tl.float32), 0.0)[:, None]
-    result = tl.trans(acc)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
-    out_ptrs = out + (split * num_tokens + token[:, None]).to(tl.int64) * out_features
-    out_ptrs += column[None, :]
-    tl.store(out_ptrs, result, (token < num_tokens)[:, None] & (column < out_features)[None, :])
+    store_tile(acc, bias, out, split, token, channel, column, num_tokens, out_features, GATED)
 
 
 def matmul(

@@ -144,6 +144,31 @@ def matmul_tile(
     return acc
 
 
+@triton.jit
+def store_tile(
+    acc,  # [BLOCK_N, BLOCK_M]
+    bias,  # [channels], or None
+    out,  # [splits, num_tokens, out_features]
+    split,
+    token,  # [BLOCK_M]
+    channel,  # This and the next come from `tile_channels`.
+    column,
+    num_tokens,
+    out_features,
+    GATED: tl.constexpr,
+):
+    """Adds the bias to the first split's tile, applies SwiGLU if GATED, and stores the tile."""
+    if bias is not None:
+        acc += tl.where(split == 0, tl.load(bias + channel).to(tl.float32), 0.0)[:, None]
+    result = tl.trans(acc)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (acc.shape[1], acc.shape[0] // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
+    out_ptrs = out + (split * num_tokens + token[:, None]).to(tl.int64) * out_features
+    out_ptrs += column[None, :]
+    tl.store(out_ptrs, result, (token < num_tokens)[:, None] & (column < out_features)[None, :])
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _small_batch_gemm(
     x,  # [num_tokens * NUM_TERMS, in_features]
@@ -205,15 +230,7 @@ def _small_batch_gemm(
         weight_ptrs, x_ptrs, x_mask, scale_ptrs, k_start, k_end, in_features,
         NUM_SCALES, NUM_TERMS, BLOCK_K,
     )  # fmt: skip
-    if bias is not None:
-        acc += tl.where(split == 0, tl.load(bias + channel).to(tl.float32), 0.0)[:, None]
-    result = tl.trans(acc)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
-    out_ptrs = out + (split * num_tokens + token[:, None]).to(tl.int64) * out_features
-    out_ptrs += column[None, :]
-    tl.store(out_ptrs, result, (token < num_tokens)[:, None] & (column < out_features)[None, :])
+    store_tile(acc, bias, out, split, token, channel, column, num_tokens, out_features, GATED)
     if OVERLAP:
         wait_for_inputs(USE_PDL)
 
