@@ -93,6 +93,16 @@ def test_any_slice_of_a_fused_matrix_has_the_stored_weights(name, store):
         assert whole_groups[0][0].weight.nbytes == 2 * SHAPE[0] * SHAPE[1] * bits // 8
 
 
+@pytest.mark.parametrize("desc_act", [True, False])
+def test_a_group_index_of_zeros_means_the_plain_order(desc_act, store):
+    write, settings = FORMATS["gptq"]
+    unused = {"q.g_idx": torch.zeros(SHAPE[1], dtype=torch.int32)}
+    weights, values = store(settings | {"desc_act": desc_act}, lambda _: unused, q=write)
+    linear, expected = fuse(weights, values)
+    load(weights)
+    assert_holds(linear, expected)
+
+
 def test_a_last_group_may_be_short(store):
     settings = FORMATS["gptq"][1] | {"group_size": 256}
     weights, values = store(settings, q=lambda weight: write_gptq(weight, group_size=256))

@@ -6,8 +6,6 @@ scales   [G, N]
 g_idx    [K], which may be absent
 """
 
-import torch
-
 from headrace.errors import StartupError
 from headrace.kernels.state import GroupedWeights, GroupFormat
 from headrace.worker.loading.checkpoint import FLOATS, ReadFn
@@ -15,6 +13,7 @@ from headrace.worker.loading.formats.stored import (
     FetchFn,
     GroupedMatrix,
     StoredModule,
+    is_plain_order,
     unpack_words,
     word_count,
     words_of,
@@ -62,7 +61,7 @@ def _require_plain_order(module: StoredModule, group_size: int) -> None:
     name = module.expect(".g_idx", ("I32", "I64"), module.shape[1:])
 
     def check(read: ReadFn) -> None:
-        if (read(name) != torch.arange(module.shape[1]) // group_size).any():
+        if not is_plain_order(read(name), group_size):
             raise StartupError(f"tensor {name} is out of order, but desc_act is false")
 
     module.checkpoint.schedule(check, 0)

@@ -72,10 +72,9 @@ class StoredModule:
             return None
         name = self.expect(suffix, ("I32", "I64"), self.shape[1:])
         index = self.checkpoint.read_now(name).long()
-        plain = torch.arange(self.shape[1]) // storage.group_size
-        if index.equal(plain) or (index == -1).all():  # compressed-tensors writes -1 for "unused".
+        if is_plain_order(index, storage.group_size):
             return None
-        if index.min() < 0 or index.max() > plain[-1]:
+        if index.min() < 0 or index.max() > (len(index) - 1) // storage.group_size:
             raise StartupError(f"tensor {name} names a group that has no scale")
         return index
 
@@ -103,6 +102,12 @@ class GroupedMatrix:
 
 
 StoredMatrix = FloatMatrix | GroupedMatrix
+
+
+def is_plain_order(group_index: Tensor, group_size: int) -> bool:
+    """Returns whether `g_idx` leaves the features in order. An unused one is all 0, or all -1."""
+    plain = torch.arange(len(group_index)) // group_size
+    return any(bool((group_index == each).all()) for each in (plain, 0, -1))
 
 
 def unpack_words(words: Tensor, bits: int) -> Tensor:
