@@ -17,9 +17,7 @@ from headrace.config.server_config import Rounding
 from headrace.kernels.interface import Ops
 from headrace.kernels.state import SCALE_COLUMNS, GroupFormat, Linear, Norm, WeightFormat
 from headrace.worker.loading.checkpoint import Checkpoint
-from headrace.worker.loading.copying import (
-    StoredCodes,
-)
+from headrace.worker.loading.copying import StoredCodes
 from headrace.worker.loading.filling import Filler
 from headrace.worker.loading.formats.stored import (
     FloatMatrix,
@@ -118,7 +116,7 @@ class Weights:
         The matrix may be quantized, and LoRA can target its parts. If it is `gated`, the parts are
         a gate and an up projection, and only `ops.norm_gated_linear` can use it.
         """
-        linear = self._load_quantized([self._find(parts)], (), biased, gated)
+        linear = self._allocate([self._find(parts)], (), biased, gated)
         first_module = len(self.modules)
         self.modules += parts
         output_sizes = tuple(part.out_features for part in parts)
@@ -127,7 +125,7 @@ class Weights:
     def linear_stack(self, matrices: list[tuple[WeightSlice, ...]], biased: bool = False) -> Linear:
         """Allocates a stack of matrices of one shape, each fused from its parts, for experts."""
         found = [self._find(parts) for parts in matrices]
-        return self._load_quantized(found, (len(matrices),), biased)
+        return self._allocate(found, (len(matrices),), biased)
 
     def unquantized_linear(self, *parts: WeightSlice) -> Linear:
         """Allocates a small fused matrix that is never quantized, such as a router."""
@@ -153,7 +151,9 @@ class Weights:
         """Like `embedding`, for a table that only `ops.logits` reads, which can stay in groups."""
         kept = None
         if vocab_size == part.out_features:
-            kept = self._load_stored_groups([self._find((part,))], (vocab_size, part.in_features))
+            kept = self._allocate_stored_groups(
+                [self._find((part,))], (vocab_size, part.in_features)
+            )
         return kept or self.embedding(part, vocab_size)
 
     def _find(self, parts: tuple[WeightSlice, ...]) -> list[Part]:
@@ -163,12 +163,12 @@ class Weights:
         )
         return list(map(Part, parts, map(find_matrix, modules)))
 
-    def _load_quantized(
+    def _allocate(
         self, matrices: list[list[Part]], stack: tuple[int, ...], biased: bool, gated: bool = False
     ) -> Linear:
         """Allocates a matrix or a stack, in the checkpoint's format or else in the flag's."""
         shape = *stack, *_fused_shape(matrices[0])
-        if linear := self._load_stored_groups(matrices, shape, biased, gated):
+        if linear := self._allocate_stored_groups(matrices, shape, biased, gated):
             return linear
         parts = [part for parts in matrices for part in parts]
         storage = self._choose_format(parts)
@@ -182,7 +182,7 @@ class Weights:
             self._fill.values(linear.member(index) if stack else linear, parts, biased, gated)
         return linear
 
-    def _load_stored_groups(
+    def _allocate_stored_groups(
         self,
         matrices: list[list[Part]],
         shape: tuple[int, ...],
