@@ -15,8 +15,18 @@ from msgspec import Struct
 from headrace.config.server_config import Positive
 from headrace.errors import StartupError
 
-QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 """ModelOpt, AutoGPTQ and AutoAWQ once wrote their settings only here, and not in config.json."""
+
+# A rotation may act on the activations and have no tensor, so only the config can tell of it.
+# AutoRound keeps its keys for them under any `quant_method` that it exports.
+_ROTATIONS = (
+    "hadamard_config", "rotation", "rotation_config", "spinquant_config", "transform_config",
+)  # fmt: skip
 
 _Settings = dict[str, Any]
 
@@ -45,9 +55,11 @@ def describe_quantization(settings: object) -> QuantizationConfig | None:
     try:
         if not isinstance(settings, dict):
             raise TypeError("it must be a JSON object")
-        if "quant_method" not in settings and "quant_algo" in settings:
-            settings = settings | {"quant_method": "modelopt"}
+        if _is_modelopt(settings):
+            nested = settings.get("quantization") or {}
+            settings = settings | nested | {"quant_method": "modelopt"}
         method = _choice(settings, "quant_method", _METHODS)
+        _refuse_any(settings, *_ROTATIONS)
         return msgspec.convert(_METHODS[method](settings), QuantizationConfig)
     except (AttributeError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"quantization_config is not valid: {error}") from None
@@ -55,10 +67,14 @@ def describe_quantization(settings: object) -> QuantizationConfig | None:
 
 def from_separate_file(name: str, content: _Settings) -> _Settings:
     """Returns the `quantization_config` that one of the QUANTIZATION_FILES stands for."""
-    if name != "hf_quant_config.json":
-        return {"quant_method": "gptq" if name == "quantize_config.json" else "awq"} | content
-    nested = content.get("quantization")
-    return (nested if isinstance(nested, dict) else content) | {"quant_method": "modelopt"}
+    return {"quant_method": QUANTIZATION_FILES[name]} | content
+
+
+def _is_modelopt(settings: _Settings) -> bool:
+    """ModelOpt's checkpoints may have no `quant_method`, or one such as `modelopt_fp4`."""
+    if method := settings.get("quant_method"):
+        return str(method).startswith("modelopt")
+    return "quant_algo" in (settings.get("quantization") or settings)
 
 
 def _choice(settings: _Settings, name: str, allowed: Collection[Any], default: Any = None) -> Any:
@@ -90,7 +106,6 @@ def _fp8(settings: _Settings) -> _Settings:
 
 def _compressed_tensors(settings: _Settings) -> _Settings:
     _choice(settings.get("sparsity_config") or {}, "format", ("dense",), "dense")
-    _refuse_any(settings, "transform_config")
     schemes = []
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
@@ -124,27 +139,26 @@ def _compressed_tensors(settings: _Settings) -> _Settings:
 
 
 def _awq(settings: _Settings) -> _Settings:
+    """`zero_point` is not read, because a symmetric checkpoint stores its zero points too."""
     older = {"bits": settings.get("w_bit"), "group_size": settings.get("q_group_size", 128)}
     settings = older | settings
     _choice(settings, "bits", (4,))
-    _choice(settings, "zero_point", (True,), True)
     for name in ("version", "format", "checkpoint_format"):
         _choice(settings, name, ("gemm",), "gemm")
-    return {"names": ["awq"], "group_sizes": _group_sizes([settings])}
+    return {"names": ["awq", "moe_wna16"], "group_sizes": _group_sizes([settings])}
 
 
 def _gptq(settings: _Settings) -> _Settings:
-    _refuse_any(settings, "is_marlin_format", "adapter", "rotation")
+    _refuse_any(settings, "is_marlin_format", "adapter")
     _choice(settings, "pack_dtype", ("int32",), "int32")
     default = settings.get("format") or "gptq"
     version = _choice(settings, "checkpoint_format", ("gptq", "gptq_v2"), default)
     rules = (settings.get("dynamic") or {}).items()
     overrides = [override for pattern, override in rules if not pattern.startswith("-:")]
-    return _gptq_layout(settings, overrides, version == "gptq") | {"names": ["gptq"]}
+    return _gptq_layout(settings, overrides, version == "gptq") | {"names": ["gptq", "moe_wna16"]}
 
 
 def _auto_round(settings: _Settings) -> _Settings:
-    _refuse_any(settings, "rotation_config", "hadamard_config")
     zeros_minus_one = {
         "auto_round:auto_gptq": True,
         "auto_round:gptq": True,

@@ -25,7 +25,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Rounding = Literal["int4", "int8", "fp8"]
 Quantization = Literal[
-    Rounding, "auto-round", "awq", "compressed-tensors", "gptq", "modelopt", "mxfp4"
+    Rounding, "auto-round", "awq", "compressed-tensors", "gptq", "modelopt", "moe_wna16", "mxfp4"
 ]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -149,7 +149,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.MODEL,
             "The data type of weights and activations. `auto` is bfloat16, or float16 for a "
-            "float16 checkpoint on a GPU. On a CPU, float16 runs in plain torch and is slow.",
+            "float16 checkpoint on a GPU, unless that is a quantized Gemma 3. On a CPU, float16 "
+            "runs in plain torch and is slow.",
             aliases=(("half", "float16"), ("float", "float32")),
         ),
     ] = "auto"
@@ -161,6 +162,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "CPU. A quantized checkpoint needs no flag. The other values only check its format.",
             short="-q",
             aliases=(
+                ("auto_awq", "awq"),
+                ("auto_gptq", "gptq"),
                 ("awq_marlin", "awq"),
                 ("gptq_marlin", "gptq"),
                 ("gpt_oss_mxfp4", "mxfp4"),

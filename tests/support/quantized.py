@@ -68,8 +68,8 @@ def write_w8a8(weight, per_tensor=False):
     return tensors, codes * scales
 
 
-def write_awq(weight, group_size=32):
-    codes, scales, zeros, _, values = round_groups(weight, 4, group_size, False)
+def write_awq(weight, group_size=32, symmetric=False):
+    codes, scales, zeros, _, values = round_groups(weight, 4, group_size, symmetric)
     by_word = partial(pack, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])
     return {"qweight": by_word(codes.T), "qzeros": by_word(zeros.T), "scales": scales.T}, values
 
@@ -149,6 +149,10 @@ FORMATS = {
         compressed("int-quantized", type="int", strategy="tensor"),
     ),
     "awq": (write_awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "awq-symmetric": (
+        partial(write_awq, symmetric=True),
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": False},
+    ),
     "gptq": gptq(4, 128),
     "gptq-asymmetric": gptq(4, 32, symmetric=False),
     "gptq-desc-act": gptq(4, 32, shuffled=True),

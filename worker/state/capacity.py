@@ -78,7 +78,11 @@ def choose_capacity(
 ) -> Capacity:
     """Returns the capacity that the flags ask for. `startup.memory` may still have to lower it."""
     on_gpu = device.type == "cuda"
-    dtype: Dtype = "float16" if on_gpu and model.dtype == "float16" else "bfloat16"
+    # Quantizers often write float16 whatever the model was trained in, and Gemma 3 overflows it.
+    overflows = model.quantization is not None and model.model_type.startswith("gemma3")
+    dtype: Dtype = "bfloat16"
+    if on_gpu and model.dtype == "float16" and not overflows:
+        dtype = "float16"
     if config.dtype != "auto":
         dtype = config.dtype
     elif not (model.native or on_gpu):

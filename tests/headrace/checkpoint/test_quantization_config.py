@@ -35,7 +35,8 @@ def mixed(*algorithms):
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         (GPTQ | {"group_size": "wide"}, "not valid"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
-        (AWQ | {"zero_point": False}, "zero_point False"),
+        (AWQ | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (AUTO_ROUND | {"spinquant_config": {"r3": True}}, "spinquant_config"),
         (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 2}}}, "bits 2"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type 'mx_fp'"),
         (AUTO_ROUND | {"packing_format": "mlx"}, "packing_format 'mlx'"),
@@ -60,7 +61,7 @@ def test_a_scheme_without_a_reader_is_refused_from_the_config_alone(settings, me
     [
         (
             GPTQ | {"dynamic": {"-:.*gate": {"bits": 2}, ".*": {"group_size": 32, "sym": False}}},
-            {"names": ["gptq"], "group_sizes": [32, 128], "zeros_minus_one": True},
+            {"names": ["gptq", "moe_wna16"], "group_sizes": [32, 128], "zeros_minus_one": True},
         ),
         (
             AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {"gate": {"bits": 16}}},
@@ -78,6 +79,8 @@ def test_a_scheme_without_a_reader_is_refused_from_the_config_alone(settings, me
             {"names": ["compressed-tensors", "fp8"]},
         ),
         (mixed("FP8", "W4A16_NVFP4"), {"names": ["modelopt", "fp8"]}),
+        (mixed("NVFP4") | {"quant_method": "modelopt_fp4"}, {"names": ["modelopt"]}),
+        ({"quantization": mixed("NVFP4")}, {"names": ["modelopt"]}),
     ],
 )
 def test_layers_may_have_schemes_of_their_own(settings, expected):
@@ -96,4 +99,4 @@ def test_layers_may_have_schemes_of_their_own(settings, expected):
 )
 def test_older_checkpoints_keep_their_settings_elsewhere(files, name, tmp_path):
     model = read_model_config(copy_model(smol_folder(), tmp_path, **files))
-    assert model.quantization.names == [name]
+    assert model.quantization.names[0] == name

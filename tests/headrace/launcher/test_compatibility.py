@@ -6,7 +6,9 @@ from headrace import StartupError
 from headrace.checkpoint.model_config import read_model_config
 from headrace.config.flags import parse_flags
 from headrace.launcher.compatibility import check_combinations
+from tests.support.checkpoints import copy_model, smol_folder
 from tests.support.families import family_checkpoint
+from tests.support.quantized import FORMATS
 
 
 @pytest.mark.parametrize(
@@ -28,3 +30,13 @@ def test_what_does_not_go_together_is_refused_by_name(name, flags, message, tmp_
     model = read_model_config(family_checkpoint(tmp_path, name))
     with pytest.raises(StartupError, match=message):
         check_combinations(parse_flags(flags), model)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_vllms_names_for_a_format_are_accepted_for_that_format_alone(method, tmp_path):
+    config = {"quantization_config": FORMATS[method][1]}
+    model = read_model_config(copy_model(smol_folder(), tmp_path, config=config))
+    for name in (method, f"auto_{method}", f"{method}_marlin", "moe_wna16"):
+        check_combinations(parse_flags({"quantization": name}), model)
+    with pytest.raises(StartupError, match=f"is modelopt, but the checkpoint is {method}"):
+        check_combinations(parse_flags({"quantization": "modelopt_fp4"}), model)

@@ -64,6 +64,7 @@ def base(tmp_path_factory):
         made(by_auto_round, "auto_round", layer_config={"k_proj": {"bits": 8, "group_size": 32}}),
         made(by_auto_round, "auto_gptq"),
         made(by_auto_round, "auto_gptq", sym=False, group_size=32),
+        made(by_auto_round, "auto_awq"),
         made(by_auto_round, "auto_awq", sym=False),
         made(by_gptqmodel, desc_act=True, sym=False),
         made(by_gptqmodel, format="gptq_v2", sym=False, bits=8),

@@ -1,4 +1,4 @@
-"""The default size of a step follows the device, and a flag overrides it."""
+"""The default size of a step and the default dtype follow the device, and flags override them."""
 
 import pytest
 import torch
@@ -6,7 +6,9 @@ import torch
 from headrace.checkpoint.model_config import read_model_config
 from headrace.config.server_config import ServerConfig
 from headrace.worker.state.capacity import choose_capacity
-from tests.support.checkpoints import smol_folder
+from tests.support.checkpoints import copy_model, smol_folder
+from tests.support.families import family_checkpoint
+from tests.support.quantized import FORMATS
 
 
 @pytest.mark.parametrize(
@@ -23,3 +25,18 @@ def test_a_cpu_with_few_threads_takes_smaller_steps(device, threads, flag, token
     config, model = ServerConfig(max_num_batched_tokens=flag), read_model_config(smol_folder())
     capacity = choose_capacity(config, model, torch.device(device), threads)
     assert (capacity.step_tokens, capacity.slots) == (tokens, slots)
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "dtype"),
+    [
+        ("gemma3", "auto", "bfloat16"),
+        ("gemma3", "float16", "float16"),
+        ("mixtral", "auto", "float16"),
+    ],
+)
+def test_a_quantizers_float16_is_not_the_default_for_gemma_3(family, flag, dtype, tmp_path):
+    changes = {"dtype": "float16", "quantization_config": FORMATS["awq"][1]}
+    source = family_checkpoint(tmp_path / "source", family)
+    model = read_model_config(copy_model(source, tmp_path / "quantized", config=changes))
+    assert choose_capacity(ServerConfig(dtype=flag), model, torch.device("cuda")).dtype == dtype
