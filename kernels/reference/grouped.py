@@ -34,17 +34,6 @@ def new_grouped(
     )
 
 
-def no_grouped(
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    biased: bool,
-    storage: GroupFormat,
-) -> Linear | None:
-    """Serves as `new_grouped` in a backend that has no kernels for these formats."""
-    return None
-
-
 def load_grouped(linear: Linear, first: int, lines: GroupedWeights, gated: bool = False) -> None:
     codes = lines.codes
     if lines.format.bits == 4:

@@ -181,9 +181,8 @@ def _emit_loop(
             offset = input_word(token, I64(1))
             if storage.zero_points:
                 pointer = weights_at(I64(zero_points_at + half * LANES))
-                offset = b.mul(
-                    offset, b.zext(emit_load(b, pointer, ir.VectorType(I8, LANES)), WORDS)
-                )
+                zero_points = emit_load(b, pointer, ir.VectorType(I8, LANES))
+                offset = b.mul(offset, b.zext(zero_points, WORDS))
             b.store(offset, sums[token, half])
         with cgutils.for_range(b, I64(scales_at // (4 * PANEL))) as word:
             for half in halves:
@@ -206,7 +205,7 @@ def _emit_loop(
 
 
 class _Format(types.Dummy):
-    """The numba type of an argument that only says which format to compile a function for."""
+    """The numba type of an argument that only says what to compile a function for."""
 
     def __init__(self, storage: GroupFormat, terms: int) -> None:
         super().__init__(f"{storage} in {terms} terms")
