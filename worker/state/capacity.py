@@ -78,7 +78,11 @@ def choose_capacity(
 ) -> Capacity:
     """Returns the capacity that the flags ask for. `startup.memory` may still have to lower it."""
     on_gpu = device.type == "cuda"
-    dtype: Dtype = "float16" if on_gpu and model.dtype == "float16" else "bfloat16"
+    # Quantizers often write float16 whatever the model was trained in, and Gemma 3 overflows it.
+    overflows = model.quantization is not None and model.model_type.startswith("gemma3")
+    dtype: Dtype = "bfloat16"
+    if on_gpu and model.dtype == "float16" and not overflows:
+        dtype = "float16"
     if config.dtype != "auto":
         dtype = config.dtype
     elif not (model.native or on_gpu):
@@ -96,7 +100,7 @@ def choose_capacity(
     if config.deterministic and dtype == "float16" and not on_gpu:
         raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
     # On a CPU a larger step gains little throughput, and every stream waits for all of it.
-    default_tokens = 8192 if on_gpu else min(max(64 * cpu_threads, 128), 512)
+    default_tokens = 8192 if on_gpu else min(max(32 * cpu_threads, 64), 512)
     step_tokens = config.max_num_batched_tokens or default_tokens
     # In larger steps the matmuls are compute-bound, so a draft costs as much as any other token.
     memory_bound_tokens = 128 if on_gpu else 32
