@@ -39,7 +39,7 @@ def read_adapter(
     """Returns the adapter with a digest of its contents. Raises `StartupError` if it is unfit."""
     targets, digest = read_targets(folder, model), sha256()
     modules: list[LoraModule] = []
-    with open_weights(folder) as (file, stored):
+    with open_weights(folder, model) as (file, stored):
         tensors = {name: entry for key, entry in stored.items() if (name := _text_model_name(key))}
         _check_names(tensors, [_tensor_name(module, side) for module in targets for side in "AB"])
         read_matrix = partial(_read_matrix, file, file.tell(), tensors)

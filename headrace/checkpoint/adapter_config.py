@@ -28,6 +28,7 @@ from headrace.errors import StartupError
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PEFT = "base_model.model."  # PEFT puts this before the name of each of an adapter's tensors.
 _MAX_JSON_BYTES = 8 << 20  # In the configuration, and in the header of the weights.
+_HEADER_BYTES_PER_EXPERT = 1024  # The header may also list six tensors for each expert.
 
 # These change nothing: they are labels, training settings, or details of options that are refused.
 _IGNORED = {
@@ -128,7 +129,7 @@ def read_targets(folder: Path, model: ModelConfig) -> dict[str, Target]:
             raise StartupError(f"{CONFIG} sets {name} to {shown}, which is not supported")
     if settings.get("target_parameters"):
         settings.setdefault("target_modules", [])
-    with open_weights(folder) as (_, tensors):
+    with open_weights(folder, model) as (_, tensors):
         names = " ".join(tensors)
     # The tensors' names have another prefix if the adapter was trained on a multimodal model.
     prefix = next((prefix for prefix in TEXT_PREFIXES if f"{PEFT}{prefix}" in names), "model.")
@@ -210,7 +211,9 @@ def _has_transposed_stacks(
 
 
 @contextmanager
-def open_weights(folder: Path) -> Iterator[tuple[BufferedReader, dict[str, StoredTensor]]]:
+def open_weights(
+    folder: Path, model: ModelConfig
+) -> Iterator[tuple[BufferedReader, dict[str, StoredTensor]]]:
     """Yields the open file of weights, at the start of its data, and its tensors by name.
 
     Without torch, the safetensors library can read bfloat16 only by copying a whole file while it
@@ -218,13 +221,13 @@ def open_weights(folder: Path) -> Iterator[tuple[BufferedReader, dict[str, Store
     """
     path = folder / WEIGHTS
     _file_size(path)
+    experts = model.experts.count * len(model.layers) if model.experts else 0
+    limit = _MAX_JSON_BYTES + experts * _HEADER_BYTES_PER_EXPERT
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_JSON_BYTES:
-                raise OSError(
-                    f"it has no safetensors header of {_MAX_JSON_BYTES >> 20} MiB or less"
-                )
+            if length > limit:
+                raise OSError(f"it has no safetensors header of {limit >> 20} MiB or less")
             with safe_open(path, "numpy"):
                 header = msgspec.json.decode(file.read(length), type=dict)
             header.pop("__metadata__", None)

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from headrace import StartupError
 from headrace.checkpoint import adapter_patterns
 from headrace.checkpoint.adapter_config import CONFIG, WEIGHTS, read_targets
 from headrace.checkpoint.families.projections import projections
-from headrace.checkpoint.model_config import read_model_config
+from headrace.checkpoint.model_config import ExpertsConfig, read_model_config
 from headrace.frontend.inputs.adapter_reader import read_adapter
 from tests.support.checkpoints import SMALL
 
@@ -123,6 +124,13 @@ def test_huge_json_is_refused_unread(model, folder):
     os.truncate(folder / CONFIG, 1 << 36)
     with pytest.raises(StartupError, match="larger than 8 MiB"):
         read_adapter(folder, model, 8)
+
+
+def test_the_header_has_room_for_every_experts_tensors(model, folder):
+    save_file(load_file(folder / WEIGHTS), folder / WEIGHTS, {"padding": "x" * (9 << 20)})
+    with pytest.raises(StartupError, match="no safetensors header of 8 MiB or less"):
+        read_adapter(folder, model, 8)
+    assert read_adapter(folder, replace(model, experts=ExpertsConfig(256, 8, 16, True)), 8).modules
 
 
 def test_a_huge_tensor_is_refused_unread(model, folder):
