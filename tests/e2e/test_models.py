@@ -26,6 +26,7 @@ from tests.support.families import (
     family_checkpoint,
     gpt_oss_in_mxfp4,
     mean_error,
+    short_vocab_family,
     with_vision_tower,
 )
 from tests.support.fp8 import in_fp8
@@ -71,7 +72,7 @@ def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
 
 
 def test_a_hybrid_on_two_ranks_with_drafts_and_a_killed_worker(tmp_path):
-    folder = family_checkpoint(tmp_path / "model", "qwen3_5", vocab_size=49152)
+    folder = short_vocab_family(tmp_path / "model", "qwen3_5")
     few = SamplingParams(max_tokens=300, seed=0, allowed_token_ids=[7, 8], temperature=0.5)
     [expected] = Engine(folder).generate([PASSAGE], few)
     flags = {"speculative": perturbed(folder, tmp_path / "draft"), "num_speculative_tokens": 5}

@@ -125,11 +125,11 @@ def test_random_drafts_and_cuts_give_the_outputs_of_one_prefill(case, shape):
     ops, dtype, same_bits = CASES[case]
     inputs = random_inputs(shape, dtype)
     expected = Sequences(reference, torch.float32, shape, inputs).in_one_prefill()
-    whole = Sequences(ops, dtype, shape, inputs).in_one_prefill()
+    whole = Sequences(ops, dtype, shape, inputs).in_one_prefill() if same_bits else None
     for seed in range(1 if ops in (cuda, invariant) and not ON_GPU else 8):
         got = Sequences(ops, dtype, shape, inputs).in_random_steps(random.Random(seed))
         assert_close(got, expected, slack=4)
-        assert torch.equal(got, whole) or not same_bits
+        assert whole is None or torch.equal(got, whole)
 
 
 @pytest.mark.parametrize("case", CASES)

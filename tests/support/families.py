@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from headrace.ipc.payloads import Sampling
-from tests.support.checkpoints import SMALL, save_seeded, seeded_checkpoint
+from tests.support.checkpoints import SMALL, save_seeded, seeded_checkpoint, short_vocab_checkpoint
 from tests.support.oracle import logprobs_of
 from tests.support.quantized import save_copy
 
@@ -72,6 +72,12 @@ CRAMPED = {"kv_cache_tokens": 352, "max_num_batched_tokens": 80, "max_num_seqs":
 def family_checkpoint(folder, name, **more):
     model_type, settings = FAMILIES[name]
     return seeded_checkpoint(folder, model_type, **{"vocab_size": VOCAB} | settings | more)
+
+
+def short_vocab_family(folder, name, **more):
+    """Saves the family with a tokenizer that fits it, for tests that need text or grammars."""
+    model_type, settings = FAMILIES[name]
+    return short_vocab_checkpoint(folder, model_type, **settings | more)
 
 
 def whole_tiles(folder, hidden_size):

@@ -9,7 +9,7 @@ from headrace import SamplingParams
 from tests.support.adapters import KINDS, make_adapter
 from tests.support.checkpoints import SHORT_VOCAB, seeded_checkpoint, short_vocab_checkpoint
 from tests.support.engine import Engine
-from tests.support.families import FAMILIES
+from tests.support.families import short_vocab_family
 from tests.support.oracle import DEVICE, PASSAGE
 from tests.support.sampling import prolonged, random_params
 
@@ -92,9 +92,8 @@ def test_chunks_windows_adapters_and_drafts_change_no_bit(tmp_path):
 
 
 def test_recurrent_state_has_the_same_bits_wherever_a_prompt_is_cut(tmp_path):
-    model_type, settings = FAMILIES["qwen3_5_moe"]
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if ON_GPU else {}
-    folder = short_vocab_checkpoint(tmp_path, model_type, **settings | heads)
+    folder = short_vocab_family(tmp_path, "qwen3_5_moe", **heads)
     probe = replace(PROBE, max_tokens=50, allowed_token_ids=[7, 8, 9], frequency_penalty=0.2)
     prompt, results = list(range(150)), []
     for flags in (

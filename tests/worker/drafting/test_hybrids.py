@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from headrace import SamplingParams, StartupError
 from tests.support.adapters import perturbed
-from tests.support.checkpoints import seeded_checkpoint
+from tests.support.checkpoints import short_vocab_checkpoint
 from tests.support.clusters import assert_same
 from tests.support.engine import Engine
-from tests.support.families import family_checkpoint
+from tests.support.families import short_vocab_family
 from tests.support.oracle import COUNTING, PASSAGE, assert_completion_agrees, load_oracle
 from tests.support.sampling import random_params
 
@@ -37,7 +37,7 @@ def conversations(engine):
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    folder = family_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5", vocab_size=49152)
+    folder = short_vocab_family(tmp_path_factory.mktemp("hybrid"), "qwen3_5")
     return folder, conversations(Engine(folder, **FLAGS))
 
 
@@ -46,7 +46,7 @@ def test_drafts_with_preemption_snapshots_and_grammars(hybrid, kind, tmp_path):
     folder, expected = hybrid
     speculative = "ngram"
     if kind == "dense model":
-        speculative = seeded_checkpoint(tmp_path, vocab_size=49152)
+        speculative = short_vocab_checkpoint(tmp_path)
     elif kind == "hybrid model":
         speculative = perturbed(folder, tmp_path)
     engine = Engine(folder, speculative=speculative, num_speculative_tokens=6, **FLAGS)
@@ -93,6 +93,6 @@ def test_a_hybrid_drafts_by_its_measured_costs(hybrid):
 
 
 def test_a_hybrid_cannot_draft_for_a_model_that_keeps_only_a_window(hybrid, tmp_path):
-    windowed = seeded_checkpoint(tmp_path, "mistral", sliding_window=21, vocab_size=49152)
+    windowed = short_vocab_checkpoint(tmp_path, "mistral", sliding_window=21)
     with pytest.raises(StartupError, match="needs a target with full attention"):
         Engine(windowed, speculative=hybrid[0])

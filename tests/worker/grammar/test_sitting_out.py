@@ -18,7 +18,7 @@ from headrace.worker.grammar.bitmask import is_allowed
 from headrace.worker.grammar.matchers import FilledMasks
 from tests.support.clusters import assert_same
 from tests.support.engine import Engine
-from tests.support.families import family_checkpoint
+from tests.support.families import short_vocab_family
 from tests.support.oracle import COUNTING, PASSAGE
 from tests.support.sampling import prolonged, random_params
 from tests.support.templates import MAY_THINK
@@ -92,7 +92,7 @@ def test_replies_are_the_same_whichever_jobs_overrun(engine, monkeypatch, sat_ou
 def test_sitting_out_leaves_recurrent_state_and_deterministic_output_intact(
     drafts, tmp_path, monkeypatch, sat_out
 ):
-    folder = family_checkpoint(tmp_path, "qwen3_5", vocab_size=49152)
+    folder = short_vocab_family(tmp_path, "qwen3_5")
     engine = Engine(folder, deterministic=True, **drafts)
     prompts = [PASSAGE[:400], PASSAGE[:400], COUNTING[:60]]
     params = [replace(WORDS, seed=seed, logprobs=1) for seed in range(3)]
