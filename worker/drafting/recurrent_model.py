@@ -45,9 +45,13 @@ class RecurrentDrafter(ModelDrafter):
         super()._catch_up(rows, staging)
 
     def _seek(self, row: int, length: int, staging: Staging) -> None:
-        """Stays where the state is, which is `length` or a few accepted drafts before it."""
+        """Does nothing, because recurrent state can only go on from where it is.
+
+        The state may lack a few accepted drafts before `length`. `_draft_first` makes up for those.
+        """
 
     def _draft(self, counts: dict[int, int], staging: Staging) -> None:
+        """Writes `counts[row]` drafts into each row: one from a prefill, the rest from decodes."""
         # A row lacks its newest token, and at most as many more as its latest round had drafts.
         limits: dict[int, int] = {}
         for row in counts:

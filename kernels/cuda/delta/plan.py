@@ -74,7 +74,11 @@ def plan_invariant_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
 
 
 def _may_have_drafts(num_tokens: int, state: DeltaNetState) -> bool:
-    """A step with drafts fits the draft slots, and its padding ends by the next power of two."""
+    """Returns whether a step that is padded to `num_tokens` can have drafts.
+
+    A graph serves steps with and without drafts, so only its size can choose the kernels. A step
+    with drafts fits the draft slots, and no step is padded beyond the next power of two.
+    """
     assert state.draft_inputs is not None
     return num_tokens <= int(triton.next_power_of_2(len(state.draft_inputs)))
 
