@@ -9,7 +9,7 @@ from headrace import SamplingParams, StartupError
 from tests.support.adapters import perturbed
 from tests.support.checkpoints import short_vocab_checkpoint
 from tests.support.clusters import assert_same
-from tests.support.engine import Engine
+from tests.support.engine import Engine, make_runner
 from tests.support.families import short_vocab_family
 from tests.support.oracle import COUNTING, PASSAGE, assert_completion_agrees, load_oracle
 from tests.support.sampling import random_params
@@ -90,6 +90,19 @@ def test_a_hybrid_drafts_by_its_measured_costs(hybrid):
     engine = Engine(folder, speculative=folder)
     assert engine.runner.speculation.step_seconds, "the steps were not timed"
     assert_same(engine.generate([expected[0].prompt_token_ids], FEW), expected[:1])
+
+
+def test_a_draft_models_state_comes_out_of_the_cache_memory(hybrid):
+    folder, _ = hybrid
+    state_bytes = make_runner(folder).forward.states.entry_bytes
+    budget = 40 * state_bytes
+    flags = {"kv_cache_tokens": None, "kv_cache_memory_bytes": budget, "max_num_seqs": 32}
+    engine = Engine(folder, speculative=folder, num_speculative_tokens=1, **flags)
+    passes = engine.runner.forward, engine.runner.drafter.forward
+    entries = [each.states.stacked.conv_state.shape[1] for each in passes]
+    assert entries[1] == 10 + 3  # Two states for each of ten slots fill half of the memory.
+    kv_bytes = sum(pool.nbytes for each in passes for pool in each.cache.pools)
+    assert budget - state_bytes < sum(entries) * state_bytes + kv_bytes <= budget
 
 
 def test_a_hybrid_cannot_draft_for_a_model_that_keeps_only_a_window(hybrid, tmp_path):
