@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from headrace.checkpoint.heads.mtp import describe_own_head
-from headrace.checkpoint.heads.table import read_head_config
+from headrace.checkpoint.heads.table import is_head, read_head_config
 from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
@@ -51,13 +51,13 @@ def resolve_model(config: ServerConfig, scratch: Path | None = None) -> ModelCon
 
     A tokenizer that has to be converted goes in `scratch`, or else among the temporary files.
     """
-    if (folder := local_folder(config.model, "config.json")) is None:
-        return _download(config, scratch)
-    if config.revision:
-        logger.warning("--revision has no effect, as %s is a folder", config.model)
-    model = _read_config(folder, config, scratch)
-    _require_safetensors(config.model, [path.name for path in folder.glob("*")])
-    return model
+    folder, repository = _locate(config)
+    if is_head(folder):
+        raise StartupError(
+            f"{config.model} is a draft head; serve the model that it was trained for, with "
+            f"--speculative {config.model}"
+        )
+    return _resolve_model(config, folder, repository, scratch)
 
 
 def resolve_draft_model(
@@ -73,6 +73,10 @@ def resolve_draft_model(
         return None
     if config.speculative == "mtp":
         return describe_own_head(target)
+    if config.speculative in ("eagle3", "dflash") and not os.path.isdir(config.speculative):
+        raise StartupError(
+            f"--speculative takes the head's folder or Hugging Face name, not {config.speculative}"
+        )
     draft_config = ServerConfig(
         model=config.speculative,
         revision=revision,
@@ -80,9 +84,15 @@ def resolve_draft_model(
         download_dir=config.download_dir,
     )
     try:
-        if head := _resolve_head(draft_config, target):
+        folder, repository = _locate(draft_config)
+        if head := read_head_config(folder, target):
+            if repository:
+                _require_weights(config.speculative, repository)
+                _fetch_weights(repository)
+            else:
+                _require_safetensors(config.speculative, [path.name for path in folder.glob("*")])
             return head
-        draft = resolve_model(draft_config, scratch)
+        draft = _resolve_model(draft_config, folder, repository, scratch)
         if not draft.native:
             raise StartupError(f"a {draft.model_type} model cannot draft")
         if draft.delta and all(group.window for group in target.groups):
@@ -99,21 +109,6 @@ def resolve_draft_model(
             f"{config.speculative}: {error}"
         ) from None
     return draft
-
-
-def _resolve_head(config: ServerConfig, target: ModelConfig) -> ModelConfig | None:
-    """Returns the draft head that `config.model` names, or None if it names something else."""
-    if folder := local_folder(config.model, "config.json"):
-        if head := read_head_config(folder, target):
-            _require_safetensors(config.model, [path.name for path in folder.glob("*")])
-        return head
-    from headrace.checkpoint.hub import Repository
-
-    repository = Repository(config.model, config, config.revision)
-    if head := read_head_config(repository.folder, target):
-        _require_weights(config.model, repository)
-        _fetch_weights(repository)
-    return head
 
 
 def hub_commit(name: str, folder: str) -> str | None:
@@ -147,10 +142,29 @@ def local_folder(name: str, config_file: str) -> Path | None:
     return None
 
 
-def _download(config: ServerConfig, scratch: Path | None) -> ModelConfig:
+def _locate(config: ServerConfig) -> tuple[Path, "Repository | None"]:
+    """Returns the folder with the config.json of `config.model`, and any repository on the hub."""
+    if folder := local_folder(config.model, "config.json"):
+        return folder, None
     from headrace.checkpoint.hub import Repository  # Importing the hub's client is slow.
 
     repository = Repository(config.model, config, config.revision)
+    return repository.folder, repository
+
+
+def _resolve_model(
+    config: ServerConfig, folder: Path, repository: "Repository | None", scratch: Path | None
+) -> ModelConfig:
+    if repository:
+        return _download(config, repository, scratch)
+    if config.revision:
+        logger.warning("--revision has no effect, as %s is a folder", config.model)
+    model = _read_config(folder, config, scratch)
+    _require_safetensors(config.model, [path.name for path in folder.glob("*")])
+    return model
+
+
+def _download(config: ServerConfig, repository: "Repository", scratch: Path | None) -> ModelConfig:
     repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
     check_architecture(repository.folder, config.hf_overrides)
     _require_weights(config.model, repository)

@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = repositories
         self.commits = {"main": COMMIT, COMMIT: COMMIT, "old": OLD_COMMIT, OLD_COMMIT: OLD_COMMIT}
         self.fetched = {}
+        self.described = []  # The name in each request for a model's description.
         self.errors = []  # The next requests get these statuses. None lets a request through.
         self.listing_error = None  # Every request for a model's description gets this status.
         self.stalled_file = None  # This file's download never ends, and sets `stalled`.
@@ -56,6 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
             entry = {"type": "file", "size": 1, "oid": commit}
             self.answer(200, [entry | {"path": file} for file in files], {})
         elif listing:
+            hub.described.append(name)
             siblings = [{"rfilename": file} for file in files]
             self.answer(
                 hub.listing_error or 200, {"id": name, "sha": commit, "siblings": siblings}, {}

@@ -29,6 +29,12 @@ HEADS = (
 )
 
 
+def is_head(folder: Path) -> bool:
+    """Returns whether `folder` has the config.json of a head."""
+    config_json = read_json(folder / "config.json", required=False)
+    return any(head.matches(config_json) for head in HEADS)
+
+
 def read_head_config(folder: Path, target: ModelConfig) -> ModelConfig | None:
     """Returns the configuration of the head in `folder`, or None if that holds no head."""
     config_json = read_json(folder / "config.json")

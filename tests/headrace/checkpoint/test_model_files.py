@@ -103,6 +103,21 @@ def test_a_draft_head_needs_no_tokenizer_but_needs_safetensors(hub):
     assert "org/eagle3-bin has no .safetensors weights (it has pytorch_model.bin)" in pickled
 
 
+def test_the_hub_is_asked_once_for_a_draft_model_and_never_for_a_kind_of_head(hub):
+    draft, kind = hub.resolve(
+        *(f"org/single --speculative {name}" for name in ("org/sharded", "eagle3"))
+    )
+    assert set(os.listdir(draft)) >= set(SHARDS)
+    assert hub.described == ["org/single", "org/sharded", "org/single"]
+    assert "takes the head's folder or Hugging Face name, not eagle3" in kind
+
+
+def test_a_draft_head_is_not_served_as_the_model(hub):
+    [refusal] = hub.resolve("org/eagle3")
+    assert "serve the model that it was trained for, with --speculative org/eagle3" in refusal
+    assert hub.fetched == {"org/eagle3": {"config.json"}}
+
+
 def test_only_needed_files_are_fetched_and_then_serve_offline(hub):
     sharded, single = hub.resolve("org/sharded", "org/single")
     assert hub.fetched == {
