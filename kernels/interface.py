@@ -58,7 +58,8 @@ LoraFn = Callable[..., Tensor]
 `x` [tokens, in_features] is the matmul's input. `out` [tokens, out_features] is its result before
 any gating, and may be overwritten. The function returns the adapted result, after SwiGLU if
 `gated`. A model passes it to the matmul ops, and calls it itself only on the result of `logits`.
-`linear` fuses at most four modules.
+`linear` fuses at most four modules. A step's calls share counters on the device, so only one branch
+of `in_parallel` may make them.
 """
 
 MoeFn = Callable[[Tensor, Tensor, Experts], Tensor]

@@ -116,7 +116,7 @@ class ParallelMoe:
             x = ops.rms_norm(h, self._router_norm)
             return adapted_logits(ops, x, self._router, ctx.router_lora)
 
-        # Only one of two parallel branches may apply adapters, so an adapted router runs first.
+        # Only one parallel branch may call `apply_lora`, so an adapted router runs before both.
         scores = route() if ctx.router_lora else None
 
         def routed() -> Tensor:

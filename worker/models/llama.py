@@ -84,7 +84,7 @@ class SparseMlp:
         normed, h = ops.normed_sum(stream.x, stream.residual, self._norm)
 
         route = partial(adapted_logits, ops, normed, self._router, ctx.router_lora)
-        # Only one of two parallel branches may apply adapters, so an adapted router runs first.
+        # Only one parallel branch may call `apply_lora`, so an adapted router runs before both.
         scores = route() if ctx.router_lora else None
 
         def routed() -> Tensor:
