@@ -13,7 +13,7 @@ from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
 from headrace.kernels.cuda.delta.commit import commit_drafts
 from headrace.kernels.cuda.delta.plan import plan_delta
-from headrace.kernels.cuda.draft_heads import copy_sum, spread_logits, store_states
+from headrace.kernels.cuda.draft_heads import spread_logits, store_states
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.layers import (
@@ -29,7 +29,7 @@ from headrace.kernels.cuda.layers import (
 from headrace.kernels.cuda.lora.linear import plan_lora
 from headrace.kernels.cuda.matmul.experts import plan_experts
 from headrace.kernels.cuda.matmul.packing import load_grouped, new_grouped
-from headrace.kernels.cuda.pointwise import add, gate
+from headrace.kernels.cuda.pointwise import add, copy_sum, gate
 from headrace.kernels.cuda.sampling.controls import (
     append_tokens,
     bias_and_ban,

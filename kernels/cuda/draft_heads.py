@@ -10,42 +10,6 @@ from headrace.kernels.state import Batch
 _BLOCK_N = 1024  # columns per program
 
 
-@triton.jit(do_not_specialize=["split_stride"])
-def _copy_sum(
-    x,  # [SPLIT_K, tokens, WIDTH]: a tensor, or a matmul's partial sums
-    y,  # [tokens, WIDTH], or None
-    out,  # [tokens, WIDTH]
-    split_stride,
-    X_STRIDE: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    SPLIT_K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    USE_PDL: tl.constexpr,
-):
-    """Computes `x.sum(0) + y`. The grid is (tokens, tiles of columns)."""
-    token = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    mask = column < WIDTH
-    wait_for_inputs(USE_PDL)
-    total = tl.zeros((BLOCK_N,), tl.float32)
-    if y is not None:
-        total = tl.load(y + token * WIDTH + column, mask, other=0.0).to(tl.float32)
-    for split in tl.static_range(SPLIT_K):
-        total += tl.load(x + split * split_stride + token * X_STRIDE + column, mask, other=0.0)
-    tl.store(out + token * OUT_STRIDE + column, total, mask)
-
-
-def copy_sum(x: Tensor, y: Tensor | None, out: Tensor) -> None:
-    """Writes `x + y` to `out`, which may be some columns of a wider tensor."""
-    num_tokens, width = out.shape
-    split_k = len(x) if x.ndim == 3 else 1
-    launch_early(
-        _copy_sum, (num_tokens, triton.cdiv(width, _BLOCK_N)), x, y, out, x.stride(0),
-        x.stride(-2), out.stride(0), split_k, width, _BLOCK_N,
-    )  # fmt: skip
-
-
 @triton.jit
 def _store_states(
     x,  # [tokens, WIDTH]

@@ -18,7 +18,7 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import fp8, packed_gemm, small_batch
 from headrace.kernels.cuda.matmul.fp8_matvec import fp8_matvec
 from headrace.kernels.cuda.matmul.matvec import matvec
-from headrace.kernels.cuda.pointwise import sum_partials
+from headrace.kernels.cuda.pointwise import copy_sum
 from headrace.kernels.interface import LoraFn
 from headrace.kernels.state import Linear, Norm
 
@@ -176,8 +176,12 @@ def _packed_matmul(
         return _finish(x, out, linear, apply_lora, gated)
     tiling = packed_gemm.choose_tiling(len(x), linear, allow_split_k=not gated)
     out = packed_gemm.matmul_with_lora(x, linear, tiling, apply_lora, gated)
+    if allow_partial_sums or out.ndim == 2:
+        return out
     # This kernel gains so much from split-K that it pays to add up the splits in another one.
-    return out if allow_partial_sums or out.ndim == 2 else sum_partials(out, x.dtype)
+    total = x.new_empty(out.shape[1:])
+    copy_sum(out, None, total)
+    return total
 
 
 def _finish(

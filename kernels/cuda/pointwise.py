@@ -45,6 +45,8 @@ def _add(
     y,  # [tokens, WIDTH], or None
     factor,  # [1], or None
     out,  # [tokens, WIDTH]
+    X_STRIDE: tl.constexpr,  # This and the next are the distances between tokens.
+    OUT_STRIDE: tl.constexpr,
     SPLIT_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_N: tl.constexpr,  # columns per program
@@ -52,35 +54,34 @@ def _add(
 ):
     """Computes `(x.sum(0) + y) * factor`. The grid is (tokens, tiles of columns)."""
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + column
+    token = tl.program_id(0).to(tl.int64)
+    x_offsets = token * X_STRIDE + column
     mask = column < WIDTH
     wait_for_inputs(USE_PDL)
     total = tl.zeros((BLOCK_N,), tl.float32)
     if y is not None:
-        total = tl.load(y + offsets, mask, other=0.0).to(tl.float32)
+        total = tl.load(y + (token * WIDTH + column), mask, other=0.0).to(tl.float32)
     for split in tl.static_range(SPLIT_K):
-        total += tl.load(x + split * tl.num_programs(0) * WIDTH + offsets, mask, other=0.0)
+        total += tl.load(x + split * tl.num_programs(0) * X_STRIDE + x_offsets, mask, other=0.0)
     if factor is not None:
         total *= tl.load(factor)
-    tl.store(out + offsets, total, mask)
+    tl.store(out + (token * OUT_STRIDE + column), total, mask)
 
 
 def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
     """Returns `(x + y) * factor`. `x` may be a matmul's partial sums."""
-    return _add_into(torch.empty_like(y), x, y, factor)
+    out = torch.empty_like(y)
+    copy_sum(x, y, out, factor)
+    return out
 
 
-def sum_partials(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Adds up a matmul's partial sums, [splits, tokens, width]."""
-    return _add_into(x.new_empty(x.shape[1:], dtype=dtype), x, None, None)
-
-
-def _add_into(out: Tensor, x: Tensor, y: Tensor | None, factor: Tensor | None) -> Tensor:
+def copy_sum(x: Tensor, y: Tensor | None, out: Tensor, factor: Tensor | None = None) -> None:
+    """Writes `(x + y) * factor` to `out`. `x` and `out` may be columns of wider tensors."""
     num_tokens, width = out.shape
     split_k = len(x) if x.ndim == 3 else 1
     grid = num_tokens, triton.cdiv(width, _BLOCK_N)
-    launch_early(_add, grid, x, y, factor, out, split_k, width, _BLOCK_N)
-    return out
+    strides = x.stride(-2), out.stride(0)
+    launch_early(_add, grid, x, y, factor, out, *strides, split_k, width, _BLOCK_N)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.lora.linear import BLOCK_R, LORA_UNIT, load_lora_b
-from headrace.kernels.cuda.matmul.expert_gemm import PairLists
+from headrace.kernels.cuda.matmul.expert_gemm import PairLists, locate_tile
 from headrace.kernels.cuda.pointwise import Gating, apply_gate
 from headrace.kernels.state import Linear, RowAdapters
 
@@ -38,11 +38,7 @@ def _find_tile(
     Padding has the LoRA index -1, and a program past the last tile has nothing else.
     """
     pair_counts, sorted_pairs, token_rows, lora_indices = plan[0], plan[1], plan[2], plan[3]
-    tile = tl.program_id(0)
-    tile_counts = tl.cdiv(tl.load(pair_counts + tl.arange(0, PADDED_EXPERTS)), BLOCK_M)
-    is_earlier = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int32))
-    first = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * BLOCK_M
+    expert, first = locate_tile(pair_counts, tl.program_id(0), PADDED_EXPERTS, BLOCK_M)
     list_index = first + tl.arange(0, BLOCK_M)[:, None]
     mask = list_index < tl.load(pair_counts + expert, expert < PADDED_EXPERTS, other=0)
     pair = tl.load(sorted_pairs + expert * num_tokens + list_index, mask, other=0)
@@ -177,8 +173,7 @@ def apply_expert_lora(
     has_long_lists = triton.next_power_of_2(num_tokens) * top_k > 32 * num_experts
     block_m = 64 if has_long_lists and not invariant else 16
     block_k = min(max(triton.next_power_of_2(in_features), 16), 8192 // (block_m * x.itemsize))
-    # Each expert's list may end in a partly filled tile.
-    max_tiles = min(num_pairs, num_pairs // block_m + num_experts)
+    max_tiles = lists.max_tiles(num_pairs, block_m)
     padded_rank = triton.cdiv(lora.adapters.max_rank, BLOCK_R.value) * BLOCK_R.value
     lora_stride = weights.stride(0) // LORA_UNIT.value
     plan = *lists, token_rows, lora.indices, weights, table, lora_stride, table.shape[1]

@@ -24,6 +24,22 @@ class PairLists(NamedTuple):
     counts: Tensor  # [a power of two]: the length of each list
     pairs: Tensor  # [experts, tokens]
 
+    def max_tiles(self, num_pairs: int, block_m: int) -> int:
+        """Returns a bound on the tiles, since each expert's list may end in a partly filled one."""
+        return min(num_pairs, num_pairs // block_m + len(self.pairs))
+
+
+@triton.jit
+def locate_tile(pair_counts, tile, PADDED_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Returns a tile's expert, and where the tile starts in that expert's list.
+
+    Past the last tile, the expert is PADDED_EXPERTS.
+    """
+    tile_counts = tl.cdiv(tl.load(pair_counts + tl.arange(0, PADDED_EXPERTS)), BLOCK_M)
+    is_earlier = tl.cumsum(tile_counts, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    return expert, (tile - tl.sum(tl.where(is_earlier, tile_counts, 0))) * BLOCK_M
+
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_gemm(
@@ -60,11 +76,8 @@ def _grouped_gemm(
     NUM_TERMS: tl.constexpr = 2 if NUM_SCALES else 1
     GATED: tl.constexpr = GATING is not None
     wait_for_inputs(USE_PDL)
-    tile_counts = tl.cdiv(tl.load(pair_counts + tl.arange(0, PADDED_EXPERTS)), BLOCK_M)
-    is_earlier = tl.cumsum(tile_counts, 0) <= tl.program_id(1)
-    expert = tl.sum(is_earlier.to(tl.int32))
+    expert, first = locate_tile(pair_counts, tl.program_id(1), PADDED_EXPERTS, BLOCK_M)
     if expert < PADDED_EXPERTS:
-        first = (tl.program_id(1) - tl.sum(tl.where(is_earlier, tile_counts, 0))) * BLOCK_M
         pair_ptr = sorted_pairs + expert * num_tokens + first
         num_pairs = tl.load(pair_counts + expert) - first
         mask = tl.arange(0, BLOCK_M) < num_pairs
@@ -139,8 +152,7 @@ def expert_gemm(
         if stack.scales is not None:
             scales = stack.scales
             x, token_scales = fp8.quantize(x, fp8.allocate(x, num_terms=2))
-    # Each expert's list may end in a partly filled tile.
-    max_tiles = min(num_pairs, num_pairs // tiling.block_m + num_experts)
+    max_tiles = lists.max_tiles(num_pairs, tiling.block_m)
     launch_early(
         _grouped_gemm, (triton.cdiv(num_channels, tiling.block_n), max_tiles), x, weight, scales,
         token_scales, stack.bias, out, *lists, num_tokens, in_features, out.shape[1],
