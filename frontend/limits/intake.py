@@ -1,4 +1,4 @@
-"""Holds what all of one frontend's requests share: two budgets of memory, and the large ones' turn.
+"""Holds one frontend's memory budgets, and the lock that prepares large requests one at a time.
 
 A body counts against its budget from before it is read until its request has been prepared, and a
 whole reply from its first choice until its last byte is sent.
@@ -19,7 +19,7 @@ TRANSFER_SECONDS = 60  # For a body to get room, for it to arrive, and for a rep
 
 
 class Intake:
-    """The memory and the turns that requests wait for, over HTTP and ZeroMQ alike."""
+    """The budgets and the lock that requests wait for, over HTTP and ZeroMQ alike."""
 
     def __init__(self) -> None:
         self.bodies = Budget(BODY_BUDGET_BYTES, KEPT_BODY_BYTES)

@@ -1,8 +1,8 @@
 """Wraps the model's tokenizer, so that the event loop can use it without blocking.
 
 Encoding and decoding run in batches on one thread, in Rust calls that release the GIL. The results
-equal those of transformers. A short text never waits for a longer kind: medium texts have a second
-thread, and a long one gets a process.
+equal those of transformers. So that short texts never wait for long ones, a text of over 64 KiB
+goes to a second thread, and one of over 1 MiB to a process of its own.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ class Tokenizer:
             self._splits_special = loaded.split_special_tokens
             self._backend.encode_special_tokens = self._splits_special
             self.vocabulary = Vocabulary(self._backend, vocab_size)
-            # All prompts share these objects, so a token takes 8 bytes and not 40.
+            # All prompts reuse these int objects, so a token takes 8 bytes and not 40.
             self._ids = list(range(self.vocabulary.token_count))
             (probe,) = self._encode([_PROBE_TEXT], False)
         except Exception as error:  # The Rust library raises plain Exceptions.

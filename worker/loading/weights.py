@@ -61,8 +61,8 @@ class Weights:
         """Ranks should split a matrix's input features at multiples of this."""
         if self.has_low_bits:
             self.split_unit = stored.fp8_block[1] if stored and stored.fp8_block else _SPLIT_UNIT
-        self.widened: list[str] = []
-        """The matrices that are in the model's dtype, against the checkpoint or the flag."""
+        self.dequantized: list[str] = []
+        """The matrices that are held in the model's dtype, although they should be quantized."""
         self.modules: list[WeightSlice] = []
         """The slices that LoRA can target, so far. One module may be cut into several."""
 
@@ -143,7 +143,7 @@ class Weights:
         rounded = self._rounding in ("int8", "int4") and self.device.type == "cpu"
         storage: WeightFormat | None = "int8" if rounded else None
         if _is_quantized(found[0].stored) and not rounded:
-            self.widened.append(part.module)
+            self.dequantized.append(part.module)
         linear = self.ops.new_linear(shape, self.dtype, self.device, False, storage)
         if num_embeddings > part.out_features:
             linear.weight.zero_()
@@ -180,7 +180,7 @@ class Weights:
             storage = None
         linear = linear or self.ops.new_linear(shape, self.dtype, self.device, biased, storage)
         if not linear.format and (self._rounding or any(_is_quantized(p.stored) for p in parts)):
-            self.widened.append(parts[0].slice.module)
+            self.dequantized.append(parts[0].slice.module)
         for index, parts in enumerate(matrices):
             self._fill.values(linear.member(index) if stack else linear, parts, biased, gated)
         return linear

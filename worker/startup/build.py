@@ -161,10 +161,10 @@ class _ModelLoader:
         return Weights(shard, self._ops, device, dtype, self._config.rounding, keeps_fp8)
 
     def _start_loading(self, weights: Weights, quiet: bool) -> None:
-        if widened := weights.widened:
+        if names := weights.dequantized:
             logger.warning(
                 "%d quantized matrices, such as %s, have no kernel here and are held in %s",
-                len(widened), widened[0], self._dtype,
+                len(names), names[0], self._dtype,
             )  # fmt: skip
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.

@@ -83,7 +83,7 @@ def test_any_slice_of_a_fused_matrix_has_the_stored_weights(name, store):
     slices = [(), (slice(13, 259),), (slice(3, None, 2),), (shuffled,)]
     slices += [(WHOLE, slice(192, 384)), (shuffled, slice(96, 192))]
     whole_groups = [fuse(weights, values, *each) for each in slices]
-    assert bool(weights.widened) == (name not in GROUPED)
+    assert bool(weights.dequantized) == (name not in GROUPED)
     odd = fuse(weights, values, WHOLE, slice(5, 105))
     load(weights)
     for linear, expected in *whole_groups, odd:
@@ -132,7 +132,7 @@ def test_the_parts_of_a_fused_matrix_may_differ(other, codes, store):
     load(weights)
     assert_holds(linear, expected)
     assert (linear.format and linear.format.codes) == codes
-    assert weights.widened == ([] if codes else ["q"])
+    assert weights.dequantized == ([] if codes else ["q"])
 
 
 @pytest.mark.parametrize("name", ["gptq-desc-act", "awq", "nvfp4"])
