@@ -195,7 +195,8 @@ class InputProcessor:
         field = _prompt_field(prompt)
         reply_tokens, reply_field = _room_for_reply(params)
         keep = _tokens_to_keep(params.truncate_prompt_tokens, max(max_model_len - reply_tokens, 1))
-        embeds = markup = None
+        markup = None
+        spans = []
         if params.thinking_token_budget is not None and not isinstance(prompt, Chat):
             name = "thinking_token_budget"
             raise InvalidRequestError(f"{name} applies only to a chat", name)
@@ -207,8 +208,8 @@ class InputProcessor:
                     "prompt_embeds",
                 )
             hidden_size = self._model.hidden_size
-            embeds, length = await asyncio.to_thread(read_embeds, prompt.data, hidden_size, keep)
-            tokens = [-1] * length
+            spans = [await asyncio.to_thread(read_embeds, prompt.data, hidden_size, keep)]
+            tokens = [-1] * spans[0].length
         else:
             max_length = max_model_len if keep is None else math.inf  # Truncation lifts the limit.
             tokens, text = await self._encode(prompt, params.add_special_tokens, max_length)
@@ -240,7 +241,7 @@ class InputProcessor:
             sampling=replace(sampling, max_tokens=max_tokens, seed=seed),
             stops=stops,
             prompt=tokens,
-            embeds=embeds,
+            spans=spans,
             context=_detokenizer_context(prompt, tokens, params),
             echo=echo,
             markup=markup,

@@ -245,7 +245,7 @@ class Planner:
             kv_length=request.kv_length,
             sampling=request.sampling,
             score_prompt=score_prompt,
-            embeds=request.embeds,
+            spans=request.spans,
             adapter=request.adapter,
             lora_index=self._lora_pool.acquire(request, self.arrivals),
             snapshot=snapshot,

@@ -27,7 +27,7 @@ class Request:
         """The socket identity of the frontend that submitted the request."""
         self.id = submit.id
         self.sampling = submit.sampling
-        self.embeds = submit.embeds
+        self.spans = submit.spans
         self.cache_salt = submit.cache_salt
         self.adapter = submit.adapter
         self.priority = submit.priority

@@ -20,6 +20,7 @@ import zmq
 from headrace.ipc.curve import secure_server
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.payloads import Adapter, DropAdapter
+from headrace.ipc.pixel_table import PixelTable
 from headrace.ipc.process import keep_alive, make_lossless, report, watch_disconnects
 from headrace.ipc.scheduler_messages import (
     Abort,
@@ -120,7 +121,7 @@ class Server:
         )
         self._step_seconds = process_config.config.step_seconds(ready.device)
         self._deadline = math.inf  # The worker's next result is due by then.
-        self._greeted: set[bytes] = set()  # The frontends that have said `Hello`.
+        self._greeted: dict[bytes, PixelTable] = {}  # By each frontend that has said `Hello`.
         self._flushed = False  # Whether a `Flush` has followed the newest step.
         self._info = EngineInfo(
             device=ready.device,
@@ -197,11 +198,12 @@ class Server:
             frontend = socket.recv()
             match self._decode_from_frontend(socket.recv()):
                 case Hello():
-                    self._greeted.add(frontend)
+                    self._greeted[frontend] = PixelTable()
                     self._send_to_frontend(frontend, self._info)
                 case _ if frontend not in self._greeted:
                     pass  # The message was meant for the previous scheduler.
                 case Submit() as submit:
+                    submit.spans = list(map(self._greeted[frontend].restore, submit.spans))
                     scheduler.add(frontend, submit)
                 case Abort(ids):
                     scheduler.abort(frontend, ids)

@@ -9,11 +9,20 @@ from collections import deque
 from collections.abc import Callable
 
 import zmq
+from msgspec.structs import replace
 
 from headrace.errors import ServerUnavailableError
 from headrace.frontend.engine.recovery import OpenRequest, Recovery
 from headrace.frontend.engine.scheduler_link import SchedulerLink
-from headrace.ipc.scheduler_messages import AskStats, EngineInfo, FromScheduler, Stats, ToScheduler
+from headrace.ipc.pixel_table import PixelTable
+from headrace.ipc.scheduler_messages import (
+    AskStats,
+    EngineInfo,
+    FromScheduler,
+    Stats,
+    Submit,
+    ToScheduler,
+)
 
 STATS_TIMEOUT_SECONDS = 5
 
@@ -41,6 +50,7 @@ class Replica:
         self.open: dict[int, OpenRequest] = {}
         """These are the unfinished requests that are routed to this replica, by id."""
         self._recovery = Recovery(self.open)
+        self._pixels = PixelTable()
         self._pending_stats: deque[asyncio.Future[Stats]] = deque()
         self._on_message = on_message
         self._link = SchedulerLink(context, address, self._handle_message, self._handle_disconnect)
@@ -74,6 +84,8 @@ class Replica:
         Nothing is lost by that, because the next scheduler gets every open request and adapter.
         """
         if self.connected:
+            if isinstance(message, Submit) and message.spans:
+                message = replace(message, spans=list(map(self._pixels.strip, message.spans)))
             self._link.send(message)
 
     async def stats(self) -> Stats:
@@ -102,6 +114,7 @@ class Replica:
             self.info = message
             self.connected = True
             self._recovery = Recovery(self.open)
+            self._pixels = PixelTable()
             self.came_up.set()
         self._on_message(self, message)
 

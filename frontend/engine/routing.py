@@ -64,7 +64,9 @@ def _block_hashes(request: Submit) -> Iterator[int]:
 
     A collision only misroutes a request, so Python's `hash` is enough.
     """
-    state = hash((request.cache_salt, request.adapter, request.embeds and request.embeds.data))
+    state = hash((request.cache_salt, request.adapter))
+    digests = {span.start // BLOCK_SIZE: span.digest for span in request.spans}
     for start in range(0, len(request.prompt) - BLOCK_SIZE + 1, BLOCK_SIZE):
-        state = hash((state, *request.prompt[start : start + BLOCK_SIZE]))
+        digest = digests.get(start // BLOCK_SIZE)
+        state = hash((state, digest, *request.prompt[start : start + BLOCK_SIZE]))
         yield state

@@ -4,16 +4,17 @@ Only a single [tokens, hidden_size] tensor of finite values is accepted.
 """
 
 import math
+from hashlib import sha256
 
 import safetensors
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.inputs.floats import DTYPES, max_magnitude
-from headrace.ipc.payloads import Embeds
+from headrace.ipc.payloads import Embeds, Span
 
 
-def read_embeds(data: bytes, hidden_size: int, keep_last: int | None) -> tuple[Embeds, int]:
-    """Returns the embeddings and their number of tokens, truncated to the last `keep_last`."""
+def read_embeds(data: bytes, hidden_size: int, keep_last: int | None) -> Span:
+    """Returns the embeddings as a span over the whole prompt, truncated to the last `keep_last`."""
     try:
         tensors = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
@@ -31,7 +32,7 @@ def read_embeds(data: bytes, hidden_size: int, keep_last: int | None) -> tuple[E
     embeds = Embeds(DTYPES[tensor["dtype"]], bytes(tensor["data"][-count * bytes_per_token :]))
     if not math.isfinite(max_magnitude(embeds.data, embeds.dtype)):
         raise _invalid("holds NaN or infinity")
-    return embeds, count
+    return Span(0, count, sha256(embeds.data).digest(), embeds)
 
 
 def _invalid(reason: str) -> InvalidRequestError:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from headrace.frontend.parsing.markup import Markup
 from headrace.frontend.text.stops import StopStrings
-from headrace.ipc.payloads import Adapter, Embeds, Sampling
+from headrace.ipc.payloads import Adapter, Sampling, Span
 from headrace.params import SamplingParams
 
 
@@ -20,8 +20,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """The same parameters resolved for the worker, with the seed of the first choice."""
     stops: StopStrings | None
     prompt: list[int]
-    """The prompt's token ids, which are all -1 if the prompt is given as `embeds`."""
-    embeds: Embeds | None
+    """The prompt's token ids, which are all -1 if the prompt is given as embeddings."""
+    spans: list[Span]
     context: list[int] | None
     """The tokens that the reply's text continues, as `Detokenizer` takes them."""
     echo: str

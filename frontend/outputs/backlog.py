@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from headrace.frontend.inputs.job import Job
+from headrace.ipc.payloads import Embeds
 
 MAX_ACTIVE_BYTES = 512 << 20
 MAX_ACTIVE_CHOICES = 2**14
@@ -68,5 +69,7 @@ def _choice_bytes(job: Job) -> int:
     ids = sum(map(len, filter(None, lists))) + sum(map(len, sampling.bad_words or ()))
     if sampling.thinking is not None:
         ids += sum(map(len, sampling.thinking.overruns))
-    blobs = sampling.grammar, job.params.cache_salt, job.embeds.data if job.embeds else None
+    # The choices share their pictures, but each has its own copy of any prompt embeddings.
+    embeds = (span.data.data for span in job.spans if isinstance(span.data, Embeds))
+    blobs = sampling.grammar, job.params.cache_salt, *embeds
     return _ID_BYTES * ids + sum(map(len, filter(None, blobs)))

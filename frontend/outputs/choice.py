@@ -100,7 +100,7 @@ class Choice:
     def _add_prompt_info(self, piece: Completion) -> None:
         """Fills in the fields about the prompt, which only a choice's first piece carries."""
         job, prompt_logprobs = self._job, self._prompt_logprobs or []
-        piece.prompt_token_ids = job.prompt if job.embeds is None else None
+        piece.prompt_token_ids = None if job.prompt[0] < 0 else job.prompt
         piece.prompt_tokens = len(job.prompt)
         piece.cached_tokens = self._cached_tokens
         # The first prompt token has no logprob. A choice that was aborted in its prefill has none.

@@ -191,7 +191,7 @@ class Generation:
             id=self._engine.mint_id(),
             prompt=job.prompt,
             sampling=replace(job.sampling, seed=choice_seed(job.sampling.seed, number)),
-            embeds=job.embeds,
+            spans=job.spans,
             priority=params.priority,
             cache_salt=params.cache_salt,
             adapter=None if job.adapter is None else job.adapter.digest,

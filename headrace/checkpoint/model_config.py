@@ -19,6 +19,7 @@ from headrace.checkpoint.quantization_config import (
     QuantizationConfig,
     from_separate_file,
 )
+from headrace.checkpoint.vision_config import VisionConfig, describe_vision
 from headrace.config.limits import MAX_DRAFTS
 from headrace.errors import StartupError
 
@@ -176,6 +177,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This is None unless the checkpoint itself is quantized."""
     head: HeadConfig | None = None
     """This is set if the model is a draft head, which runs on another model's hidden states."""
+    vision: VisionConfig | None = None
+    """This is None unless the model is served with its vision tower."""
 
     @property
     def groups(self) -> list[Attention]:
@@ -205,15 +208,24 @@ def check_architecture(folder: Path, overrides: dict[str, Any] | None = None) ->
 
 
 def read_model_config(
-    folder: Path, tokenizer_folder: Path | None = None, overrides: dict[str, Any] | None = None
+    folder: Path,
+    tokenizer_folder: Path | None = None,
+    overrides: dict[str, Any] | None = None,
+    processor_kwargs: dict[str, Any] | None = None,
 ) -> ModelConfig:
-    """Reads a model's configuration and tokenizer files. Raises StartupError if they are unfit."""
+    """Reads a model's configuration and tokenizer files. Raises StartupError if they are unfit.
+
+    `processor_kwargs` overrides the image processor's settings. None leaves out the vision tower.
+    """
     config_json = _read_settings(folder, overrides)
     tokenizer_folder = tokenizer_folder or folder
     source = f"{folder / 'config.json'}{' with --hf-overrides' if overrides else ''}"
     try:
         if is_native(config_json):
             fields = describe(config_json)
+            if processor_kwargs is not None:
+                processor = _read_image_processor(folder)
+                fields["vision"] = describe_vision(config_json, processor, processor_kwargs)
         else:
             fields = describe_fallback(folder, config_json)
         fields |= {"folder": str(folder), "tokenizer_folder": str(tokenizer_folder)}
@@ -265,6 +277,12 @@ def _read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, 
             "implementation; edit config.json in a copy of the model's folder"
         )
     return config_json
+
+
+def _read_image_processor(folder: Path) -> dict[str, Any]:
+    """Returns the image processor's settings, which newer checkpoints nest in the processor's."""
+    nested = read_json(folder / "processor_config.json", required=False).get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json", required=False)
 
 
 def _find_quantization(folder: Path, config_json: dict[str, Any]) -> object:

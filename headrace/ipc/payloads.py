@@ -64,12 +64,42 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """This does for the prompt's tokens what `logprobs` does for the output's."""
 
 
-class Embeds(Struct, frozen=True):
+class Embeds(Struct, frozen=True, tag=True):
     """A prompt given as embeddings. The token ids of such a prompt are all -1."""
 
     dtype: Dtype
     data: bytes
     """These are the bytes of a row-major matrix of shape [tokens, hidden_size]."""
+
+
+class Pixels(Struct, frozen=True, tag=True):
+    """A picture for the vision tower: a whole image or one of its tiles, already resized."""
+
+    height: int
+    width: int
+    data: bytes
+    """These are RGB bytes of shape [height, width, 3]. The worker normalizes them."""
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A stretch of a prompt whose embeddings do not come from the embedding table.
+
+    In a picture's span, the tower's outputs go in order to the tokens that are the model's image
+    token. Any others, such as one that ends each row, are ordinary tokens.
+    """
+
+    start: int
+    length: int
+    digest: bytes
+    """Two spans have the same digest only if they have the same data."""
+    data: Embeds | Pixels | None
+    """This is None in a message whose receiver has the picture already, or does not need it."""
+    columns: int = 0
+    """A picture is this many image tokens wide."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 class LoraMatrix(Struct, frozen=True):

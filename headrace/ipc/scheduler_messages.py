@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.config.server_config import Dtype
-from headrace.ipc.payloads import Adapter, DropAdapter, Embeds, Sampling
+from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
 from headrace.results import Logprobs
 
 Role = Literal["launcher", "frontend", "scheduler", "worker"]
@@ -35,7 +35,8 @@ class Submit(Struct, tag=True, omit_defaults=True):
     sampling: Sampling
     output: list[int] = []
     """A resumed request has already generated these tokens. They count towards `max_tokens`."""
-    embeds: Embeds | None = None
+    spans: list[Span] = []
+    """These are the prompt's pictures in ascending order, or its embeddings."""
     priority: int = 0
     """A request with a lower value is served sooner and preempted later."""
     cache_salt: str | None = None

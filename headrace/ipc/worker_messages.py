@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.config.server_config import Dtype
-from headrace.ipc.payloads import Adapter, DropAdapter, Embeds, Sampling
+from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
 from headrace.results import Logprobs
 
 
@@ -68,7 +68,7 @@ class Admission(Struct, array_like=True):
     sampling: Sampling
     score_prompt: bool = False
     """Whether to return prompt logprobs as the prompt is computed. `kv_length` is then zero."""
-    embeds: Embeds | None = None
+    spans: list[Span] = []
     adapter: str | None = None
     """This is the digest of the request's LoRA adapter, if it has one."""
     lora_index: int = 0

@@ -1,28 +1,30 @@
 """Hashes requests' blocks for the prefix cache, and tracks the prefixes that are being computed.
 
 A block's hash is chained from the hash before it, so it covers all that the block's KV depends on:
-the cache salt, the LoRA adapter, and every token or prompt embedding up to the block's end.
+the cache salt, the LoRA adapter, and every token, picture or prompt embedding up to its end.
 """
 
 from array import array
+from bisect import bisect_right
 from hashlib import sha256
+from operator import attrgetter
 
 import msgspec
 
 from headrace.config.limits import BLOCK_SIZE
+from headrace.ipc.payloads import Embeds, Span
 from headrace.scheduler.request import Request
 
 
 def hash_blocks(request: Request, count: int) -> list[bytes]:
     """Extends the request's hashes to at least `count` blocks, and returns all of them."""
-    hashes, embeds = request.hashes, request.embeds
+    hashes, spans = request.hashes, request.spans
     block_hash = hashes[-1] if hashes else _root_hash(request)
     for start in range(len(hashes) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
         end = start + BLOCK_SIZE
         hasher = sha256(block_hash + array("i", request.tokens[start:end]).tobytes())
-        if embeds is not None:
-            token_bytes = len(embeds.data) // request.prompt_length
-            hasher.update(memoryview(embeds.data)[start * token_bytes : end * token_bytes])
+        if spans:
+            hasher.update(_span_contents(spans, start, end))
         block_hash = hasher.digest()
         hashes.append(block_hash)
     return hashes
@@ -37,10 +39,28 @@ def reusable_hashes(request: Request) -> list[bytes]:
     return [] if request.score_prompt else hashes[: (len(request.tokens) - 1) // BLOCK_SIZE]
 
 
+def _span_contents(spans: list[Span], start: int, end: int) -> bytes:
+    """Returns what the spans add to the hash of the block from `start` to `end`.
+
+    Each of a picture's embeddings depends on all of it, so its digest goes into the block where it
+    begins. Prompt embeddings count token by token, so that two prompts can share a part of them.
+    """
+    contents: list[object] = []
+    for index in range(bisect_right(spans, start, key=attrgetter("end")), len(spans)):
+        span = spans[index]
+        if span.start >= end:
+            break
+        if isinstance(span.data, Embeds):
+            data, token_bytes = memoryview(span.data.data), len(span.data.data) // span.length
+            contents += span.data.dtype, data[start * token_bytes : end * token_bytes]
+        elif span.start >= start:
+            contents += span.start, span.digest
+    return msgspec.msgpack.encode(contents) if contents else b""
+
+
 def _root_hash(request: Request) -> bytes:
     """Returns the hash from which the chain of the request's blocks starts."""
-    dtype = request.embeds.dtype if request.embeds else None
-    settings = msgspec.msgpack.encode([request.cache_salt, request.adapter, dtype])
+    settings = msgspec.msgpack.encode([request.cache_salt, request.adapter])
     # It is hashed twice, so that no choice of salt makes the root equal to some block's hash.
     return sha256(sha256(settings).digest()).digest()
 

@@ -59,7 +59,7 @@ class Pipeline:
             sampling=sampling,
             stops=resolve_stops(params),
             prompt=[1],
-            embeds=None,
+            spans=[],
             context=None,
             echo="",
             markup=markup,

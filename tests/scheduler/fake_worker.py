@@ -43,11 +43,11 @@ def worker_ready(
     )
 
 
-def model_input(tokens, embeds, position):
+def model_input(tokens, spans, position):
     """Returns a number that stands for the token, or the prompt embedding, at a position."""
     if tokens[position] >= 0:
         return tokens[position]
-    return zlib.crc32(embeds.data[position * EMBED_BYTES : (position + 1) * EMBED_BYTES])
+    return zlib.crc32(spans[0].data.data[position * EMBED_BYTES : (position + 1) * EMBED_BYTES])
 
 
 def window_start(window, position):
@@ -68,7 +68,7 @@ def reference(submit, windows, recurrent=False):
     cells = [[] for _ in windows]
     logprobs, prompt_logprobs, recurrent_state = [], [], 0
     for position in range(len(tokens) + sampling.max_tokens):
-        state = hash((model_input(tokens, submit.embeds, position), position, submit.adapter or 0))
+        state = hash((model_input(tokens, submit.spans, position), position, submit.adapter or 0))
         if recurrent:
             state = recurrent_state = hash((recurrent_state, state))
         for window, layer in zip(windows, cells, strict=True):
@@ -184,7 +184,7 @@ class FakeWorker:
         states = [
             hash(
                 (
-                    model_input(row.tokens, row.admission.embeds, position),
+                    model_input(row.tokens, row.admission.spans, position),
                     position,
                     self.lora_adapters[row.admission.lora_index] or 0,
                 )

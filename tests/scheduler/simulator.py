@@ -10,7 +10,7 @@ from collections import Counter, deque
 import msgspec
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.ipc.payloads import Embeds, Sampling
+from headrace.ipc.payloads import Embeds, Sampling, Span
 from headrace.ipc.scheduler_messages import Submit
 from headrace.ipc.worker_messages import (
     Abandon,
@@ -146,7 +146,7 @@ class Simulation:
         prompt = prefix[:shared] + [rng.randrange(VOCAB_SIZE) for _ in range(length - shared)]
         if self.submits and rng.random() < 0.2:  # The next turn of a conversation.
             earlier = rng.choice(list(self.submits))
-            if not self.submits[earlier].embeds:
+            if not self.submits[earlier].spans:
                 prompt = (self.submits[earlier].prompt + self.expected[earlier][0] + [7])[:context]
         embeds = None
         if rng.random() < 0.2:
@@ -165,7 +165,7 @@ class Simulation:
             id=seed // len(FRONTENDS),
             prompt=prompt,
             sampling=sampling,
-            embeds=embeds,
+            spans=[Span(0, len(prompt), b"", embeds)] if embeds else [],
             priority=rng.choice([0, 0, 0, -1, 1]),
             cache_salt=rng.choice([None, None, None, None, "", "pepper"]),
             adapter=rng.choice([None, "a", "a", "b", "c"]) if self.ready.max_loras else None,
@@ -245,7 +245,7 @@ class Simulation:
         if admission.kv_length:
             self.seen["hits"] += 1
             self.seen["restored"] += admission.snapshot > 0
-            self.seen["embeds hits"] += admission.embeds is not None
+            self.seen["embeds hits"] += admission.tokens[0] < 0
             assert salt in self.salts, "a hit on another salt's blocks"
         self.salts.add(salt)
 

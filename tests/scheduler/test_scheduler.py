@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 import pytest
 
 from headrace.errors import StartupError
-from headrace.ipc.payloads import Embeds, Sampling
+from headrace.ipc.payloads import Embeds, Sampling, Span
 from headrace.ipc.scheduler_messages import Submit
 from headrace.ipc.worker_messages import (
     Abandon,
@@ -46,14 +46,14 @@ class Engine:
         output=(),
         priority=0,
         salt=None,
-        embeds=None,
+        spans=(),
         adapter=None,
         **sampling_params,
     ):
         number = len(self.submits)
         sampling = Sampling(max_tokens=max_tokens, seed=number, **sampling_params)
         self.submits.append(
-            Submit(number, tokens, sampling, list(output), embeds, priority, salt, adapter)
+            Submit(number, tokens, sampling, list(output), list(spans), priority, salt, adapter)
         )
         self.scheduler.add(FRONTEND, self.submits[-1])
         return number
@@ -177,7 +177,8 @@ def test_salts_and_embeddings_have_their_own_prefixes():
     data = bytes(range(160))
     changed = data[:70] + b"\xff" + data[71:]
     embeds = [("float32", data), ("float32", data), ("float32", changed), ("float16", data)]
-    assert [engine.hit([-1] * 40, embeds=Embeds(*each)) for each in embeds] == [0, 32, 16, 0]
+    spans = [Span(0, 40, b"", Embeds(*each)) for each in embeds]
+    assert [engine.hit([-1] * 40, spans=[span]) for span in spans] == [0, 32, 16, 0]
 
 
 def test_prompt_logprobs_skip_the_prefix_cache_but_fill_it():

@@ -113,7 +113,7 @@ class ModelDrafter:
 
     def admit(self, admission: Admission) -> None:
         self._progress.pop(admission.row, None)
-        if admission.embeds is None:  # The target's embeddings mean nothing to another model.
+        if admission.tokens[0] >= 0:  # The target's embeddings mean nothing to another model.
             length = admission.kv_length
             self._progress[admission.row] = _Progress(length, lag=length)
 

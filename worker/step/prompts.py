@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.config.limits import MAX_LOGPROBS
+from headrace.ipc.payloads import Embeds
 from headrace.ipc.worker_messages import Admission, Step
 from headrace.kernels.state import RowState
 from headrace.results import Logprobs
@@ -65,7 +66,8 @@ class PromptTracker:
     def admit(self, admission: Admission) -> None:
         self._by_row.pop(admission.row, None)
         embeds = None
-        if payload := admission.embeds:
+        payload = admission.spans[0].data if admission.spans else None
+        if isinstance(payload, Embeds):
             flat = torch.frombuffer(bytearray(payload.data), dtype=getattr(torch, payload.dtype))
             embeds = flat.view(admission.prompt_length, -1)
         if payload or admission.score_prompt:

@@ -121,7 +121,7 @@ def test_nulls_bookkeeping_and_neutral_values_are_accepted(frontend, post):
 def test_embeddings_come_in_base64(frontend, post):
     rows = np.ones((3, 576), np.float16)
     reply = post(prompt="", prompt_embeds=base64.b64encode(save({"x": rows})).decode())
-    assert frontend.answer([CAT]).embeds.data == rows.tobytes()
+    assert frontend.answer([CAT]).spans[0].data.data == rows.tobytes()
     assert reply.result().json()["usage"]["prompt_tokens"] == 3
 
 

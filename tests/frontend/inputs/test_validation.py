@@ -211,8 +211,8 @@ def test_embeddings_keep_their_bytes(frontend, dtype):
     tensor[3, 0] = torch.finfo(tensor.dtype).max
     request = submitted(frontend, embeds(tensor), truncate_prompt_tokens=3)
     assert request.prompt == [-1] * 3
-    assert request.embeds.dtype == dtype
-    assert request.embeds.data == tensor[1:].view(torch.uint8).numpy().tobytes()
+    assert request.spans[0].data.dtype == dtype
+    assert request.spans[0].data.data == tensor[1:].view(torch.uint8).numpy().tobytes()
     for poison in (math.nan, -math.inf):
         tensor[2, 7] = poison
         assert "NaN" in refusal(frontend, [embeds(tensor)], SamplingParams()).message

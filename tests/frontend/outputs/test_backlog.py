@@ -3,7 +3,7 @@
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.outputs.backlog import MAX_ACTIVE_BYTES, MAX_ACTIVE_CHOICES, Backlog
 from headrace.ipc.client_messages import Cancel, Generate
-from headrace.ipc.payloads import Embeds, Sampling
+from headrace.ipc.payloads import Embeds, Sampling, Span
 from headrace.ipc.scheduler_messages import Abort, Output, Submit
 from headrace.params import SamplingParams
 
@@ -14,7 +14,7 @@ def job(embeds=None, **fields):
         sampling=Sampling(max_tokens=1),
         stops=None,
         prompt=[5],
-        embeds=embeds,
+        spans=[Span(0, 1, b"", embeds)] if embeds else [],
         context=None,
         echo="",
     )

@@ -84,7 +84,7 @@ class HeadDrafter:
 
     def admit(self, admission: Admission) -> None:
         # The head needs the embedding of each token of the prompt, and so its id.
-        limit = self.head.settings.max_drafts if admission.embeds is None else 0
+        limit = self.head.settings.max_drafts if admission.tokens[0] >= 0 else 0
         self._max_drafts[admission.row] = limit
 
     def acceptance_bounds(self, row: int, count: int) -> Iterable[float]:
