@@ -18,9 +18,11 @@ KEY_VARIABLE = "HEADRACE_API_KEY"
 KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")  # The commands take the first that is set.
 _MAX_FROZEN_SECONDS = 15.0
 _SECONDS_PER_DAY = 86400
+_DEFAULT_IMAGE_LIMIT = 999
 
 Name = Annotated[str, Meta(min_length=1)]
 Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
+Host = Annotated[str, Meta(pattern=r"\A([\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*)\Z")]
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Rounding = Literal["int4", "int8", "fp8"]
@@ -37,6 +39,7 @@ class Group(StrEnum):
     NETWORK = "Network and access"
     MEMORY = "Memory and batching"
     REPLIES = "Chat and replies"
+    IMAGES = "Images"
     LORA = "LoRA adapters"
     SPECULATION = "Speculative decoding"
     RELIABILITY = "Reliability"
@@ -458,6 +461,56 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         ),
     ] = False
 
+    language_model_only: Annotated[
+        bool,
+        Flag(
+            Group.IMAGES,
+            "Leaves the model's vision tower unloaded, and serves only text.",
+        ),
+    ] = False
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image"], Annotated[int, Meta(ge=0)]],
+        Flag(
+            Group.IMAGES,
+            "The most images in one conversation. A limit of `0` is `--language-model-only`.",
+            default=f"{_DEFAULT_IMAGE_LIMIT} images",
+            accepts='a JSON object such as `{"image": 8}`',
+            metavar="JSON",
+        ),
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        Flag(
+            Group.IMAGES,
+            'Settings for the image processor, such as `{"max_pixels": 1000000}`.',
+            accepts="a JSON object",
+            metavar="JSON",
+        ),
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        float,
+        Meta(ge=0, le=1024),
+        Flag(Group.IMAGES, "The GiB in which each frontend keeps the images that it has decoded."),
+    ] = 1.0
+    allowed_media_domains: Annotated[
+        Host | list[Host] | None,
+        Flag(
+            Group.IMAGES,
+            "The hosts from which the server fetches images.",
+            accepts="host names or IP addresses, with no scheme, port or wildcard",
+            metavar="HOST...",
+            several=True,
+        ),
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None,
+        Flag(
+            Group.IMAGES,
+            "The folder whose images a request may name with a `file://` URL.",
+            aliases=(("", None),),
+        ),
+    ] = None
+
     lora_modules: Annotated[
         dict[Name, Name],
         Flag(
@@ -604,6 +657,18 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """Every name of the base model in the HTTP API. Replies use the first."""
         names = self.served_model_name or self.model
         return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one prompt. With 0, the model's vision tower is not loaded."""
+        limit = self.limit_mm_per_prompt.get("image", _DEFAULT_IMAGE_LIMIT)
+        return 0 if self.language_model_only else limit
+
+    @property
+    def media_hosts(self) -> list[str]:
+        """Every host from which images may be fetched."""
+        hosts = self.allowed_media_domains
+        return [hosts] if isinstance(hosts, str) else hosts or []
 
     @property
     def rounding(self) -> Rounding | None:

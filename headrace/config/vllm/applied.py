@@ -29,10 +29,6 @@ APPLIED = (
         "are refused when they are on",
         values="structured_outputs_config",
     ),
-    _rule(
-        "A limit of 0 is what Headrace always has. A higher one is refused, as it serves only text",
-        values="limit_mm_per_prompt",
-    ),
     _rule("Sets `--api-key`, unless `HEADRACE_API_KEY` does", variables="VLLM_API_KEY"),
     _rule("Sets `--deterministic`", variables="VLLM_BATCH_INVARIANT"),
     _rule(

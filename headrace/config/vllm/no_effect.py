@@ -96,10 +96,10 @@ NO_EFFECT = (
         values="max_cpu_loras lora_dtype lora_split_k_reduction max_lora_cls_labels",
     ),
     _rule(
-        "Headrace loads only the language model, and serves only text",
-        switches="language_model_only skip_mm_profiling interleave_mm_strings "
+        "Headrace runs the vision tower and caches its output in its own way, and reads no video",
+        switches="skip_mm_profiling interleave_mm_strings "
         "disable_chunked_mm_input mm_device_do_normalize trust_request_mm_kwargs",
-        values="mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type "
+        values="mm_encoder_tp_mode mm_processor_cache_type "
         "mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name "
         "mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path "
         "mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin mm_tensor_ipc "

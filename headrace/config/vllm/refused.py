@@ -9,7 +9,7 @@ from headrace.config.vllm.rule import Outcome, Rule
 
 _rule = partial(Rule, Outcome.REFUSED)
 
-TEXT_ONLY = "Headrace serves only text, and no images, audio or video; remove it to serve text"
+IMAGES_ONLY = "Headrace reads image files, but not audio, video or a tower's output; remove it"
 _ONE_MACHINE = (
     "Headrace does not span machines this way; start one server on each, or place replicas with "
     "`--distributed-executor-backend ray`"
@@ -17,11 +17,17 @@ _ONE_MACHINE = (
 
 REFUSED = (
     _rule(
-        TEXT_ONLY,
+        IMAGES_ONLY,
         switches="enable_mm_embeds mm_encoder_only",
-        values="allowed_local_media_path mm_processor_kwargs media_io_kwargs default_mm_loras "
-        "mm_tensor_refs_config",
-        lists="allowed_media_domains",
+        values="mm_tensor_refs_config",
+    ),
+    _rule(
+        "Headrace reads every image in one way, and puts a transparent one on white; remove it",
+        values="media_io_kwargs",
+    ),
+    _rule(
+        "Headrace does not choose an adapter by a request's content; name it as the `model`",
+        values="default_mm_loras",
     ),
     _rule(
         "Headrace only generates text, and has no embeddings, reranking or classification",

@@ -12,7 +12,7 @@ from headrace.config.findings import Findings
 from headrace.config.flag_specs import option_name
 from headrace.config.limits import BLOCK_SIZE
 from headrace.config.vllm.no_effect import OTHER_VARIABLES
-from headrace.config.vllm.refused import TEXT_ONLY
+from headrace.config.vllm.refused import IMAGES_ONLY
 from headrace.config.vllm.rule import Outcome, Rule
 from headrace.config.vllm.table import FLAG_RULES, VARIABLE_RULES
 
@@ -62,8 +62,9 @@ def translate_flags(flags: Mapping[str, Any], findings: Findings) -> Flags:
         own = _translate_speculation(settings, own.get("model"), findings) | own
     if settings := read(given, "structured_outputs_config", dict):
         own = _translate_structured_outputs(settings, findings) | own
-    if limits := read(given, "limit_mm_per_prompt", dict):
-        _check_media_limits(limits, findings)
+    if "limit_mm_per_prompt" in own:
+        limits = read(own, "limit_mm_per_prompt", dict) or {}
+        own["limit_mm_per_prompt"] = _translate_media_limits(limits, findings)
     return own
 
 
@@ -160,7 +161,13 @@ def _translate_structured_outputs(settings: Flags, findings: Findings) -> Flags:
     return flags
 
 
-def _check_media_limits(limits: Flags, findings: Findings) -> None:
+def _translate_media_limits(limits: Flags, findings: Findings) -> Flags:
+    """Returns the limit on images. Beside a "count", vLLM takes sizes that only guide profiling."""
+    counts = {}
     for kind, limit in limits.items():
-        if (limit.get("count") if isinstance(limit, dict) else limit) != 0:
-            findings.refuse(f"a limit above 0 for {kind!r} in --limit-mm-per-prompt", TEXT_ONLY)
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        if kind != "image" and count != 0:
+            findings.refuse(f"a limit above 0 for {kind!r} in --limit-mm-per-prompt", IMAGES_ONLY)
+        elif kind == "image" and count is not None:
+            counts[kind] = count
+    return counts

@@ -49,8 +49,25 @@ def error(line, **environ):
         (
             """--async-scheduling --limit-mm-per-prompt '{"image":0,"video":{"count":0}}' """
             "--language-model-only --reasoning-parser gemma4 --tool-call-parser gemma4",
-            {"reasoning_parser": "gemma4", "tool_call_parser": "gemma4"},
-            "--async-scheduling --language-model-only",
+            {
+                "language_model_only": True,
+                "limit_mm_per_prompt": {"image": 0},
+                "reasoning_parser": "gemma4",
+                "tool_call_parser": "gemma4",
+            },
+            "--async-scheduling",
+        ),
+        (
+            """--limit-mm-per-prompt '{"image":{"count":4,"width":512},"audio":0}' """
+            "--mm-processor-kwargs.max_pixels 65536 --mm-processor-cache-gb 0 "
+            "--allowed-media-domains pics.example ::1 --mm-processor-cache-type shm",
+            {
+                "limit_mm_per_prompt": {"image": 4},
+                "mm_processor_kwargs": {"max_pixels": 65536},
+                "mm_processor_cache_gb": 0,
+                "allowed_media_domains": ["pics.example", "::1"],
+            },
+            "--mm-processor-cache-type",
         ),
         (
             "--load_format mistral --config_format mistral --tokenizer_mode mistral",
@@ -172,7 +189,10 @@ def test_draft_heads_are_chosen_as_in_vllm(line, speculative):
         ("pet -sc.method eagle3", 'needs a "model"'),
         ("pet --spec-tokens 2", 'needs a "model"'),
         ("pet -sc '{'", "--speculative-config cannot be '{': give a JSON object"),
-        ("pet --limit-mm-per-prompt.image 2", "'image' in --limit-mm-per-prompt is not supported"),
+        ("pet --limit-mm-per-prompt.video 2", "'video' in --limit-mm-per-prompt is not supported"),
+        ("pet --limit-mm-per-prompt.image -1", 'give a JSON object such as {"image": 8}'),
+        ("pet --allowed-media-domains https://pics.example", "with no scheme, port or wildcard"),
+        ("pet --allowed-media-domains pics.example:80", "with no scheme, port or wildcard"),
         ("pet -q bitsandbytes", "A quantized checkpoint needs no flag"),
         ("pet --runner pooling", "--runner pooling is not supported. Headrace only generates"),
         ("pet --enable-sleep-mode", "--enable-sleep-mode is not supported"),
