@@ -155,10 +155,18 @@ class LayerCache:
     """One layer's paged KV cache, in the model's type or in FP8.
 
     Positions that a request has not written may hold anything, even NaN.
+
+    Latent attention has one KV head, whose key is the latent vector and then the rotary key. Its
+    value is the latent vector, so `values` is a view of the first columns of `keys`.
     """
 
     keys: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
-    values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
+    values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, value_dim]: head_dim, unless it is latent
+
+    @property
+    def rope_dim(self) -> int:
+        """The size of latent attention's rotary key. It is zero for any other attention."""
+        return self.keys.shape[3] - self.values.shape[3]
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def memory_bytes(runner: Runner, decodes: int, context: int, prefill: int) -> fl
         if group := layer.attention:
             tokens = decodes * min(context, group.window or context) + prefill
             itemsize = runner.forward.cache.pools[0].itemsize
-            total += tokens * 2 * group.kv_heads * group.head_dim * itemsize
+            total += tokens * group.cached_tensors * group.kv_heads * group.head_dim * itemsize
     return total
 
 

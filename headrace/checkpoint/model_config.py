@@ -42,6 +42,22 @@ class Rope(Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
+class LatentConfig(Struct, frozen=True, kw_only=True):
+    """Describes multi-head latent attention (MLA), under the names that config.json gives it."""
+
+    kv_lora_rank: int
+    """This is the size of the latent vector, from which every head's keys and values are made."""
+    q_lora_rank: int | None
+    """If this is set, the queries are made from a vector of this size."""
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool
+    """Whether a rotary pair is two adjacent dimensions."""
+    scale: float
+    """The scores are multiplied by this."""
+
+
 class Attention(Struct, frozen=True):
     """The shape of a layer's attention. Layers whose `Attention` is equal form a cache group."""
 
@@ -53,6 +69,18 @@ class Attention(Struct, frozen=True):
     rope: Rope | None = None
     causal: bool = True
     """This is false only in a DFlash head, where the tokens of a block may all see each other."""
+    latent: LatentConfig | None = None
+    """With this, there is one KV head. Its key is the latent vector and then the rotary key."""
+
+    @property
+    def cached_tensors(self) -> int:
+        """A layer caches keys and values, or only keys if the values are a part of them."""
+        return 1 if self.latent else 2
+
+    @property
+    def rope_dim(self) -> int:
+        """The width of the table of cosines and sines."""
+        return self.latent.qk_rope_head_dim if self.latent else self.head_dim
 
 
 class LayerConfig(Struct, frozen=True):

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.model_config import DeltaNetConfig, ModelConfig
+from headrace.checkpoint.model_config import Attention, DeltaNetConfig, ModelConfig
 from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.worker_messages import CacheGroup
 from headrace.kernels.state import (
@@ -35,7 +35,7 @@ class KvCache:
     ) -> None:
         self.groups: list[CacheGroup] = []
         self.pools: list[Tensor] = []
-        """For each group, [layers, 2 (keys, values), blocks, kv_heads, BLOCK_SIZE, head_dim]."""
+        """For each group, [layers, cached_tensors, blocks, kv_heads, BLOCK_SIZE, head_dim]."""
         self.block_bytes: list[int] = []
         """For each group, the memory that one block takes over all of the group's layers."""
         self.layers: dict[int, LayerCache] = {}
@@ -46,13 +46,21 @@ class KvCache:
                 for index, layer in enumerate(model.layers)
                 if layer.attention == group and layer.kv_from is None
             ]
-            shape = len(layer_indices), 2, count + 1, group.kv_heads, BLOCK_SIZE, group.head_dim
+            block_shape = group.kv_heads, BLOCK_SIZE, group.head_dim
+            shape = len(layer_indices), group.cached_tensors, count + 1, *block_shape
             pool = torch.empty(shape, device=device, dtype=dtype)
             self.groups.append(CacheGroup(group.window, count))
             self.pools.append(pool)
             self.block_bytes.append(pool.nbytes // (count + 1))
             for position, index in enumerate(layer_indices):
-                self.layers[index] = LayerCache(*pool[position])
+                self.layers[index] = layer_cache(group, pool[position])
+
+
+def layer_cache(group: Attention, tensors: Tensor) -> LayerCache:
+    """Returns the keys and values in one layer's part of a pool."""
+    if group.latent:
+        return LayerCache(tensors[0], tensors[0, ..., : group.latent.kv_lora_rank])
+    return LayerCache(*tensors)
 
 
 class StatePool:

@@ -17,7 +17,6 @@ from headrace.kernels import reference
 from headrace.kernels.state import (
     FP8,
     Batch,
-    LayerCache,
     LoraWeights,
     RowAdapters,
     RowState,
@@ -25,7 +24,7 @@ from headrace.kernels.state import (
 )
 from headrace.worker.models.model import ForwardContext, LastTokens, Model
 from headrace.worker.models.rope import rope_table
-from headrace.worker.state.kv_cache import KvCache, StatePool
+from headrace.worker.state.kv_cache import KvCache, StatePool, layer_cache
 from headrace.worker.step.graphs import BucketedGraphs
 from headrace.worker.step.last_tokens import last_token_batch, scatter_last_tokens
 
@@ -66,7 +65,7 @@ class ForwardPass:
         self._groups = model.config.groups
         max_model_len = rows.tokens.shape[1]
         self._cos_sin = {
-            group: rope_table(group.rope, group.head_dim, max_model_len, model.device)
+            group: rope_table(group.rope, group.rope_dim, max_model_len, model.device)
             for group in self._groups
         }
         self.states = StatePool(model.config, model.device, draft_slots)
@@ -142,7 +141,9 @@ class ForwardPass:
                 expert_lora = RowAdapters(rows.lora_index, self._adapters)
         block_tables = dict(zip(self._groups, rows.block_tables, strict=True))
         attend = {
-            group: ops.plan_attention(batch, table, group.window, group.heads, LayerCache(*pool[0]))
+            group: ops.plan_attention(
+                batch, table, group.window, group.heads, layer_cache(group, pool[0])
+            )
             for (group, table), pool in zip(block_tables.items(), self.cache.pools, strict=True)
         }
         experts = model.config.experts

@@ -16,14 +16,14 @@ import torch
 
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.worker_messages import Admission, Step
-from headrace.kernels.state import FP8, Batch, LayerCache
+from headrace.kernels.state import FP8, Batch
 from headrace.worker.drafting.draft_model import largest_window
 from headrace.worker.drafting.heads.head import DraftHead
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.models.rope import rope_table
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.capacity import Capacity
-from headrace.worker.state.kv_cache import KvCache
+from headrace.worker.state.kv_cache import KvCache, layer_cache
 from headrace.worker.state.layout import Layout
 from headrace.worker.state.staging import Staging
 from headrace.worker.step.forward import ForwardPass
@@ -50,7 +50,7 @@ class HeadDrafter:
         tokens = arena.rows.tokens
         self._kv_dtype = head.dtype if config.kv_cache_dtype == "auto" else FP8
         self.cos_sin = {
-            group: rope_table(group.rope, group.head_dim, tokens.shape[1], head.device)
+            group: rope_table(group.rope, group.rope_dim, tokens.shape[1], head.device)
             for group in head.config.groups
         }
         self.allocate(0)
@@ -118,7 +118,9 @@ class HeadDrafter:
         ops, config = self.head.ops, self.head.config
         table = self.rows.block_tables[self.group]
         attend = {
-            group: ops.plan_attention(batch, table, group.window, group.heads, LayerCache(*pool[0]))
+            group: ops.plan_attention(
+                batch, table, group.window, group.heads, layer_cache(group, pool[0])
+            )
             for group, pool in zip(config.groups, self.cache.pools, strict=True)
             if attends
         }
