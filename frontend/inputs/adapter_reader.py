@@ -83,7 +83,7 @@ def _read_modules(
         a_dtype, b_dtype = b_dtype, a_dtype
     lora_a, parts = LoraMatrix(a_dtype, _as_bytes(a_bits)), len(projection.modules)
     b_parts = np.split(b_bits, parts, 1)
-    if model.model_type == "gpt_oss":  # Its channels alternate between the gate and up.
+    if model.layout.transposed_stacks:  # The channels alternate between the gate and up.
         b_parts = [b_bits[:, part::parts] for part in range(parts)]
     for module, bits in zip(projection.modules, b_parts, strict=True):
         yield LoraModule(module, rank, scale, lora_a, LoraMatrix(b_dtype, _as_bytes(bits)))

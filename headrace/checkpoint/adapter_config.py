@@ -163,18 +163,26 @@ def _candidates(
 ) -> tuple[dict[str, Projection], dict[str, Projection]]:
     """Returns what `target_modules` and `target_parameters` can select, by PEFT's names.
 
-    Whether routers and experts are modules depends on the version of transformers that the adapter
-    was trained with, which only its tensors' names show.
+    Whether routers and experts are modules, and what they are called, depends on the version of
+    transformers that the adapter was trained with, which only its tensors' names show.
     """
+    layout = model.layout
+    known_names = layout.renamed(tensor_names)
     modules = {name: Projection((name,), shape) for name, shape in projections(model).items()}
-    old_mixtral = expert_layouts.MIXTRAL_BLOCK in tensor_names
-    routers = expert_layouts.routers(model, old_mixtral)
+    routers = expert_layouts.routers(model)
     parameters = {f"{name}.weight": each for name, each in (modules | routers).items()}
-    if re.search(r"\.(gate|router|router\.proj)\.lora_", tensor_names):
+    if f".{layout.router}.lora_" in known_names:
         modules |= routers
     if re.search(r"\.experts\.\d", tensor_names):
-        return modules | expert_layouts.separate_experts(model, old_mixtral), parameters
-    return modules, parameters | expert_layouts.stacked_experts(model)
+        modules |= expert_layouts.separate_experts(model)
+    else:
+        parameters |= expert_layouts.stacked_experts(model)
+    if known_names != tensor_names:
+        modules, parameters = (
+            {layout.as_stored(name): projection for name, projection in each.items()}
+            for each in (modules, parameters)
+        )
+    return modules, parameters
 
 
 def _holder(name: str, parameters: set[str]) -> str:
@@ -207,7 +215,7 @@ def _has_transposed_stacks(
         if target.projection.stacked and lora_a and out_features != in_features:
             return lora_a.shape[1:] == [out_features]
     is_old = peft_version is None or str(peft_version).startswith(("0.17.", "0.18."))
-    return is_old and model.model_type != "gpt_oss"
+    return is_old and not model.layout.transposed_stacks
 
 
 @contextmanager

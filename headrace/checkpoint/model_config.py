@@ -6,13 +6,14 @@ the model's output is either represented here or refused with an error that name
 
 from codecs import BOM_UTF8
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from headrace.checkpoint.fallback_config import describe_fallback
 from headrace.checkpoint.families.describe import check_settings, describe, is_native
+from headrace.checkpoint.families.layout import Layout
 from headrace.checkpoint.overrides import apply_overrides
 from headrace.checkpoint.quantization_config import (
     QUANTIZATION_FILES,
@@ -84,10 +85,10 @@ class Attention(Struct, frozen=True):
 
 
 class LayerConfig(Struct, frozen=True):
-    """Describes one decoder layer."""
+    """Describes one decoder layer: a mixer, such as attention, and then an MLP or experts."""
 
     attention: Attention | None
-    """This is None for a layer that has a Gated DeltaNet in place of attention."""
+    """This is None if the layer reads no KV cache."""
     intermediate_size: int = 0
     """This is the size of the MLP that every token goes through, or zero if there is none."""
     sparse: bool = False
@@ -96,6 +97,8 @@ class LayerConfig(Struct, frozen=True):
     """Whether the key projection also gives the values, so that there is no `v_proj`."""
     kv_from: int | None = None
     """If this is set, the layer has no keys and values, and reads those of this earlier layer."""
+    mixer: str | None = "attention"
+    """This names a row of `MIXERS` in `worker/models/llama.py`, or is None if there is no mixer."""
 
 
 class ExpertsConfig(Struct, frozen=True):
@@ -110,6 +113,8 @@ class ExpertsConfig(Struct, frozen=True):
     """Whether a token's `top_k` routing weights are rescaled to add up to one."""
     clamped_swiglu: tuple[float, float] | None = None
     """In gpt-oss, these are the limit on the gate's inputs and the factor inside its sigmoid."""
+    biased: bool = False
+    """Whether the router and the experts' projections have biases."""
 
 
 class DeltaNetConfig(Struct, frozen=True):
@@ -178,6 +183,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     layers: list[LayerConfig] = []
     experts: ExpertsConfig | None = None
     delta: DeltaNetConfig | None = None
+    layout: Layout = Layout()
+    activation: Literal["silu", "gelu"] = "silu"
+    """This is the activation function of the MLPs and the experts."""
+    norm_placement: Literal["before", "both"] = "before"
+    """Whether each sublayer has a norm on its input, or one on its output as well."""
     norm_eps: float = 1e-6
     zero_centered_norms: bool = False
     """Whether the checkpoint stores each norm's weight minus one."""
@@ -186,6 +196,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """Token embeddings are multiplied by this before the first layer."""
     per_layer_size: int = 0
     """Each layer looks up a token embedding of its own with this size, unless it is zero."""
+    layer_scalars: bool = False
+    """Whether each layer multiplies its result by a learned number."""
     logit_cap: float | None = None
     """If this is set, the logits become `logit_cap * tanh(logits / logit_cap)`."""
     qkv_bias: bool = False

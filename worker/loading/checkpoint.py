@@ -66,7 +66,9 @@ class Checkpoint:
         self.quantization = model.quantization
         self._folder = model.folder
         rename = partial(head_name, prefix=model.head.tensor_prefix) if model.head else text_name
-        self._stored = _read_headers(Path(model.folder), rename)
+        self._stored = _read_headers(
+            Path(model.folder), lambda name: rename(model.layout.renamed(name))
+        )
         self._requests: list[_LoadRequest] = []
         self._expected: dict[str, None] = {}  # A set that keeps its order.
         self._problems: list[str] = []

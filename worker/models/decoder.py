@@ -43,7 +43,7 @@ class Decoder:
 
         builder = LayerBuilder(weights, ranks)
         self._all_reduce = builder.all_reduce
-        family = GemmaLayers if config.model_type.startswith("gemma") else LlamaLayers
+        family = LlamaLayers if config.norm_placement == "before" else GemmaLayers
         self.layers: Callable[[ForwardContext, ResidualStream], None] = family(builder)
         self.norm = weights.norm("model.norm", config.hidden_size)
 

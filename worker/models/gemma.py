@@ -11,15 +11,10 @@ from torch import Tensor
 
 from headrace.kernels.state import Norm
 from headrace.worker.loading.slices import WeightSlice
-from headrace.worker.models.layers import (
-    LayerBuilder,
-    Mlp,
-    ResidualStream,
-    SelfAttention,
-    adapted_logits,
-    load_experts,
-)
+from headrace.worker.models.attention import SelfAttention
+from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream
 from headrace.worker.models.model import ForwardContext
+from headrace.worker.models.moe import RoutedExperts
 
 
 class GemmaLayers:
@@ -59,12 +54,12 @@ class GemmaLayer:
         config = builder.config
         self.attention = SelfAttention(builder, index)
         self._post_attention_norm = builder.norm(index, "post_attention_layernorm")
-        mlp = Mlp(builder, index, builder.norm(index, "pre_feedforward_layernorm"), "gelu")
+        mlp = Mlp(builder, index)
         self._mlp = ParallelMoe(builder, index, mlp) if config.layers[index].sparse else mlp
         self._post_mlp_norm = builder.norm(index, "post_feedforward_layernorm")
         self.embedding = PerLayerEmbedding(builder, index) if config.per_layer_size else None
         self._layer_scalar = None
-        if config.model_type == "gemma4_text":
+        if config.layer_scalars:
             self._layer_scalar = builder.weights.float32(f"model.layers.{index}.layer_scalar", (1,))
 
     def __call__(
@@ -99,31 +94,18 @@ class ParallelMoe:
         router_scale = weights.float32(
             f"{prefix}.router.scale", (hidden,), lambda stored: stored * hidden**-0.5
         )
-        self._router_norm = Norm(router_scale, config.norm_eps, weights.dtype)
-        self._router = builder.router(index, f"{prefix}.router.proj")
+        router_norm = Norm(router_scale, config.norm_eps, weights.dtype)
         expert_scales = weights.float32(f"{prefix}.router.per_expert_scale", (num_experts,))
-        self._experts = load_experts(builder, index, f"{prefix}.experts", "gelu", expert_scales)
+        self._routed = RoutedExperts(builder, index, router_norm, expert_scales)
         self._pre_moe_norm = builder.norm(index, "pre_feedforward_layernorm_2")
         self._post_mlp_norm = builder.norm(index, "post_feedforward_layernorm_1")
         self._post_moe_norm = builder.norm(index, "post_feedforward_layernorm_2")
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
-        ops, moe = ctx.ops, ctx.moe
-        assert moe is not None
+        ops = ctx.ops
         normed, h = ops.normed_sum(stream.x, stream.residual, self._pre_moe_norm)
-
-        def route() -> Tensor:
-            x = ops.rms_norm(h, self._router_norm)
-            return adapted_logits(ops, x, self._router, ctx.router_lora)
-
-        # Only one parallel branch may call `apply_lora`, so an adapted router runs before both.
-        scores = route() if ctx.router_lora else None
-
-        def routed() -> Tensor:
-            return moe(normed, route() if scores is None else scores, self._experts)
-
         dense = partial(self._mlp.local_output, ctx, ResidualStream(h))
-        moe_output, mlp_output = ops.in_parallel(len(h), routed, dense)
+        moe_output, mlp_output = self._routed.beside(ctx, normed, h, dense)
         stream.residual = h
         stream.x = ops.add(
             ops.rms_norm(self._all_reduce(mlp_output), self._post_mlp_norm),

@@ -72,7 +72,9 @@ class StatePool:
 
     def __init__(self, model: ModelConfig, device: torch.device, draft_slots: int = 0) -> None:
         """Makes room for the drafts in a step's first `draft_slots` slots, and for row 0."""
-        self._layer_indices = [i for i, layer in enumerate(model.layers) if layer.attention is None]
+        self._layer_indices = [
+            index for index, layer in enumerate(model.layers) if layer.mixer == "delta_net"
+        ]
         self._device = device
         self._shapes = _state_shapes(model.delta) if model.delta and self._layer_indices else []
         self._drafts: list[Tensor] = []

@@ -4,13 +4,14 @@ The worker allocates its weights in these shapes, and the frontend checks LoRA a
 them, so the two cannot disagree.
 """
 
+from headrace.checkpoint.families.layout import MlpNames
 from headrace.checkpoint.model_config import DeltaNetConfig, LayerConfig, ModelConfig
 
 Shapes = dict[str, tuple[int, int]]
 
 
 def attention_shapes(model: ModelConfig, layer: LayerConfig) -> Shapes:
-    """Returns those of the projections in `self_attn` that the layer has."""
+    """Returns those of attention's projections that the layer has."""
     hidden, attention = model.hidden_size, layer.attention
     assert attention is not None
     q_size, kv_size = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
@@ -34,39 +35,64 @@ def delta_net_shapes(hidden: int, delta: DeltaNetConfig) -> Shapes:
     }
 
 
-def mlp_shapes(hidden: int, size: int) -> Shapes:
+def mlp_shapes(hidden: int, size: int, names: MlpNames) -> Shapes:
     """Returns the projections of an MLP, or of one expert, whose intermediate size is `size`."""
-    return {"gate_proj": (size, hidden), "up_proj": (size, hidden), "down_proj": (hidden, size)}
+    if names.gate == names.up:
+        return {names.up: (2 * size, hidden), names.down: (hidden, size)}
+    return {names.gate: (size, hidden), names.up: (size, hidden), names.down: (hidden, size)}
+
+
+def expert_shapes(model: ModelConfig) -> Shapes:
+    """Returns the projections of one routed expert."""
+    assert model.experts is not None
+    return mlp_shapes(model.hidden_size, model.experts.size, MlpNames())
+
+
+def mlp_module(model: ModelConfig, layer: LayerConfig) -> str:
+    """Returns the name of the layer's MLP that every token goes through."""
+    return model.layout.shared_expert if layer.sparse else model.layout.mlp
 
 
 def projections(model: ModelConfig) -> Shapes:
     """Returns, by their full names, the projections that every token goes through."""
-    hidden = model.hidden_size
-    shapes: Shapes = {}
-    for index, layer in enumerate(model.layers):
-        groups = {}
-        if layer.attention:
-            groups["self_attn."] = attention_shapes(model, layer)
-        elif model.delta:
-            groups["linear_attn."] = delta_net_shapes(hidden, model.delta)
-        if size := layer.intermediate_size:
-            # The MLP beside Gemma's experts keeps its usual name, and has no gate.
-            if layer.sparse and not model.model_type.startswith("gemma"):
-                groups["mlp.shared_expert."] = mlp_shapes(hidden, size)
-                groups["mlp."] = {"shared_expert_gate": (1, hidden)}
-            else:
-                groups["mlp."] = mlp_shapes(hidden, size)
-        for prefix, group in groups.items():
-            shapes |= {f"model.layers.{index}.{prefix}{name}": each for name, each in group.items()}
+    return {
+        f"model.layers.{index}.{name}": shape
+        for index, layer in enumerate(model.layers)
+        for name, shape in (_of_mixer(model, layer) | _of_mlp(model, layer)).items()
+    }
+
+
+def _of_mixer(model: ModelConfig, layer: LayerConfig) -> Shapes:
+    if layer.mixer == "attention":
+        return _inside(model.layout.attention, attention_shapes(model, layer))
+    if layer.mixer == "delta_net":
+        assert model.delta is not None
+        return _inside("linear_attn", delta_net_shapes(model.hidden_size, model.delta))
+    return {}
+
+
+def _of_mlp(model: ModelConfig, layer: LayerConfig) -> Shapes:
+    if not layer.intermediate_size:
+        return {}
+    hidden, layout = model.hidden_size, model.layout
+    shapes = mlp_shapes(hidden, layer.intermediate_size, layout.mlp_names)
+    shapes = _inside(mlp_module(model, layer), shapes)
+    if layer.sparse and layout.shared_expert_gate:
+        shapes[layout.shared_expert_gate] = 1, hidden
     return shapes
 
 
-def moe_module(index: int, name: str) -> str:
+def _inside(module: str, shapes: Shapes) -> Shapes:
+    return {f"{module}.{name}": shape for name, shape in shapes.items()}
+
+
+def moe_module(index: int, *name: str) -> str:
     """Returns the name by which an `Adapter` refers to a part of layer `index`, in any family.
 
-    `name` is "router", or one of `mlp_shapes` for that projection of the routed experts.
+    `name` is "router", or one of `expert_shapes` for that projection of the routed experts. Without
+    it, the result is the module that holds them all.
     """
-    return f"model.layers.{index}.moe.{name}"
+    return ".".join([f"model.layers.{index}.moe", *name])
 
 
 def is_moe_module(module: str) -> bool:

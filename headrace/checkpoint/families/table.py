@@ -1,23 +1,18 @@
-"""Lists the families that Headrace implements. Any other goes to the transformers fallback."""
+"""Collects the families that Headrace implements. Any other goes to the transformers fallback."""
 
-from headrace.checkpoint.families import gemma, gpt_oss, llama, qwen, qwen3_5
+from importlib import import_module
+from pkgutil import iter_modules
+
+from headrace.checkpoint.families import dense, hybrid, moe
 from headrace.checkpoint.families.family import Family
 
 FAMILIES: dict[str, Family] = {
-    "llama": llama.LLAMA,
-    "mistral": llama.MISTRAL,
-    "mixtral": llama.MIXTRAL,
-    "qwen2": qwen.QWEN2,
-    "qwen3": qwen.QWEN3,
-    "qwen3_moe": qwen.QWEN3_MOE,
-    "qwen3_5_text": qwen3_5.QWEN3_5,
-    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
-    "gemma3_text": gemma.GEMMA3,
-    "gemma4_text": gemma.GEMMA4,
-    "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
-    "gpt_oss": gpt_oss.GPT_OSS,
+    model_type: family
+    for folder in (dense, moe, hybrid)
+    for file in iter_modules(folder.__path__, f"{folder.__name__}.")
+    for model_type, family in import_module(file.name).FAMILIES.items()
 }
-"""The keys are values of `model_type`.
+"""This joins the `FAMILIES` of every file in the subfolders. The keys are values of `model_type`.
 
 One that ends in "_text" is the text model of a multimodal family. It also matches the whole model's
 type, which has no such suffix.

@@ -8,7 +8,7 @@ import pytest
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step
 from headrace.kernels import reference
-from headrace.worker.models.layers import SelfAttention
+from headrace.worker.models.attention import SelfAttention
 from headrace.worker.startup import build
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine, make_runner

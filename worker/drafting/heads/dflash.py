@@ -17,7 +17,8 @@ from headrace.worker.drafting.heads.drafter import HeadDrafter
 from headrace.worker.drafting.heads.head import DraftHead, TargetTables
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
-from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream, SelfAttention
+from headrace.worker.models.attention import SelfAttention
+from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.capacity import Capacity
@@ -42,10 +43,7 @@ class DFlashHead(DraftHead):
         self._fc = weights.linear(WeightSlice("fc", (hidden, features)))
         self._hidden_norm = weights.norm("hidden_norm", hidden)
         self._layers = [
-            (
-                SelfAttention(builder, index),
-                Mlp(builder, index, builder.norm(index, "post_attention_layernorm"), "silu"),
-            )
+            (SelfAttention(builder, index), Mlp(builder, index))
             for index in range(len(config.layers))
         ]
         self._norm = weights.norm("model.norm", hidden)

@@ -5,7 +5,8 @@ from torch import Tensor
 from headrace.worker.drafting.heads.head import DraftHead, TargetTables
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
-from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream, SelfAttention
+from headrace.worker.models.attention import SelfAttention
+from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream
 from headrace.worker.models.model import ForwardContext
 
 
@@ -31,7 +32,7 @@ class Eagle3Head(DraftHead):
         self._fc = weights.linear(WeightSlice("fc", (hidden, taps * tap_size)))
         self._hidden_norm = builder.norm(0, "hidden_norm")
         self._attention = SelfAttention(builder, 0, input_size=2 * hidden)
-        self._mlp = Mlp(builder, 0, builder.norm(0, "post_attention_layernorm"), "silu")
+        self._mlp = Mlp(builder, 0)
         self._norm = weights.norm("model.norm", hidden)
 
     def extend(self, ctx: ForwardContext, features: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from headrace.errors import StartupError
 from headrace.worker.drafting.heads.head import DraftHead, TargetTables
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
-from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream, SelfAttention
-from headrace.worker.models.llama import SparseMlp
+from headrace.worker.models.attention import SelfAttention
+from headrace.worker.models.layers import LayerBuilder, ResidualStream
+from headrace.worker.models.llama import build_mlp
 from headrace.worker.models.model import ForwardContext
 
 
@@ -31,11 +32,7 @@ class MtpHead(DraftHead):
         self._state_norm = weights.norm("pre_fc_norm_hidden", hidden)
         self._fc = weights.linear(WeightSlice("fc", (hidden, 2 * hidden)))
         self._attention = SelfAttention(builder, 0)
-        self._mlp: Mlp | SparseMlp
-        if self.config.layers[0].sparse:
-            self._mlp = SparseMlp(builder, 0)
-        else:
-            self._mlp = Mlp(builder, 0, builder.norm(0, "post_attention_layernorm"), "silu")
+        self._mlp = build_mlp(builder, 0)
         self._norm = weights.norm("model.norm", hidden)
 
     def extend(self, ctx: ForwardContext, features: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Both mix sliding and full attention, and give each of the two layer types its ow
 Gemma 4 the full layers also have larger heads, and the last layers may reuse earlier layers' KV.
 """
 
-from dataclasses import replace
+from functools import partial
 
 from headrace.checkpoint.families import decoder
 from headrace.checkpoint.families.decoder import FULL, SLIDING
@@ -12,6 +12,12 @@ from headrace.checkpoint.families.family import Family, Fields, Settings
 from headrace.errors import StartupError
 
 _GEMMA4_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+_LAYOUT = {
+    "mlp_norm": "pre_feedforward_layernorm",
+    "router": "router.proj",
+    "experts": "experts",
+    "shared_expert": "mlp",
+}
 
 
 def _describe_gemma3(settings: Settings) -> Fields:
@@ -40,12 +46,20 @@ def _describe_gemma4(settings: Settings) -> Fields:
     if per_layer_size and settings["vocab_size_per_layer_input"] != settings["vocab_size"]:
         raise StartupError("a vocab_size_per_layer_input other than vocab_size is not supported")
     _share_kv(settings, layers, layer_types)
-    return fields | {"attention_scale": 1.0, "v_norm": True, "per_layer_size": per_layer_size}
+    return fields | {
+        "attention_scale": 1.0,
+        "v_norm": True,
+        "per_layer_size": per_layer_size,
+        "layer_scalars": True,
+    }
 
 
 def _describe_shared(settings: Settings) -> Fields:
     """Returns the fields that Gemma 3 and Gemma 4 set alike."""
     return decoder.describe_attention_bias(settings) | {
+        "layout": _LAYOUT,
+        "norm_placement": "both",
+        "activation": "gelu",
         "qk_norm": True,
         "embedding_scale": settings["hidden_size"] ** 0.5,
         "logit_cap": settings.get("final_logit_softcapping"),
@@ -140,14 +154,11 @@ _UNIFIED_DEFAULTS = _GEMMA4_DEFAULTS | {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
-GEMMA3 = Family(
-    "Gemma3",
-    _GEMMA3_DEFAULTS,
-    _describe_gemma3,
-    activation_setting="hidden_activation",
-    activations=("gelu_pytorch_tanh",),
+gemma_family = partial(
+    Family, activation_setting="hidden_activation", activations=("gelu_pytorch_tanh",)
 )
-GEMMA4 = replace(
-    GEMMA3, architecture="Gemma4", defaults=_GEMMA4_DEFAULTS, describe=_describe_gemma4
-)
-GEMMA4_UNIFIED = replace(GEMMA4, architecture="Gemma4Unified", defaults=_UNIFIED_DEFAULTS)
+FAMILIES = {
+    "gemma3_text": gemma_family("Gemma3", _GEMMA3_DEFAULTS, _describe_gemma3),
+    "gemma4_text": gemma_family("Gemma4", _GEMMA4_DEFAULTS, _describe_gemma4),
+    "gemma4_unified_text": gemma_family("Gemma4Unified", _UNIFIED_DEFAULTS, _describe_gemma4),
+}

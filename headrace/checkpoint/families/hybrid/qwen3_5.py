@@ -9,6 +9,8 @@ from functools import partial
 from headrace.checkpoint.families import decoder
 from headrace.checkpoint.families.family import Family, Fields, Settings
 
+_LAYOUT = {"shared_expert": "mlp.shared_expert", "shared_expert_gate": "mlp.shared_expert_gate"}
+
 
 def _describe(settings: Settings, *, sparse: bool) -> Fields:
     period = settings["full_attention_interval"]
@@ -25,16 +27,22 @@ def _describe(settings: Settings, *, sparse: bool) -> Fields:
             "value_dim": settings["linear_value_head_dim"],
             "conv_size": settings["linear_conv_kernel_dim"],
         }
-    return fields | {"zero_centered_norms": True, "qk_norm": True, "gated_attention": True}
+    return fields | {
+        "layout": _LAYOUT,
+        "zero_centered_norms": True,
+        "qk_norm": True,
+        "gated_attention": True,
+    }
 
 
 def _describe_layer(settings: Settings, layer_type: str, sparse: bool) -> Fields:
     # Beside its routed experts, a sparse layer has a shared expert that every token goes through.
     mlp_size = settings["shared_expert_intermediate_size" if sparse else "intermediate_size"]
-    attention = None
-    if layer_type == decoder.FULL:
-        attention = decoder.describe_attention(settings, layer_type, allow_partial_rotary=True)
-    return {"attention": attention, "intermediate_size": mlp_size, "sparse": sparse}
+    layer = {"intermediate_size": mlp_size, "sparse": sparse}
+    if layer_type == decoder.LINEAR:
+        return layer | {"mixer": "delta_net", "attention": None}
+    attention = decoder.describe_attention(settings, layer_type, allow_partial_rotary=True)
+    return layer | {"attention": attention}
 
 
 _DEFAULTS: Settings = {
@@ -43,9 +51,11 @@ _DEFAULTS: Settings = {
     "partial_rotary_factor": 0.25,
     "full_attention_interval": 4,
 }
-QWEN3_5 = Family(
-    "Qwen3_5", _DEFAULTS | {"num_key_value_heads": 4}, partial(_describe, sparse=False)
-)
-QWEN3_5_MOE = Family(
-    "Qwen3_5Moe", _DEFAULTS | {"num_key_value_heads": 2}, partial(_describe, sparse=True)
-)
+FAMILIES = {
+    "qwen3_5_text": Family(
+        "Qwen3_5", _DEFAULTS | {"num_key_value_heads": 4}, partial(_describe, sparse=False)
+    ),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5Moe", _DEFAULTS | {"num_key_value_heads": 2}, partial(_describe, sparse=True)
+    ),
+}

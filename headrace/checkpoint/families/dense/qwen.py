@@ -47,12 +47,10 @@ def _has_experts(settings: Settings, index: int) -> bool:
 
 
 _DEFAULTS: Settings = {"max_position_embeddings": 32768, "sliding_window": 4096}
-QWEN2 = Family(
-    "Qwen2", _DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28}, _describe_qwen2
-)
-QWEN3 = Family("Qwen3", QWEN2.defaults | {"head_dim": 128}, _describe_qwen3)
-QWEN3_MOE = Family(
-    "Qwen3Moe",
-    _DEFAULTS | {"num_key_value_heads": 4, "decoder_sparse_step": 1},
-    _describe_qwen3_moe,
-)
+_DENSE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28}
+_MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "decoder_sparse_step": 1}
+FAMILIES = {
+    "qwen2": Family("Qwen2", _DENSE_DEFAULTS, _describe_qwen2),
+    "qwen3": Family("Qwen3", _DENSE_DEFAULTS | {"head_dim": 128}, _describe_qwen3),
+    "qwen3_moe": Family("Qwen3Moe", _MOE_DEFAULTS, _describe_qwen3_moe),
+}

@@ -23,7 +23,9 @@ def _describe(settings: Settings) -> Fields:
     fields = decoder.describe_decoder(settings, layers) | decoder.describe_attention_bias(settings)
     experts = decoder.describe_experts(settings, size_setting="intermediate_size")
     experts["clamped_swiglu"] = settings["swiglu_limit"], settings["swiglu_alpha"]
-    return fields | {"experts": experts, "attention_sinks": True}
+    experts["biased"] = True
+    layout = {"router": "mlp.router", "transposed_stacks": True}
+    return fields | {"experts": experts, "attention_sinks": True, "layout": layout}
 
 
 _DEFAULTS: Settings = {
@@ -38,4 +40,4 @@ _DEFAULTS: Settings = {
     "swiglu_limit": 7.0,
     "swiglu_alpha": 1.702,
 }
-GPT_OSS = Family("GptOss", _DEFAULTS, _describe)
+FAMILIES = {"gpt_oss": Family("GptOss", _DEFAULTS, _describe)}
