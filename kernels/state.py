@@ -20,6 +20,8 @@ REJECTED = -3
 LORA_UNIT = 16
 # N-gram drafting compares at most this many tokens.
 LONGEST_MATCH = 32
+# This is added to the sum that normalizes routing weights, since sigmoids may all round to zero.
+MIN_WEIGHT_SUM = 1e-20
 
 # A Gated DeltaNet may put off this many tokens' updates of its recurrent state.
 MAX_PENDING_UPDATES = 4
@@ -285,6 +287,12 @@ class Experts:
     gains: Tensor | None = None  # [experts]: a factor for each expert's routing weight
     router_bias: Tensor | None = None  # [experts], float32: added to the router's logits
     clamped: ClampedSwiglu | None = None  # If it is set, it takes the place of `activation`.
+    # [experts], float32. If it is set, the routing weights are the logits' sigmoids instead of
+    # their softmax, and the top-k experts are those for which the sigmoid plus this is highest.
+    choice_bias: Tensor | None = None
+    # The number of equal groups of adjacent experts, and how many of them a token chooses within.
+    # A group's score is its best expert's, or with `choice_bias` the sum of its best two.
+    groups: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,12 @@ class ExpertsConfig(Struct, frozen=True):
     """In gpt-oss, these are the limit on the gate's inputs and the factor inside its sigmoid."""
     biased: bool = False
     """Whether the router and the experts' projections have biases."""
+    sigmoid: bool = False
+    """Whether routing weights are sigmoids instead of a softmax. A bias then sways the choice."""
+    groups: tuple[int, int] | None = None
+    """The experts form this many groups, and a token chooses within its best so many of them."""
+    scale: float = 1.0
+    """This multiplies every routing weight."""
 
 
 class DeltaNetConfig(Struct, frozen=True):

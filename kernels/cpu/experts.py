@@ -15,13 +15,39 @@ from headrace.kernels.cpu.grouped.tiles import tile_address
 from headrace.kernels.cpu.layers import PREFETCH_BYTES, matmul_panel, operand_dtype
 from headrace.kernels.cpu.lora import apply_expert_lora
 from headrace.kernels.cpu.pointwise import activation_number, gate_token, gate_token_clamped
+from headrace.kernels.cpu.runtime.compiler import jit
 from headrace.kernels.cpu.runtime.launching import ALL_TOKENS, empty, launch
 from headrace.kernels.cpu.runtime.packing import INPUT_MULTIPLE
 from headrace.kernels.cpu.runtime.vectors import LANES, at, fma, load, splat, stack_alloc, store
 from headrace.kernels.interface import MoeFn
-from headrace.kernels.state import Batch, Experts, Linear, RowAdapters
+from headrace.kernels.state import MIN_WEIGHT_SUM, Batch, Experts, Linear, RowAdapters
 
 _PANELS_PER_TASK = 4
+
+
+@jit
+def _best(merits, taken, first, end):
+    """Returns the index in a range whose merit is highest, among those that are not taken."""
+    best = -1
+    for index in range(first, end):
+        if not taken[index] and (best < 0 or merits[index] > merits[best]):
+            best = index
+    return best
+
+
+@jit
+def _close_groups(merits, taken, num_experts, groups, top_groups, sums_two):
+    """Marks as taken every expert outside the `top_groups` best groups."""
+    size, group_merits, is_open = num_experts // groups, stack_alloc(groups), stack_alloc(groups)
+    for group in range(groups):
+        best = _best(merits, taken, group * size, (group + 1) * size)
+        group_merits[group], is_open[group], taken[best] = merits[best], 0, 1
+        if sums_two:
+            group_merits[group] += merits[_best(merits, taken, group * size, (group + 1) * size)]
+    for _ in range(top_groups):
+        is_open[_best(group_merits, is_open, 0, groups)] = 1
+    for expert in range(num_experts):
+        taken[expert] = 1 - is_open[expert // size]
 
 
 def _route(
@@ -29,31 +55,40 @@ def _route(
     tokens,
     scores,  # [tokens, num_experts]
     router_bias,  # [num_experts], or None
+    choice_bias,  # [num_experts], or None
     expert_scales,  # [num_experts], or None
     expert_ids,  # [tokens, top_k], output
     weights,  # [tokens, top_k], output
     num_experts,
     top_k,
     normalized,
+    groups,  # This and the next are `Experts.groups`, or zero.
+    top_groups,
 ):
     """One task picks one token's top-k experts, and computes their routing weights."""
-    token_scores, taken, first = stack_alloc(num_experts), stack_alloc(num_experts), token * top_k
+    merits, shares = stack_alloc(num_experts), stack_alloc(num_experts)
+    taken, pairs = stack_alloc(num_experts), range(token * top_k, (token + 1) * top_k)
     for expert in range(num_experts):
-        token_scores[expert], taken[expert] = scores[token * num_experts + expert], 0
+        merits[expert], taken[expert] = scores[token * num_experts + expert], 0
         if router_bias is not None:
-            token_scores[expert] += router_bias[expert]
-    for choice in range(top_k):
-        best = -1
-        for expert in range(num_experts):
-            if not taken[expert] and (best < 0 or token_scores[expert] > token_scores[best]):
-                best = expert
-        expert_ids[first + choice], taken[best] = best, 1
-    top, total = token_scores[expert_ids[first]], 0.0
+            merits[expert] += router_bias[expert]
+    top, total = merits[_best(merits, taken, 0, num_experts)], 0.0
     for expert in range(num_experts):
-        if taken[expert] or not normalized:
-            total += math.exp(token_scores[expert] - top)
-    for pair in range(first, first + top_k):
-        weights[pair] = math.exp(token_scores[expert_ids[pair]] - top) / total
+        if choice_bias is None:
+            shares[expert] = math.exp(merits[expert] - top)
+            total += shares[expert]
+        else:
+            shares[expert], total = 1 / (1 + math.exp(-merits[expert])), 1.0
+            merits[expert] = shares[expert] + choice_bias[expert]
+    if groups:
+        _close_groups(merits, taken, num_experts, groups, top_groups, choice_bias is not None)
+    chosen_total = MIN_WEIGHT_SUM
+    for pair in pairs:
+        best = _best(merits, taken, 0, num_experts)
+        expert_ids[pair], taken[best] = best, 1
+        chosen_total += shares[best]
+    for pair in pairs:
+        weights[pair] = shares[expert_ids[pair]] / (chosen_total if normalized else total)
         if expert_scales is not None:
             weights[pair] *= expert_scales[expert_ids[pair]]
 
@@ -203,8 +238,8 @@ def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> M
             return out
 
         launch(
-            _route, tokens, 1, 1, scores, experts.router_bias, experts.gains, expert_ids, weights,
-            count, top_k, experts.normalized,
+            _route, tokens, 1, 1, scores, experts.router_bias, experts.choice_bias, experts.gains,
+            expert_ids, weights, count, top_k, experts.normalized, *(experts.groups or (0, 0)),
         )  # fmt: skip
         launch(_sort, tokens, 1, ALL_TOKENS, expert_ids, starts, sorted_index, count, top_k)
         inputs = new_operand(hidden_size)

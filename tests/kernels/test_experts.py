@@ -79,6 +79,7 @@ def compare(
     sizes=(1, 5, 70),
     clamped=False,
     adapted=False,
+    **router,
 ):
     """With `clamped`, the experts are as gpt-oss's, so they and the router also have biases."""
     torch.manual_seed(0)
@@ -94,7 +95,9 @@ def compare(
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
     if clamped:
         options += (randn(count), ClampedSwiglu(limit=1.5, alpha=1.702))
-    tested, baseline = (Experts(*pair, top_k, *options) for pair in zip(up, down, strict=True))
+    tested, baseline = (
+        replace(Experts(*pair, top_k, *options), **router) for pair in zip(up, down, strict=True)
+    )
     for tokens in sizes:
         rows = integers([(token + 1) % 5 for token in range(tokens)])
         batch = SimpleNamespace(positions=torch.zeros_like(rows), token_rows=rows)
@@ -148,3 +151,14 @@ def test_triton_experts_in_fp8_tiles():
 def test_cpu_experts(dtype, storage, clamped):
     compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped)
     compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped, adapted=True)
+
+
+@pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cpu], ids=lambda ops: ops.__name__)
+@pytest.mark.parametrize(
+    ("sigmoid", "groups", "normalized"),
+    [(True, None, False), (True, (5, 2), True), (False, (3, 2), False)],
+)
+def test_routers_with_a_sigmoid_or_groups(ops, sigmoid, groups, normalized):
+    torch.manual_seed(1)
+    router = {"choice_bias": randn(15) / 4 if sigmoid else None, "groups": groups}
+    compare(ops, torch.float32, 15, 4, 32, 16, sizes=(1, 9), normalized=normalized, **router)

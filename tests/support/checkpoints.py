@@ -118,7 +118,8 @@ def save_seeded(model, folder):
     """Saves a newly initialized model, after randomizing the weights that start as constants."""
     import torch
 
-    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    learned = ("layer_scalar", "e_score_correction_bias")
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith(learned)]
     for parameter in [*model.parameters(), *scalars]:
         if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide mix-ups.
             parameter.data += 0.2 * torch.randn_like(parameter)

@@ -13,6 +13,14 @@ from tests.support.quantized import save_copy
 
 VOCAB = 512
 SPARSE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 42}
+ROUTED = {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 2.5,
+}
 HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -61,6 +69,7 @@ FAMILIES = {
         "gpt_oss",
         {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 20},
     ),
+    "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
     "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...}),
     "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1, "head_dim": ...}),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from headrace.checkpoint.families.layout import MlpNames
@@ -76,9 +77,14 @@ class RoutedExperts:
         self._router = weights.adaptable(
             weights.unquantized_linear(router), router._replace(module=moe_module(index, "router"))
         )
-        router_bias = None
+        router_bias = choice_bias = None
         if config.biased:
             router_bias = weights.float32(f"{router.module}.bias", (config.count,))
+        if config.sigmoid:
+            name = f"model.layers.{index}.{model.layout.choice_bias}"
+            choice_bias = weights.float32(name, (config.count,))
+        if config.scale != 1:
+            gains = torch.full((config.count,), config.scale, device=weights.device)
         self._experts = Experts(
             *_load_stacks(builder, index),
             config.top_k,
@@ -87,6 +93,8 @@ class RoutedExperts:
             gains,
             router_bias,
             ClampedSwiglu(*config.clamped_swiglu) if config.clamped_swiglu else None,
+            choice_bias,
+            config.groups,
         )
 
     def __call__(

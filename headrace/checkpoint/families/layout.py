@@ -26,6 +26,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     mlp_names: MlpNames = MlpNames()
     """These apply to the MLP and to the shared expert."""
     router: str = "mlp.gate"
+    choice_bias: str = "mlp.gate.e_score_correction_bias"
     experts: str = "mlp.experts"
     shared_expert: str = "mlp.shared_experts"
     """This is the MLP that a sparse layer may have beside its experts."""
