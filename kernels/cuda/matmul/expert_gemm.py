@@ -1,6 +1,6 @@
 """Multiplies a batch's pairs of token and expert by their experts' weights, on tensor cores.
 
-`experts.py` sorts the pairs into one list for each expert, so that a tile needs only one expert's
+`routing.py` sorts the pairs into one list for each expert, so that a tile needs only one expert's
 weight. No result depends on the order of a list.
 """
 

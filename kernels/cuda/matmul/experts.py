@@ -1,7 +1,7 @@
 """Runs a mixture-of-experts layer: top-k routing, two grouped matmuls and a weighted sum.
 
 A "pair" is a token with one of its top-k experts, and has the index `token * top_k + choice`.
-Routing sorts the pairs into one list for each expert, in any order, for the grouped matmuls in
+`routing.py` sorts the pairs into one list for each expert, in any order, for the grouped matmuls in
 `expert_gemm.py`. In a step of one token, `expert_matvec.py` takes their place, unless the weights
 are in a `GroupFormat` or the step has adapters.
 """
@@ -15,60 +15,10 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.lora.experts import apply_expert_lora
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists, expert_gemm
 from headrace.kernels.cuda.matmul.expert_matvec import expert_matvec
+from headrace.kernels.cuda.matmul.routing import route
 from headrace.kernels.cuda.pointwise import Gating
 from headrace.kernels.interface import MoeFn
 from headrace.kernels.state import Batch, Experts, Linear, RowAdapters
-
-# Near the lowest finite float32. It stands in for NaN and -inf, since -inf marks a taken expert.
-_MIN_SCORE = tl.constexpr(-3e38)
-
-
-@triton.jit
-def _route(
-    scores,  # [tokens, NUM_EXPERTS]: the router's logits
-    score_bias,  # [NUM_EXPERTS], or None
-    expert_scales,  # [NUM_EXPERTS]: a factor for each expert's routing weight; or None
-    pair_counts,  # [PADDED_EXPERTS]: the length of each expert's list, zero on entry; or None
-    sorted_pairs,  # [NUM_EXPERTS, tokens], output: each expert's list of pairs; or None
-    topk_ids,  # [tokens, TOP_K], output
-    topk_weights,  # [tokens, TOP_K], output
-    RENORMALIZE: tl.constexpr,  # whether the softmax covers only the top-k experts
-    TOP_K: tl.constexpr,
-    NUM_EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-):
-    """Picks each token's top-k experts, and appends the pairs to those experts' lists.
-
-    Each program takes one token. Ties go to the expert with the lower index.
-    """
-    token = tl.program_id(0)
-    expert = tl.arange(0, PADDED_EXPERTS)
-    wait_for_inputs(USE_PDL)
-    score = tl.load(scores + token * NUM_EXPERTS + expert, expert < NUM_EXPERTS, float("-inf"))
-    if score_bias is not None:
-        score += tl.load(score_bias + expert, expert < NUM_EXPERTS, 0.0)
-    # Even with NaN scores, the choices must be real and distinct experts, or a list would overflow.
-    remaining = tl.where(
-        expert < NUM_EXPERTS, tl.where(score > _MIN_SCORE, score, _MIN_SCORE), float("-inf")
-    )
-    rank = tl.full((PADDED_EXPERTS,), -1, tl.int32)
-    for choice in tl.static_range(TOP_K):
-        best = expert == tl.min(tl.where(remaining == tl.max(remaining), expert, PADDED_EXPERTS))
-        rank = tl.where(best, choice, rank)
-        remaining = tl.where(best, float("-inf"), remaining)
-    chosen = rank >= 0
-    pair = token * TOP_K + rank
-    if pair_counts is not None:
-        list_index = tl.atomic_add(pair_counts + expert, 1, chosen, sem="relaxed")
-    weight = tl.exp(score - tl.max(score))
-    weight /= tl.sum(tl.where(chosen, weight, 0.0) if RENORMALIZE else weight)
-    if expert_scales is not None:
-        weight *= tl.load(expert_scales + expert, chosen, other=0.0)
-    tl.store(topk_weights + pair, weight, chosen)
-    tl.store(topk_ids + pair, expert, chosen)
-    if pair_counts is not None:
-        tl.store(sorted_pairs + expert * tl.num_programs(0) + list_index, pair, chosen)
 
 
 @triton.jit
@@ -112,15 +62,9 @@ def plan_experts(
 
     def moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
         top_k, hidden_size = experts.top_k, x.shape[1]
-        topk_weights = scores.new_empty(num_tokens, top_k)
-        topk_ids = lists.counts.new_empty(num_tokens * top_k)
         packed = experts.gate_up.grouped or experts.down.grouped
         use_lists = num_tokens > 1 or invariant or packed or lora
-        launch_early(
-            _route, (num_tokens,), scores, experts.router_bias, experts.gains,
-            *(lists if use_lists else (None, None)), topk_ids, topk_weights, experts.normalized,
-            top_k, count, padded_experts, num_warps=1,
-        )  # fmt: skip
+        topk_ids, topk_weights = route(scores, experts, lists if use_lists else None)
 
         def multiply(x: Tensor, stack: Linear, gating: Gating | None) -> Tensor:
             if lora:
