@@ -175,11 +175,19 @@ class Ops(Protocol):
         one that a slot of depth zero takes.
         """
 
-    def embed(self, token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
+    def embed(
+        self,
+        token_ids: Tensor,
+        table: Linear,
+        out: Tensor,
+        scale: float = 1.0,
+        default_id: int = -1,
+    ) -> None:
         """Writes the embeddings of `token_ids` [tokens], times `scale`, to `out`.
 
-        `table` is [vocab, hidden_size] and `out` is [tokens, hidden_size]. Where an id is -1, `out`
-        keeps what it holds, which is how a prompt that came as embeddings gets through.
+        `table` is [vocab, hidden_size] and `out` is [tokens, hidden_size]. An id of -1 stands for
+        `default_id`. If that is -1 too, `out` keeps what it holds, which is how prompt embeddings
+        and pictures get through.
         """
 
     # Layers. An op that takes `x` and `residual`, both [tokens, hidden_size], first adds them, and
@@ -286,7 +294,8 @@ class Ops(Protocol):
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten. If `cache` is
         None, `qkv` holds only queries and nothing is stored. `cos_sin` [positions, head_dim] holds
-        each position's cosines and then its sines. `block_table` is [rows, blocks].
+        each position's cosines and then its sines. `block_table` is [rows, blocks]. Any
+        `batch.rope_offsets` move a token's entry in `cos_sin`, but not its place in the cache.
 
         `norms`, if any, are the per-head RMSNorms of the queries and the keys. If there is a third,
         the values are normed too; its weight must be all ones.
@@ -300,6 +309,8 @@ class Ops(Protocol):
         `block_table` is the group's, [rows, blocks]. With a sliding `window`, a token attends to
         that many positions, its own included. `heads` counts the query heads, and `cache` is any
         one layer's cache: all of the group's have the same shape and type.
+
+        With `batch.lookahead`, a prefill's token also attends to that many tokens after it.
         """
 
     def plan_experts(self, batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:

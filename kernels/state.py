@@ -150,6 +150,9 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     token_rows: Tensor  # [tokens]: the row that each token belongs to
+    # Only a model that takes images has the rest, and they are zero in a prompt without any.
+    rope_offsets: Tensor | None = None  # [tokens]: added to the position, to index the RoPE table
+    lookahead: Tensor | None = None  # [tokens]: how many later tokens of its slot it attends to
 
 
 @dataclass(frozen=True)

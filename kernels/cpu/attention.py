@@ -222,9 +222,10 @@ def _attend_packed(
     first_query,
     first_visible_end,  # the column of the chunk just past the run's first token
     lookback,  # how many positions a token attends to, at most
+    least_end,  # every query sees the columns up to this one, even those after its own
 ):
     """Adds one packed chunk to the attention of the `count` queries from `first_query` on."""
-    end = min(first_visible_end + (first_query + count - 1) // group, _CHUNK)
+    end = min(max(first_visible_end + (first_query + count - 1) // group, least_end), _CHUNK)
     tile_queries = at(queries, first_query * head_dim)
     for column in range(0, end, PANEL):
         panel = at(panels, column * head_dim)
@@ -238,8 +239,9 @@ def _attend_packed(
             at(states, 2 * (first_query + index)),
         )
         rescales[index] = _online_softmax(
-            at(scores, index * _CHUNK), state, 0, _CHUNK, visible_end - lookback, visible_end
-        )
+            at(scores, index * _CHUNK), state, 0, _CHUNK, visible_end - lookback,
+            max(visible_end, least_end),
+        )  # fmt: skip
     for dim in range(0, padded_dim, PANEL):
         panel = at(panels, (head_dim + dim) * _CHUNK)
         matmul_tile(sums, scores, _CHUNK, count, panel, panel, 0)
@@ -250,8 +252,20 @@ def _attend_packed(
 
 
 @jit
-def _continues_run(positions, token_rows, token):
-    """Returns whether `token` is in the same run as the token before it."""
+def _lookahead_of(lookahead, token):
+    if lookahead is None:
+        return 0
+    return lookahead[token]
+
+
+@jit
+def _continues_run(positions, token_rows, lookahead, token):
+    """Returns whether `token` is in the same run as the token before it.
+
+    A two-way span starts a run, so no token of a run looks ahead further than the first does.
+    """
+    if _lookahead_of(lookahead, token) > _lookahead_of(lookahead, token - 1):
+        return False
     follows = positions[token] == positions[token - 1] + 1  # In a DFlash block, they may be equal.
     return follows and token_rows[token] == token_rows[token - 1] and positions[token] % _RUN != 0
 
@@ -266,6 +280,7 @@ def _attend(
     out,  # [tokens, kv_heads * group, head_dim]
     positions,  # [tokens]
     token_rows,  # [tokens]
+    lookahead,  # [tokens], or None
     block_table,  # [rows, table_width]
     q_stride,
     table_width,
@@ -279,10 +294,12 @@ def _attend(
     There is a task for every KV head and token, and those whose token starts no run do nothing.
     """
     kv_head, token = divmod(task, tokens)
-    if token and _continues_run(positions, token_rows, token):
+    if token and _continues_run(positions, token_rows, lookahead, token):
         return
     length = 1
-    while token + length < tokens and _continues_run(positions, token_rows, token + length):
+    while token + length < tokens and _continues_run(
+        positions, token_rows, lookahead, token + length
+    ):
         length += 1
     count, padded_dim = length * group, -(-head_dim // (2 * LANES)) * 2 * LANES
     padded_count = -(-count // _QUERIES) * _QUERIES
@@ -314,11 +331,11 @@ def _attend(
     keys = at(keys, kv_head * BLOCK_SIZE * head_dim)
     values = at(values, kv_head * BLOCK_SIZE * head_dim)
     lookback = window if window else position + length
-    for chunk_start in range(
-        max(position + 1 - lookback, 0) // _CHUNK * _CHUNK, position + length, _CHUNK
-    ):
+    least_end = position + 1 + _lookahead_of(lookahead, token)
+    run_end = max(position + length, least_end)
+    for chunk_start in range(max(position + 1 - lookback, 0) // _CHUNK * _CHUNK, run_end, _CHUNK):
         if count >= _MANY_QUERIES:  # Pack the chunk once for all the queries.
-            first, end = position + 1 - lookback, position + length
+            first, end = position + 1 - lookback, run_end
             _pack_chunk(
                 panels, keys, values, table, block_stride, head_dim, padded_dim, chunk_start, first,
                 end,
@@ -327,14 +344,13 @@ def _attend(
                 _attend_packed(
                     acc, states, queries, panels, scores, rescales, sums,
                     min(count - tile, TILE_TOKENS), head_dim, padded_dim, group, tile,
-                    position + 1 - chunk_start, lookback,
+                    position + 1 - chunk_start, lookback, least_end - chunk_start,
                 )  # fmt: skip
             continue
         for tile in range(0, count, _QUERIES):  # Read the KV blocks in place.
             first = max(position + tile // group + 1 - lookback, chunk_start)
-            end = min(
-                position + (min(tile + _QUERIES, count) - 1) // group + 1, chunk_start + _CHUNK
-            )
+            end = position + (min(tile + _QUERIES, count) - 1) // group + 1
+            end = min(max(end, least_end), chunk_start + _CHUNK)
             if first >= end:
                 continue
             tile_start = at(queries, tile * head_dim)
@@ -347,7 +363,7 @@ def _attend(
                 rescales[index] = _online_softmax(
                     at(scores, index * _CHUNK), at(states, 2 * (tile + index)),
                     first // LANES * LANES - chunk_start, end - chunk_start, visible_end - lookback,
-                    visible_end,
+                    max(visible_end, least_end - chunk_start),
                 )  # fmt: skip
             tile_start = at(acc, tile * padded_dim)
             _accumulate_values(
@@ -375,8 +391,8 @@ def plan_attention(
         out = empty(len(q), heads * head_dim, dtype=operand_dtype(cache.keys.dtype))
         launch(
             _attend, len(q), kv_heads, 1, q, cache.keys, cache.values, sinks, out, batch.positions,
-            batch.token_rows, block_table, q.stride(0), block_table.stride(0), kv_heads,
-            heads // kv_heads, head_dim, window or 0,
+            batch.token_rows, batch.lookahead, block_table, q.stride(0), block_table.stride(0),
+            kv_heads, heads // kv_heads, head_dim, window or 0,
         )  # fmt: skip
         return out
 

@@ -47,6 +47,7 @@ def _rope_and_store(
     eps,  # [1], or None
     cos_sin,  # [positions, head_dim]
     positions,  # [tokens]
+    rope_offsets,  # [tokens], or None
     token_rows,  # [tokens]
     block_table,  # [rows, table_width]
     keys,  # [blocks, kv_heads, head_dim, BLOCK_SIZE], or None
@@ -65,6 +66,8 @@ def _rope_and_store(
     group, half, position = heads // kv_heads, head_dim // 2, positions[token]
     token_qkv = at(qkv, token * stride)
     key, angles = at(token_qkv, (heads + kv_head) * head_dim), at(cos_sin, position * head_dim)
+    if rope_offsets is not None:
+        angles = at(angles, rope_offsets[token] * head_dim)
     # The key is rotated last, as if it were one more head of the group.
     for head_in_group in range(group if keys is None else group + 1):
         head = (
@@ -111,7 +114,8 @@ def rope_and_store(
     norm_weights = [*(norm.weight for norm in norms or ()), None, None, None][:3]
     launch(
         _rope_and_store, len(qkv), tasks_per_token, 1, qkv, *norm_weights,
-        float_arg(norms[0].eps) if norms else None, cos_sin, batch.positions, batch.token_rows,
-        block_table, *pools, qkv.stride(0), block_table.stride(0), heads, tasks_per_token, head_dim,
+        float_arg(norms[0].eps) if norms else None, cos_sin, batch.positions, batch.rope_offsets,
+        batch.token_rows, block_table, *pools, qkv.stride(0), block_table.stride(0), heads,
+        tasks_per_token, head_dim,
     )  # fmt: skip
     return all_heads[:, :heads]

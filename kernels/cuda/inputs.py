@@ -122,20 +122,25 @@ def _embed(
     table,  # [vocab, HIDDEN_SIZE]
     out,  # [tokens, HIDDEN_SIZE]
     scale,
+    DEFAULT_ID: tl.constexpr,  # what an id of -1 stands for
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,  # columns per program
 ):
     """Copies each token's embedding, times `scale`. The grid is (tokens, tiles of columns)."""
     token = tl.program_id(0).to(tl.int64)
     token_id = tl.load(token_ids + token).to(tl.int64)
+    if DEFAULT_ID >= 0:
+        token_id = tl.where(token_id < 0, DEFAULT_ID, token_id)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     mask = column < tl.where(token_id >= 0, HIDDEN_SIZE, 0)
     embedding = tl.load(table + token_id * HIDDEN_SIZE + column, mask).to(tl.float32)
     tl.store(out + token * HIDDEN_SIZE + column, embedding * scale, mask)
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
-    """Looks tokens up in `table`. Where an id is -1, `out` keeps what it holds."""
+def embed(
+    token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0, default_id: int = -1
+) -> None:
+    """Looks tokens up in `table`. An id of -1 stands for `default_id`, or else is skipped."""
     num_tokens, hidden_size = out.shape
     grid = num_tokens, triton.cdiv(hidden_size, 2048)
-    launch(_embed, grid, token_ids, table.weight, out, scale, hidden_size, BLOCK_N=2048)
+    launch(_embed, grid, token_ids, table.weight, out, scale, default_id, hidden_size, BLOCK_N=2048)

@@ -30,7 +30,8 @@ def rope_and_store(
     if norms:
         q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
         v = rms_norm(v, norms[2]) if len(norms) > 2 else v
-    cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+    offsets = 0 if batch.rope_offsets is None else batch.rope_offsets
+    cos, sin = cos_sin[batch.positions + offsets, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
@@ -71,7 +72,12 @@ def plan_attention(
         blocks = block_table[row, context // block_size].long()
         kv_indices = (blocks * kv_heads + kv_head_ids) * block_size + context % block_size
         distance = positions.repeat_interleave(group)[:, None] - context
-        mask = (distance >= 0) & (distance < window) if window else distance >= 0
+        mask = distance >= 0
+        if batch.lookahead is not None:
+            lookahead = batch.lookahead[end - query_len : end]
+            mask = distance >= -lookahead.repeat_interleave(group)[:, None]
+        if window:
+            mask &= distance < window
         plans.append(
             _SlotPlan(
                 slice(end - query_len, end), kv_indices.flatten(), mask if query_len > 1 else None

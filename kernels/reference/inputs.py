@@ -30,7 +30,10 @@ def prepare_inputs(rows: RowState, order: SlotOrder, tokens: int, has_prefills: 
     return Batch(order, has_prefills, slot_ends, *padded)
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
+def embed(
+    token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0, default_id: int = -1
+) -> None:
+    token_ids = token_ids.where(token_ids >= 0, default_id)
     known = token_ids >= 0
     out[known] = table.weight[token_ids[known]] * scale
 

@@ -1,5 +1,7 @@
 """Builds a step over a shuffled KV cache, in which every entry that must not be read is NaN."""
 
+from dataclasses import replace
+
 import torch
 
 from headrace.config.limits import BLOCK_SIZE
@@ -36,6 +38,15 @@ def paged_step(decodes, prefills, kv_heads, head_dim, window, dtype, first_block
     order.decodes.copy_(integers([len(decodes)]))
     tokens = sum(query_len for query_len, _ in slots) + 3
     return reference.prepare_inputs(rows, order, tokens, bool(prefills)), table, LayerCache(*pools)
+
+
+def two_way_step(kv_heads, head_dim, window, dtype):
+    """Returns a step whose prefills have two-way spans, adjacent ones too, among causal tokens."""
+    batch, table, cache = paged_step([40], [(200, 330), (5, 5)], kv_heads, head_dim, window, dtype)
+    lookahead = torch.zeros_like(batch.positions)
+    for start, length in (1, 7), (8, 2), (70, 131), (202, 3):
+        lookahead[start : start + length] = torch.arange(length).flip(0)
+    return replace(batch, lookahead=lookahead), table, cache
 
 
 def random_sinks(heads, dtype):

@@ -33,6 +33,7 @@ def last_token_batch(batch: Batch) -> tuple[Batch, Tensor]:
         token_ids=batch.token_ids[indices] * in_use,
         positions=batch.positions[indices] * in_use,
         token_rows=rows,
+        rope_offsets=None if batch.rope_offsets is None else batch.rope_offsets[indices] * in_use,
     )
     return decodes, indices
 

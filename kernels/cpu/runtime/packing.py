@@ -123,9 +123,10 @@ def _embed(
     hidden_size,
     words,
     per_word,
+    default_id,  # what an id of -1 stands for
 ):
     """One task unpacks one token's embedding, unless its id is -1."""
-    token_id = token_ids[token]
+    token_id = token_ids[token] if token_ids[token] >= 0 else default_id
     if token_id >= 0:
         first = _first_word(token_id, 0, words, False)
         for column in range(hidden_size):
@@ -134,10 +135,12 @@ def _embed(
             store_scalar(out, token * hidden_size + column, value * scales[token_id] * scale[0])
 
 
-def embed(token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0) -> None:
+def embed(
+    token_ids: Tensor, table: Linear, out: Tensor, scale: float = 1.0, default_id: int = -1
+) -> None:
     tokens, hidden_size = out.shape
     _, words, _, per_word = table.weight.shape
     launch(
         _embed, tokens, 1, 1, token_ids, table.weight, table.scales, float_arg(scale), out,
-        hidden_size, words, per_word,
+        hidden_size, words, per_word, default_id,
     )  # fmt: skip

@@ -43,6 +43,7 @@ def attend_range(
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
     BLOCK_N: tl.constexpr,  # KV positions per iteration
     MASKED: tl.constexpr,  # False only if the range is whole tiles that every query may see
+    lookahead=None,  # [BLOCK_M]: how many later positions each query sees too
 ):
     """Attends to the KV positions from `start` to `end`, and returns the updated state.
 
@@ -70,7 +71,9 @@ def attend_range(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             distance = q_positions[:, None] - position[None, :]
-            visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+            visible = distance >= 0 if lookahead is None else distance >= -lookahead[:, None]
+            if WINDOW:
+                visible &= distance < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 1) * qk_scale)
         p = tl.exp2(scores * qk_scale - m_new[:, None])

@@ -119,6 +119,12 @@ def plan_attention(
         items = hopper_plan.plan_items(
             batch, work.seq_lens, work.prefill_ends, cache.keys.shape[1], queries_per_kv
         )
+    # The Hopper kernel is only causal, so the other one redoes the tiles with two-way tokens.
+    redone = None
+    if use_hopper and batch.lookahead is not None:
+        redone = count_work(
+            batch, None, queries_per_kv, None, WHOLE_CONTEXT, prefill_tiling.block_m
+        )
     own_schedule = decode.Schedule(decode_tiling, work.seq_lens, work.decode_ends)
     cascade_schedule = None
     if groups:
@@ -134,6 +140,9 @@ def plan_attention(
         merge(out, own, shared, groups, sinks)
         if items:
             hopper.attend(q, cache, out, block_table, items, sinks)
+            if redone:
+                tiles = redone.seq_lens, redone.prefill_ends, prefill_tiling
+                prefill.attend(*args, *tiles, sinks, only_two_way=True)
         elif batch.has_prefills:
             prefill.attend(*args, work.seq_lens, work.prefill_ends, prefill_tiling, sinks)
         return out.flatten(1)

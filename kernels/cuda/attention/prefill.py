@@ -1,4 +1,4 @@
-"""Computes causal attention for prefills, as FlashAttention does, over the paged KV cache.
+"""Computes attention for prefills, as FlashAttention does, over the paged KV cache.
 
 A query tile packs all the query heads of one KV head, for a run of one slot's tokens, so that those
 heads share each load of keys and values. The batch-invariant backend runs decodes here too.
@@ -61,6 +61,7 @@ def _prefill(
     slot_rows,  # [slots]: each slot's row
     query_lens,  # [slots]
     slot_ends,  # [slots]: where each slot's tokens end in the batch
+    lookahead,  # [tokens]: how many later tokens each one attends to; or None
     seq_lens,  # [PADDED_SLOTS]: each slot's KV length
     tile_ends,  # [PADDED_SLOTS]: the running count of query tiles
     q_stride,
@@ -75,6 +76,7 @@ def _prefill(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     BLOCK_N: tl.constexpr,  # KV positions per iteration
     INVARIANT: tl.constexpr,  # whether a query's result must not depend on BLOCK_M
+    ONLY_TWO_WAY: tl.constexpr,  # whether to skip the tiles in which no token looks ahead
     USE_PDL: tl.constexpr,
 ):
     """Writes the attention output of every query tile that `tile_ends` counts.
@@ -101,7 +103,15 @@ def _prefill(
         first_token = tl.load(slot_ends + slot) - query_len
         token = (first_token + query // QUERIES_PER_KV).to(tl.int64)[:, None]
         column = (kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV)[:, None] * HEAD_DIM + dim
-        mask = (query < query_len * QUERIES_PER_KV)[:, None] & (dim < HEAD_DIM)
+        num_queries = query_len * QUERIES_PER_KV
+        ahead = None
+        if lookahead is not None:
+            ahead_ptrs = lookahead + first_token + query // QUERIES_PER_KV
+            ahead = tl.load(ahead_ptrs, query < num_queries, other=0)
+        if ONLY_TWO_WAY:
+            wanted = tl.minimum(tl.max(ahead), 1)
+            num_queries *= wanted
+        mask = (query < num_queries)[:, None] & (dim < HEAD_DIM)
         q_tile = tl.load(q + token * q_stride + column, mask, other=0.0)
 
         # The KV is read in up to three ranges: the window's far edge, which is masked; the tiles
@@ -112,13 +122,18 @@ def _prefill(
         positions = tl.minimum(context_len + query // QUERIES_PER_KV, end - 1)
         window_start, full_start = 0, 0
         full_end = (first_position + 1) // BLOCK_N * BLOCK_N
+        causal_end = end
+        if lookahead is not None:
+            end = tl.max(positions + ahead) + 1
+        if ONLY_TWO_WAY:  # With empty ranges, a tile that is not wanted reads nothing.
+            full_end, end = full_end * wanted, end * wanted
         state = empty_state(BLOCK_M, BLOCK_D)
         if INVARIANT:
             # A two-dimensional `l_i` makes `attend_range` add up the denominator with a matmul.
             state = state[0], state[1], tl.zeros((BLOCK_M, 16), tl.float32)
         if WINDOW:
             window_start = tl.maximum(first_position + 1 - WINDOW, 0)
-            last_window_start = tl.maximum(end - WINDOW, 0)
+            last_window_start = tl.maximum(causal_end - WINDOW, 0)
             full_start = tl.minimum(tl.cdiv(last_window_start, BLOCK_N) * BLOCK_N, full_end)
             state = attend_range(
                 state, q_tile, positions, cache, window_start // BLOCK_N * BLOCK_N, full_start,
@@ -131,6 +146,7 @@ def _prefill(
         acc, m_i, l_i = attend_range(
             state, q_tile, positions, cache, full_end, end,
             window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
+            lookahead=ahead,
         )  # fmt: skip
         if INVARIANT:
             l_i = tl.max(l_i, 1)  # The columns are all equal.
@@ -155,10 +171,12 @@ def attend(
     sinks: Tensor | None,
     invariant: bool = False,
     num_programs: int | None = None,
+    only_two_way: bool = False,
 ) -> None:
     """Writes to `out` the attention of the slots whose tiles `tile_ends` counts.
 
-    `num_programs` is for each KV head. By default it follows from the number of tokens.
+    `num_programs` is for each KV head. By default it follows from the number of tokens. With
+    `only_two_way`, it writes only the tiles that a causal kernel has got wrong.
     """
     num_tokens, num_heads, head_dim = q.shape
     kv_heads, order = cache.keys.shape[1], batch.order
@@ -168,8 +186,8 @@ def attend(
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     launch_early(
         _prefill, (kv_heads, num_programs), q, cache.keys, cache.values, sinks, out, block_table,
-        order.rows, order.query_lens, batch.slot_ends, seq_lens, tile_ends, q.stride(0),
-        block_table.stride(0), qk_scale, len(seq_lens), kv_heads, queries_per_kv, head_dim, window,
-        tiling.block_m, block_d, tiling.block_n, invariant,
+        order.rows, order.query_lens, batch.slot_ends, batch.lookahead, seq_lens, tile_ends,
+        q.stride(0), block_table.stride(0), qk_scale, len(seq_lens), kv_heads, queries_per_kv,
+        head_dim, window, tiling.block_m, block_d, tiling.block_n, invariant, only_two_way,
         num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip

@@ -19,6 +19,7 @@ def _rope_and_store(
     k_norm_weight,  # [HEAD_DIM], or None for no norm
     cos_sin,  # [positions, HEAD_DIM]: half a head of cosines, then half a head of sines
     positions,  # [tokens]
+    rope_offsets,  # [tokens]: added to the position, to index `cos_sin`; or None
     token_rows,  # [tokens]: each token's row
     block_table,  # [rows, table_stride]
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], or None if `qkv` has only queries
@@ -51,6 +52,8 @@ def _rope_and_store(
     position, row = tl.load(positions + token), tl.load(token_rows + token)
     block = tl.load(block_table + row.to(tl.int64) * table_stride + position // BLOCK_SIZE)
     cos_ptrs = cos_sin + position.to(tl.int64) * HEAD_DIM + dim
+    if rope_offsets is not None:
+        cos_ptrs += tl.load(rope_offsets + token).to(tl.int64) * HEAD_DIM
     cos = tl.load(cos_ptrs, dim_mask, other=0.0)
     sin = tl.load(cos_ptrs + HALF, dim_mask, other=0.0)
     if q_norm_weight is not None:
@@ -113,7 +116,8 @@ def rope_and_store(
     block_h = max(1024 // padded_half, 1)
     launch_early(
         _rope_and_store, (num_tokens, triton.cdiv(by_head.shape[1], block_h)), qkv, *norm_weights,
-        cos_sin, batch.positions, batch.token_rows, block_table, *caches, qkv.stride(0),
-        block_table.stride(0), eps, v_norm, num_heads, kv_heads, head_dim, block_h, padded_half,
+        cos_sin, batch.positions, batch.rope_offsets, batch.token_rows, block_table, *caches,
+        qkv.stride(0), block_table.stride(0), eps, v_norm, num_heads, kv_heads, head_dim, block_h,
+        padded_half,
     )  # fmt: skip
     return by_head[:, :num_heads]

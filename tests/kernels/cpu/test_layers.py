@@ -15,7 +15,7 @@ from headrace.kernels import cpu, reference
 from headrace.kernels.cpu.layers import operand_dtype
 from headrace.kernels.cpu.runtime import launching, target
 from headrace.kernels.state import LayerCache, Linear, Norm
-from tests.support.paged import paged_step, random_sinks
+from tests.support.paged import paged_step, random_sinks, two_way_step
 from tests.support.twins import DEVICE, ON_GPU, TOLERANCES, integers
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason='needs CUDA_VISIBLE_DEVICES="" beside a GPU')
@@ -121,8 +121,9 @@ def test_attention_over_a_pool_full_of_nan(dtype, heads, kv_heads, head_dim, win
         ([], [(70, 70), (0, 0), (1, 1), (40, 333)]),
         ([rng.randint(1, 400) for _ in range(20)], [(1, 129), (3, 3), (300, 517)]),
     ]
-    for decodes, prefills in steps:
-        batch, table, cache = paged_step(decodes, prefills, kv_heads, head_dim, window, dtype)
+    shape = kv_heads, head_dim, window, dtype
+    two_way = [] if has_sinks else [two_way_step(*shape)]
+    for batch, table, cache in [*(paged_step(*step, *shape) for step in steps), *two_way]:
         q = 2 * torch.randn(len(batch.positions), heads + 3, head_dim)[:, :heads]
         upcast = LayerCache(cache.keys.float(), cache.values.float())
         expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast, sinks)

@@ -1,13 +1,14 @@
 """Checks the Triton attention and RoPE kernels against the reference backend."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.state import LayerCache, Norm
-from tests.support.paged import paged_step, random_sinks
+from tests.support.paged import paged_step, random_sinks, two_way_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
 find_cascade_groups = cuda.attention.shared_prefix.find_cascade_groups
@@ -103,6 +104,29 @@ def test_short_prefills_after_long_contexts(dtype, heads, kv_heads, head_dim, ha
         compare_attention(heads, None, batch, table, cache, q, has_sinks)
 
 
+@each_dtype
+@each_model([*MODELS[:2], *MODELS[3:]], [])
+def test_two_way_attention(dtype, heads, kv_heads, head_dim, window, has_sinks):
+    torch.manual_seed(0)
+    batch, table, cache = two_way_step(kv_heads, head_dim, window, dtype)
+    q = 2 * randn(len(batch.positions), heads, head_dim, dtype=dtype)
+    compare_attention(heads, window, batch, table, cache, q)
+
+
+def test_two_way_tiles_can_be_redone_after_a_causal_kernel(monkeypatch):
+    """The interpreter cannot run the Hopper kernel, so causal attention stands in for it."""
+    torch.manual_seed(0)
+    batch, table, cache = two_way_step(1, 16, None, torch.float32)
+    causal = reference.plan_attention(replace(batch, lookahead=None), table, None, 2, cache)
+    attention = cuda.attention
+    monkeypatch.setattr(attention.hopper, "supports", lambda *_: True)
+    monkeypatch.setattr(attention.hopper_plan, "plan_items", lambda *_: "a plan")
+    monkeypatch.setattr(
+        attention.hopper, "attend", lambda q, kv, out, *_: out.copy_(causal(q, kv).view_as(out))
+    )
+    compare_attention(2, None, batch, table, cache, 2 * randn(len(batch.positions), 2, 16))
+
+
 def test_more_prefills_than_the_grid_has_room_for():
     batch, table, cache = paged_step([], [(2, 5)] * 40, 1, 16, None, torch.float32)
     compare_attention(1, None, batch, table, cache, randn(len(batch.positions), 1, 16))
@@ -119,6 +143,8 @@ def test_rope_and_store(dtype, normed, heads, kv_heads, head_dim):
     )
     qkv = randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim, dtype=dtype)
     weights, cos_sin = randn(2, 1024, dtype=dtype)[:, :head_dim], randn(query_len + 40, head_dim)
+    if normed:
+        batch = replace(batch, rope_offsets=batch.positions.flip(0) - batch.positions)
     results = []
     for ops, ops_dtype in ((reference, torch.float32), (cuda, dtype)):
         norms = tuple(Norm(weight.to(ops_dtype), 0.1) for weight in weights) if normed else None
