@@ -9,13 +9,17 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from headrace.config.limits import BLOCK_SIZE
+from headrace.ipc.payloads import Pixels
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step, WorkerReady
 from headrace.scheduler.cache.kv_cache import KvCacheManager
 from headrace.scheduler.cache.prefix import PendingPrefixes, reusable_hashes
 from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.lora_pool import LoraPool
 from headrace.scheduler.pacing import token_budget
+from headrace.scheduler.pictures import PicturePlanner
 from headrace.scheduler.request import Request
 from headrace.scheduler.slots import SlotTable
 from headrace.scheduler.totals import Totals
@@ -29,7 +33,7 @@ class _Plan:
     """A step while it is being put together."""
 
     budget: int
-    """The tokens that are still free for prefills."""
+    """The tokens that are still free for prefills. A large picture can make this negative."""
     chunks: dict[int, int] = field(default_factory=dict)
     """The query length of each prefill that gets tokens, by row."""
     saves: dict[int, int] = field(default_factory=dict)
@@ -68,6 +72,7 @@ class Planner:
 
         self._pending_prefixes = PendingPrefixes()
         self._lora_pool = LoraPool(worker.max_loras)
+        self._pictures = PicturePlanner(worker.tower) if worker.tower else None
         # The head of the queue, if it did not fit in the KV cache and nothing has made room since.
         self._blocked_head: Request | None = None
         self._sitting_out: set[Request] = set()  # Until they are admitted again, or done.
@@ -126,6 +131,7 @@ class Planner:
         drafts = self._plan_drafts(plan, decodes, self._worker.drafting_tokens - sum(query_lens))
         rows = self.slots.rows[:]
         saves = {rows.index(row): snapshot for row, snapshot in plan.saves.items()}
+        evicted, pictures = self._pictures.finish_step() if self._pictures else ([], [])
         step = Step(
             rows,
             query_lens,
@@ -135,6 +141,8 @@ class Planner:
             plan.new_blocks,
             drafts,
             saves,
+            evicted_pictures=evicted,
+            pictures=pictures,
         )
         self.in_flight.append((step, requests))
 
@@ -181,7 +189,7 @@ class Planner:
         """Spends the budget on running prefills and waiting requests alike, by priority."""
         prefills.sort(key=_priority_key, reverse=True)  # The next to be served comes last.
         admitting = True
-        while plan.budget:
+        while plan.budget > 0:
             head = self.waiting.peek() if admitting else None
             if head is not None and (not prefills or head.priority_key < prefills[-1].priority_key):
                 admitting = self._try_admit(plan, head)
@@ -208,6 +216,9 @@ class Planner:
         if self._pending_prefixes.park(request, hashes[hit_blocks:]):
             self.waiting.pop()
             return True
+        start = hit_blocks * BLOCK_SIZE
+        if not self._fit_chunk(plan, request, start, len(request.tokens) - start):
+            return False  # Its first token is in a picture, for which this step has no room.
         # Without a spare block for each running request, the newcomer would soon be preempted.
         if not self.cache.admit(request, hit_blocks, spare_blocks=len(self.slots)):
             self._blocked_head = request
@@ -245,7 +256,10 @@ class Planner:
             kv_length=request.kv_length,
             sampling=request.sampling,
             score_prompt=score_prompt,
-            spans=request.spans,
+            spans=[
+                replace(span, data=None) if isinstance(span.data, Pixels) else span
+                for span in request.spans
+            ],
             adapter=request.adapter,
             lora_index=self._lora_pool.acquire(request, self.arrivals),
             snapshot=snapshot,
@@ -254,8 +268,10 @@ class Planner:
 
     def _plan_chunk(self, plan: _Plan, request: Request, *, just_admitted: bool = False) -> bool:
         """Gives a prefill as many tokens as fit. Returns whether it has blocks for all the rest."""
-        remaining = len(request.tokens) - request.planned_length
-        if fitting := min(remaining, plan.budget, self.cache.max_query_len(request)):
+        start = request.planned_length
+        remaining = len(request.tokens) - start
+        wanted = min(remaining, self.cache.max_query_len(request))
+        if fitting := self._fit_chunk(plan, request, start, wanted):
             plan.new_blocks += self.cache.allocate(request, fitting, just_admitted=just_admitted)
             query_len = fitting
             if snapshots := self.cache.snapshots:
@@ -266,8 +282,16 @@ class Planner:
                     plan.saves[request.row] = snapshot
             plan.chunks[request.row] = query_len
             plan.budget -= query_len
+            if self._pictures and request.spans:
+                plan.budget -= self._pictures.take(request, start, query_len)
             request.planned_length += query_len
         return fitting == remaining
+
+    def _fit_chunk(self, plan: _Plan, request: Request, start: int, wanted: int) -> int:
+        """Returns how many of a prefill's `wanted` tokens from `start` on the step can take."""
+        if self._pictures and request.spans:
+            return self._pictures.fit(request, start, wanted, plan.budget, first=not plan.chunks)
+        return min(wanted, plan.budget)
 
     # Following the steps' results
 

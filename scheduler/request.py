@@ -28,6 +28,8 @@ class Request:
         self.id = submit.id
         self.sampling = submit.sampling
         self.spans = submit.spans
+        self.longest_unsplit = 1
+        """The most tokens that must be computed in one chunk, because they attend both ways."""
         self.cache_salt = submit.cache_salt
         self.adapter = submit.adapter
         self.priority = submit.priority

@@ -6,7 +6,8 @@
     waiting -> prefill -> decode -> draining -> released (or waiting again, if it was preempted)
 
 A waiting request may be parked outside the queue, until its grammar has been compiled, its late
-mask is ready, its LoRA adapter fits, or another request has computed its prefix.
+mask is ready, its LoRA adapter fits, the vision tower has loaded, or another request has computed
+its prefix.
 
 `planner.py` decides what each step computes. Only `commit` advances a request's tokens and KV
 length.
@@ -16,6 +17,7 @@ from collections import defaultdict
 from typing import Literal
 
 from headrace.config.limits import BLOCK_SIZE
+from headrace.ipc.payloads import Pixels
 from headrace.ipc.scheduler_messages import Output, Slot, Stats, Submit
 from headrace.ipc.worker_messages import (
     DraftResult,
@@ -24,6 +26,7 @@ from headrace.ipc.worker_messages import (
     SampleFailure,
     Step,
     StepResult,
+    TowerLoaded,
     WorkerReady,
 )
 from headrace.results import Logprobs
@@ -55,6 +58,8 @@ class Scheduler:
         self._restarts = restarts
         self._prefix_caching = prefix_caching
         self._requests: dict[tuple[bytes, int], Request] = {}  # All that are not done.
+        self._tower: TowerLoaded | None = None  # A worker loads its tower after it is ready.
+        self._awaiting_tower: list[Request] = []
         # What `take_outputs` has yet to hand over.
         self._outputs: defaultdict[bytes, list[Output]] = defaultdict(list)
 
@@ -66,6 +71,9 @@ class Scheduler:
             raise ValueError(f"request id {submit.id} is already in use")
         self.planner.arrivals += 1
         request = Request(frontend, submit, self.planner.arrivals)
+        pictures = [span for span in submit.spans if isinstance(span.data, Pixels)]
+        if pictures and self._worker.tower and self._worker.tower.two_way:
+            request.longest_unsplit = max(span.length for span in pictures)
         if not self._prefix_caching:  # After sitting out it may reuse blocks, but only its own.
             request.cache_salt = str(request.arrival)
         self._requests[frontend, submit.id] = request
@@ -79,8 +87,33 @@ class Scheduler:
             self._finish(request, "error", "the prompt is empty")
         elif request.max_length > context:
             self._finish(request, "error", f"prompt and max_tokens exceed the context of {context}")
-        elif not self.grammars.park(request):
+        elif not self.cache.can_hold(request):
+            error = "the KV cache is too small for a whole image; raise --kv-cache-tokens"
+            self._finish(request, "error", error)
+        elif pictures:
+            self._queue_with_pictures(request)
+        else:
+            self._queue(request)
+
+    def _queue(self, request: Request) -> None:
+        if not self.grammars.park(request):
             self.planner.waiting.extend([request])
+
+    def _queue_with_pictures(self, request: Request) -> None:
+        if self._tower is None:
+            self._awaiting_tower.append(request)
+        elif self._tower.error is not None:
+            self._finish(request, "error", f"the vision tower did not load: {self._tower.error}")
+        else:
+            self._queue(request)
+
+    def tower_loaded(self, answer: TowerLoaded) -> None:
+        """Queues the requests that waited for the vision tower, or fails them without one."""
+        self._tower = answer
+        for request in self._awaiting_tower:
+            if not request.done:
+                self._queue_with_pictures(request)
+        self._awaiting_tower.clear()
 
     def grammar_compiled(self, answer: GrammarCompiled) -> None:
         """Queues the requests that waited for a grammar, or fails them if it did not compile."""

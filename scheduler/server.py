@@ -35,12 +35,14 @@ from headrace.ipc.scheduler_messages import (
     ToScheduler,
 )
 from headrace.ipc.worker_messages import (
+    AwaitTower,
     Flush,
     Forwarded,
     FromWorker,
     GrammarCompiled,
     MaskReady,
     StepResult,
+    TowerLoaded,
     ToWorker,
     WorkerReady,
 )
@@ -136,6 +138,8 @@ class Server:
         )
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode_from_frontend = msgspec.msgpack.Decoder(ToScheduler).decode
+        if ready.tower:
+            self._send_to_worker(AwaitTower())
 
     def run(self, disconnects: zmq.Socket[bytes], log_interval: float) -> None:
         """Serves until the worker is gone, and then tells the frontends what it was busy with."""
@@ -178,6 +182,8 @@ class Server:
             self._scheduler.grammar_compiled(message)
         elif isinstance(message, MaskReady):
             self._scheduler.mask_ready(message)
+        elif isinstance(message, TowerLoaded):
+            self._scheduler.tower_loaded(message)
         return not isinstance(message, WorkerReady)
 
     def _report_overdue(self) -> None:

@@ -36,6 +36,8 @@ from headrace.worker.step.graphs import BucketedGraphs, bucket_sizes
 from headrace.worker.step.pending import HostBuffers, PendingStep
 from headrace.worker.step.prompts import PromptTracker
 from headrace.worker.step.sampler import Sampler
+from headrace.worker.step.spans import SpanWriter
+from headrace.worker.vision.tower import Tower
 
 
 class Runner:
@@ -49,13 +51,14 @@ class Runner:
         config: ServerConfig,
         draft_model: Model | DraftHead | None = None,
         head: HeadConfig | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """Only rank 0 has a `compiler` or a `draft_model`: it alone makes masks and drafts.
 
         The exception is a sharded draft head, of which each rank runs its part. Every rank has the
         settings of any draft `head`, so that their forward passes stay alike.
         """
-        self.model = model
+        self.model, self.tower = model, tower
         self.relay: Callable[[Relayed], None] | None = None
         """Sends each step on to the other ranks. Rank 0's server sets it, if there are any."""
         num_groups = len(model.config.groups)
@@ -71,12 +74,13 @@ class Runner:
         self._num_logprobs: dict[int, int] = {}  # By row, for the requests that want logprobs.
 
         decode_sizes = bucket_sizes(1, capacity.batch_slots, step=8)
-        prefill_sizes = _prefill_sizes(capacity.step_tokens)
+        prefill_sizes = _prefill_sizes(capacity.largest_step)
         lora = self.adapters.on_device if self.adapters else None
         self.forward = ForwardPass(
             model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora, head,
-            draft_slots=capacity.drafting_tokens,
+            draft_slots=capacity.drafting_tokens, pictures=arena.pictures,
         )  # fmt: skip
+        self._spans = SpanWriter(self.forward, arena, tower)
         sample = partial(self.sampler.sample, self.forward.hidden, states=self.forward.states)
         self.sampling = BucketedGraphs(sample, decode_sizes)
         self.graphs = [*self.forward.graphs.values(), self.sampling]
@@ -104,6 +108,8 @@ class Runner:
 
         On a GPU, this step's own result comes from the next `run` or `flush`.
         """
+        if step.pictures:  # The host waits for the device inside a tower, which would delay this.
+            yield from self.flush()
         pending = self._launch_forward(step)
         if self.grammars and pending.constraints:
             # The masks depend on the previous step's tokens. The host waits for those and fills
@@ -140,13 +146,15 @@ class Runner:
                 self.speculation.observe(pending, result)
 
     def reset(self) -> None:
-        """Discards the pending step, slow masks and adapters, when a new scheduler takes over."""
+        """Discards the pending step and all that was kept for a scheduler that is now gone."""
         for _ in self.flush():
             pass
         if self.grammars:
             self.grammars.slow.clear()
         if self.adapters:
             self.adapters.drop_all()
+        if self.tower:
+            self.tower.outputs.clear()
 
     def _launch_forward(self, step: Step, drafts: dict[int, int] | None = None) -> PendingStep:
         """Launches all of a step that comes before sampling. `drafts` has draft counts by slot."""
@@ -177,20 +185,24 @@ class Runner:
         }
         if self.grammars:
             layout.masks = pending.assign_masks(self.grammars.constraints(pending.rows))
+        chunks = self.prompts.advance(step, layout.decodes)
+        self._spans.stage(layout, chunks, staging)
         staging.write_step(layout)
         self.model.ops.apply_writes(self.arena.words, staging.finish())
         if drafts and (self.model.ranks or pending.constraints):
             self._share_draft_tokens(pending)
 
         # Run the model, between the parts of a step that stay outside its graph.
-        chunks = self.prompts.advance(step, layout.decodes)
-        self.prompts.copy_embeds(chunks, hidden)
+        if self.tower:
+            self.tower.encode(step)
+        self._spans.before_forward(chunks)
         tokens = sum(layout.query_lens)
         lora = self.adapters is not None and self.adapters.used_by(step.rows)
         scored = any(chunk.prompt.admission.score_prompt for chunk in chunks)
         if self._head:
             self._head.before_forward()
         self.forward.run(tokens, prefills=tokens > layout.decodes, lora=lora, all_tokens=scored)
+        self._spans.after_forward()
         for slot, snapshot in step.saves.items():
             self.forward.states.save(step.rows[slot], snapshot)
         pending.prompt_logprobs = self.prompts.score(chunks, hidden)
@@ -211,7 +223,7 @@ class Runner:
         admit(admission, self.arena.rows, staging)
         if admission.snapshot:
             self.forward.states.restore(admission.row, admission.snapshot)
-        for feature in (self.prompts, self.grammars, self.adapters, self.speculation):
+        for feature in (self.prompts, self._spans, self.grammars, self.adapters, self.speculation):
             if feature:
                 feature.admit(admission)
         self._num_logprobs.pop(admission.row, None)

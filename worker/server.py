@@ -5,9 +5,12 @@ answered, in the order in which they came. A worker outlives its scheduler and k
 """
 
 import gc
+import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import torch
@@ -22,6 +25,7 @@ from headrace.ipc.rank_messages import Reset
 from headrace.ipc.worker_messages import (
     Abandon,
     AwaitMask,
+    AwaitTower,
     CompileGrammar,
     Flush,
     Forwarded,
@@ -29,6 +33,7 @@ from headrace.ipc.worker_messages import (
     GrammarWork,
     MaskReady,
     Step,
+    TowerLoaded,
     ToWorker,
     WorkerReady,
 )
@@ -38,6 +43,9 @@ from headrace.worker.relay import Followers, follow, update_adapters
 from headrace.worker.runner import Runner
 from headrace.worker.startup.build import start_runner
 from headrace.worker.state.capacity import Capacity, choose_device
+from headrace.worker.vision.tower import Tower
+
+logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
@@ -55,6 +63,7 @@ def serve(process_config: ProcessConfig) -> None:
     runner, capacity = start_runner(config, process_config.model, compiler, draft, device, ranks)
     gc.collect()
     gc.freeze()  # Walking torch's modules in a full collection would stall a step.
+    tower_loading = ThreadPoolExecutor(1).submit(_load_tower, runner.tower)
     if compiler is None:
         return follow(context, process_config, runner)
 
@@ -63,7 +72,26 @@ def serve(process_config: ProcessConfig) -> None:
     loaded = WorkerLoaded(process_config.replica, process_config.restarts)
     report(process_config.report_address, loaded)
     ready = describe(runner, capacity, config, process_config.restarts)
-    _serve_schedulers(context, process_config, ready, runner, compiler, followers)
+    _serve_schedulers(context, process_config, ready, runner, compiler, followers, tower_loading)
+
+
+def _load_tower(tower: Tower | None) -> TowerLoaded:
+    """Loads any vision tower on the calling thread, and holds up the steps as little as it can."""
+    if tower is None:
+        return TowerLoaded()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # Each time that a step wants the GIL back, it waits this long.
+    gc.disable()
+    try:
+        tower.load()
+    except Exception as error:  # Text needs no tower, so the server goes on without it.
+        logger.error("the vision tower did not load, so requests with images will fail: %s", error)
+        return TowerLoaded(str(error))
+    finally:
+        gc.freeze()
+        gc.enable()
+        sys.setswitchinterval(interval)
+    return TowerLoaded()
 
 
 def _serve_schedulers(
@@ -73,9 +101,10 @@ def _serve_schedulers(
     runner: Runner,
     compiler: GrammarCompiler,
     followers: Followers,
+    tower_loading: Future[TowerLoaded],
 ) -> None:
     """Runs rank 0's loop. If the scheduler is replaced, ZeroMQ reconnects to the next by itself."""
-    # A socket is not thread-safe, so the grammars' threads answer through their own, with a lock.
+    # A socket is not thread-safe, so the other threads answer through their own, with a lock.
     step_socket = context.socket(zmq.DEALER)
     grammar_socket, grammar_lock = context.socket(zmq.DEALER), threading.Lock()
     disconnects = watch_disconnects(step_socket)
@@ -88,7 +117,7 @@ def _serve_schedulers(
     encode = msgspec.msgpack.Encoder().encode
     decode = msgspec.msgpack.Decoder(ToWorker).decode
 
-    def answer(message: GrammarCompiled | MaskReady) -> None:
+    def answer(message: GrammarCompiled | MaskReady | TowerLoaded) -> None:
         with grammar_lock:
             grammar_socket.send(msgspec.msgpack.encode(message))
 
@@ -119,6 +148,8 @@ def _serve_schedulers(
             case Forwarded(message) as forwarded:
                 followers.send(forwarded)
                 update_adapters(message, runner)
+            case AwaitTower():
+                tower_loading.add_done_callback(lambda loading: answer(loading.result()))
             case work:
                 start_grammar_work(work, runner, compiler, answer)
 
@@ -160,4 +191,5 @@ def describe(
         max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
         drafting_tokens=capacity.drafting_tokens,
         snapshots=runner.forward.states.snapshots,
+        tower=runner.tower.limits if runner.tower else None,
     )

@@ -31,7 +31,7 @@ def describe_fallback(folder: Path, config_json: dict[str, Any]) -> dict[str, An
 
     if class_name is None or class_name not in architectures:
         if "vision_config" in config_json:
-            raise refuse("only Gemma 3, Gemma 4 and Qwen3.5 load from beside a vision tower")
+            raise refuse("it has a vision tower, which only natively supported families may have")
         raise refuse(f"transformers {transformers.__version__} has no such decoder")
     if not getattr(transformers, class_name).is_backend_compatible():
         raise refuse("its code in transformers cannot take another attention")

@@ -1,20 +1,20 @@
 """Maps the tensor names of a multimodal checkpoint or adapter to those of its text model.
 
-A draft head's names are mapped likewise, since its layouts spell them in several ways.
+Those of a vision tower and a draft head are mapped likewise, since checkpoints spell them in
+several ways.
 """
 
 import re
 
 # A text model does not read stored RoPE frequencies, which follow from config.json, nor vision and
 # audio towers, nor multi-token prediction (mtp) heads.
+_TOWER = r"visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector|connector"
 _UNUSED = re.compile(
-    r".*\.rotary_emb\.inv_freq"
-    r"|(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)"
-    r"|multi_modal_projector|mtp)\..*"
+    rf".*\.rotary_emb\.inv_freq|(model\.)?({_TOWER}|audio_tower|embed_audio|mtp)\..*"
 )
 # `t2d` is the inverse of `d2t`, and only training reads the copies of the target's tensors.
 _UNUSED_BY_HEADS = re.compile(r".*rotary_emb\.inv_freq|t2d|verifier_(lm_head|norm)\..*")
-TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
+TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.")
 """A multimodal checkpoint has one of these where a text-only checkpoint has "model."."""
 
 
@@ -22,8 +22,16 @@ def text_name(name: str) -> str | None:
     """Returns a tensor's name in a text-only checkpoint, or None if the text model has no use for
     it.
     """
-    name = re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
+    name = re.sub(r"^language_model\.|(?<=^model\.)(language|text)_model\.", "", name)
     return None if _UNUSED.fullmatch(name) else name
+
+
+def tower_name(name: str) -> str | None:
+    """Returns a tensor's name in the vision tower and its projector, or None if it is elsewhere."""
+    name = name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+    # Gemma 4's unified model is published under other names than its modules have.
+    name = re.sub(r"^vision_embedder\.|^embed_vision\.multimodal_embedder\.", "embed_vision.", name)
+    return name if re.match(rf"({_TOWER})\.", name) else None
 
 
 def head_name(name: str, prefix: str) -> str | None:

@@ -1,5 +1,8 @@
 """Defines the request data that travels from the frontend, through the scheduler, to the worker."""
 
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
+
 from msgspec import Struct
 
 from headrace.config.server_config import Dtype
@@ -100,6 +103,12 @@ class Span(Struct, frozen=True, array_like=True):
     @property
     def end(self) -> int:
         return self.start + self.length
+
+
+def spans_between(spans: list[Span], start: int, end: int) -> list[Span]:
+    """Returns those of a prompt's spans that overlap the positions from `start` to `end`."""
+    first = bisect_right(spans, start, key=attrgetter("end"))
+    return spans[first : bisect_left(spans, end, key=attrgetter("start"))]
 
 
 class LoraMatrix(Struct, frozen=True):

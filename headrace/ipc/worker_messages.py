@@ -22,6 +22,21 @@ class CacheGroup(Struct, frozen=True):
     """Block ids run from 1 to this. Block 0 absorbs the writes of padding tokens."""
 
 
+class TowerLimits(Struct, frozen=True):
+    """Describes the worker's vision tower. Its sizes count the tokens of pictures' spans."""
+
+    cache_tokens: int
+    """The worker keeps the outputs for this many tokens. Any one picture fits."""
+    token_cost: float
+    """Encoding a picture takes about as long as prefilling this many tokens for each of its own."""
+    two_way: bool = False
+    """Whether a picture's tokens attend to each other both ways, so that no chunk may end in one.
+
+    A step then has room for a decode in every other slot and one whole picture, even if that is
+    more than `max_num_batched_tokens`.
+    """
+
+
 class WorkerReady(Struct, tag=True, array_like=True):
     """From the worker, on each new connection to a scheduler: the limits that steps must keep.
 
@@ -54,6 +69,7 @@ class WorkerReady(Struct, tag=True, array_like=True):
     """Drafts never take a step beyond this many tokens. It is zero without speculation."""
     snapshots: int = 0
     """Ids of recurrent state snapshots run from 1 to this. It is zero without such state."""
+    tower: TowerLimits | None = None
 
 
 class Admission(Struct, array_like=True):
@@ -69,6 +85,7 @@ class Admission(Struct, array_like=True):
     score_prompt: bool = False
     """Whether to return prompt logprobs as the prompt is computed. `kv_length` is then zero."""
     spans: list[Span] = []
+    """Pictures come without their pixels here. The step that needs those brings them."""
     adapter: str | None = None
     """This is the digest of the request's LoRA adapter, if it has one."""
     lora_index: int = 0
@@ -115,6 +132,10 @@ class Step(Struct, tag=True, array_like=True, frozen=True):
     """
     saves: dict[int, int] = {}
     """This maps a slot to the snapshot that stores its recurrent state after the step."""
+    evicted_pictures: list[bytes] = []
+    """The worker first drops the vision tower's outputs for these digests."""
+    pictures: list[Span] = []
+    """It then encodes these pictures, and keeps the outputs until a later step evicts them."""
 
 
 class Flush(Struct, tag=True, array_like=True):
@@ -147,6 +168,10 @@ class Abandon(Struct, tag=True, array_like=True):
     """This is the grammar of a `CompileGrammar`, or the key of a request whose mask was late."""
 
 
+class AwaitTower(Struct, tag=True, array_like=True):
+    """From the scheduler, at once, if the worker has a vision tower: asks for `TowerLoaded`."""
+
+
 class Forwarded(Struct, tag=True, array_like=True):
     """From the scheduler, and on from rank 0 to the other ranks: a frontend's adapter message."""
 
@@ -168,6 +193,13 @@ class MaskReady(Struct, tag=True, array_like=True):
     """From the worker, through that socket too: the request can be admitted again."""
 
     key: int
+
+
+class TowerLoaded(Struct, tag=True, array_like=True):
+    """From the worker, through that socket too: steps may have pictures from now on."""
+
+    error: str | None = None
+    """If this is set, the tower could not be loaded, and no step may have any."""
 
 
 class SampleFailure(Struct, array_like=True, frozen=True):
@@ -212,5 +244,5 @@ class StepResult(Struct, tag=True, array_like=True):
 
 
 GrammarWork = CompileGrammar | AwaitMask | Abandon
-ToWorker = Step | Flush | GrammarWork | Forwarded
-FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady
+ToWorker = Step | Flush | GrammarWork | AwaitTower | Forwarded
+FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady | TowerLoaded

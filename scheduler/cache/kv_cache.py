@@ -27,11 +27,14 @@ class Group:
         """Returns the first block-table entry that the token at `position` attends to."""
         return 0 if self.window is None else max(0, position - self.window + 1) // BLOCK_SIZE
 
-    def blocks_needed(self, length: int) -> int:
-        """Returns how many blocks a request must be able to hold at once to reach `length`."""
+    def blocks_needed(self, length: int, chunk: int = 1) -> int:
+        """Returns how many blocks a request must be able to hold at once to reach `length`.
+
+        It must be able to compute `chunk` tokens in one step.
+        """
         if self.window is None:
             return blocks_for(length)
-        return min(blocks_for(length), window_blocks(self.window))
+        return min(blocks_for(length), window_blocks(self.window + chunk - 1))
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         """Returns the most leading blocks, up to `limit`, that a request can skip in this group.
@@ -93,6 +96,11 @@ class KvCacheManager:
                 return hit
             hit = shortest
 
+    def can_hold(self, request: Request) -> bool:
+        """Returns whether the request could be admitted if it were alone, however long it gets."""
+        length, chunk = request.max_length, request.longest_unsplit
+        return all(group.blocks_needed(length, chunk) <= group.pool.size for group in self.groups)
+
     def admit(self, request: Request, hit_blocks: int, spare_blocks: int) -> bool:
         """Gives a request the blocks of its prefix hit, and sets its lengths to the hit's end.
 
@@ -104,7 +112,8 @@ class KvCacheManager:
             pool, first = group.pool, group.first_entry(hit_blocks * BLOCK_SIZE)
             blocks = [pool.cached[block_hash] for block_hash in request.hashes[first:hit_blocks]]
             # Only blocks that others hold come at no cost. Idle ones count as available.
-            needed = group.blocks_needed(len(request.tokens)) - sum(map(pool.is_held, blocks))
+            needed = group.blocks_needed(len(request.tokens), request.longest_unsplit)
+            needed -= sum(map(pool.is_held, blocks))
             if needed + spare_blocks > pool.available:
                 return False
             tables.append(BlockTable(first, blocks))

@@ -5,14 +5,12 @@ the cache salt, the LoRA adapter, and every token, picture or prompt embedding u
 """
 
 from array import array
-from bisect import bisect_right
 from hashlib import sha256
-from operator import attrgetter
 
 import msgspec
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.ipc.payloads import Embeds, Span
+from headrace.ipc.payloads import Embeds, Span, spans_between
 from headrace.scheduler.request import Request
 
 
@@ -46,10 +44,7 @@ def _span_contents(spans: list[Span], start: int, end: int) -> bytes:
     begins. Prompt embeddings count token by token, so that two prompts can share a part of them.
     """
     contents: list[object] = []
-    for index in range(bisect_right(spans, start, key=attrgetter("end")), len(spans)):
-        span = spans[index]
-        if span.start >= end:
-            break
+    for span in spans_between(spans, start, end):
         if isinstance(span.data, Embeds):
             data, token_bytes = memoryview(span.data.data), len(span.data.data) // span.length
             contents += span.data.dtype, data[start * token_bytes : end * token_bytes]

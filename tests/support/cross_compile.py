@@ -70,7 +70,7 @@ def compiled_variants():
 
 def compile_model(folder, tokens, seqs=24, **flags):
     """Compiles the kernels that a server with these limits and flags would. No weight is read."""
-    model, device = read_model_config(folder), torch.device("cpu")
+    model, device = read_model_config(folder, processor_kwargs={}), torch.device("cpu")
     config = ServerConfig(
         dtype=model.dtype, max_num_seqs=seqs, max_num_batched_tokens=tokens, **flags
     )

@@ -27,7 +27,7 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import read_defaults
 from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.scheduler_messages import EngineInfo, Submit
-from headrace.ipc.worker_messages import Admission, CompileGrammar, NewBlocks, Step
+from headrace.ipc.worker_messages import Admission, CompileGrammar, NewBlocks, Step, TowerLoaded
 from headrace.scheduler.scheduler import Scheduler
 from headrace.worker.server import describe, start_grammar_work
 from headrace.worker.startup.build import start_runner
@@ -47,7 +47,7 @@ class Engine:
 
     def __init__(self, folder, **flags):
         config = parse_flags(DEFAULT_FLAGS | flags | {"model": folder})
-        self._model = read_model_config(folder)
+        self._model = read_model_config(folder, processor_kwargs={} if config.max_images else None)
         self._config = resolve_adapters(config, self._model)
         self._compiler = LazyCompiler(self._model)
         if torch.cuda.is_available():
@@ -58,6 +58,8 @@ class Engine:
         self._ready_masks = SimpleQueue()
         ready = describe(self.runner, capacity, self._config)
         self.scheduler = Scheduler(ready)
+        if ready.tower:
+            self.scheduler.tower_loaded(TowerLoaded())  # The first picture's step will load it.
         if ready.device == "cpu":
             # A model that runs on torch has just given torch every core, for later tests too. Its
             # threads would spend most of their time waiting for each other, on cores that are busy.
@@ -79,11 +81,13 @@ class Engine:
     def stats(self):
         return self.scheduler.stats()
 
-    def run(self, prompts, sampling):
+    def run(self, prompts, sampling, spans=None, adapter=None):
         """Returns the scheduler's outputs for each list of token ids. It needs no tokenizer."""
         outputs = {self._client.mint_id(): [] for _ in prompts}
-        for request_id, prompt in zip(outputs, prompts, strict=True):
-            self.scheduler.add(_FRONTEND, Submit(request_id, prompt, sampling))
+        for index, (request_id, prompt) in enumerate(zip(outputs, prompts, strict=True)):
+            own_spans = spans[index] if spans else []
+            submit = Submit(request_id, prompt, sampling, spans=own_spans, adapter=adapter)
+            self.scheduler.add(_FRONTEND, submit)
         while self._advance():
             pass
         for output in self.scheduler.take_outputs()[_FRONTEND]:

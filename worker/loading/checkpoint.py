@@ -62,10 +62,12 @@ class _LoadRequest:
 class Checkpoint:
     """The text model's tensors in a model folder. Creating it reads only the files' headers."""
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, rename: Callable[[str], str | None] = text_name) -> None:
+        """With another `rename`, it has the tensors of another part, such as the vision tower."""
         self.quantization = model.quantization
         self._folder = model.folder
-        rename = partial(head_name, prefix=model.head.tensor_prefix) if model.head else text_name
+        if model.head:
+            rename = partial(head_name, prefix=model.head.tensor_prefix)
         self._stored = _read_headers(
             Path(model.folder), lambda name: rename(model.layout.renamed(name))
         )

@@ -45,11 +45,12 @@ class Weights:
         dtype: torch.dtype,
         rounding: Rounding | None = None,
         keeps_fp8: bool = False,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """Without `keeps_fp8`, a checkpoint's FP8 matrices are dequantized as they load."""
         self.shard, self.ops, self.device, self.dtype = shard, ops, device, dtype
         self.config = shard.model
-        self.checkpoint = Checkpoint(shard.model)
+        self.checkpoint = checkpoint or Checkpoint(shard.model)
         self._fill = Filler(self.checkpoint, ops)
         self._keeps_fp8 = keeps_fp8
         stored = self.config.quantization

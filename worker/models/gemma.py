@@ -133,6 +133,7 @@ class PerLayerEmbedding:
         )
         self._table = weights.embedding(table, vocab_size)
         self._table_scale = torch.tensor(size**0.5).to(weights.dtype).item()
+        self._picture_id = config.vision.per_layer_token_id if config.vision else -1
         self._input_proj = weights.unquantized_linear(
             WeightSlice("model.per_layer_model_projection", (total_size, hidden), this_layer)
         )
@@ -154,7 +155,7 @@ class PerLayerEmbedding:
         ops = ctx.ops
         projected = ops.rms_norm(ops.logits(token_embeddings, self._input_proj), self._input_norm)
         looked_up = projected.new_empty(projected.shape)
-        ops.embed(ctx.batch.token_ids, self._table, looked_up, self._table_scale)
+        ops.embed(ctx.batch.token_ids, self._table, looked_up, self._table_scale, self._picture_id)
         return ops.add(projected, looked_up, self._sqrt_half)
 
     def __call__(self, ctx: ForwardContext, x: Tensor, per_layer_input: Tensor) -> Tensor:

@@ -51,6 +51,9 @@ class LlamaLayers:
                 ctx = ctx.last_tokens.ctx
             for sublayer in sublayers:
                 sublayer(ctx, stream)
+            if index < len(ctx.deepstack):
+                assert stream.residual is not None
+                stream.residual = ctx.ops.add(ctx.deepstack[index], stream.residual)
 
 
 def build_mlp(builder: LayerBuilder, index: int) -> Sublayer:

@@ -44,6 +44,8 @@ class ForwardContext:
     """A draft head reads these layers' inputs, which the pass copies to the tensors beside them."""
     router_lora: LoraFn | None = None
     """`apply_lora` if adapters may change the experts and their routers, or else None."""
+    deepstack: tuple[Tensor, ...] = ()
+    """The j-th is added to the hidden state after layer j. It is zero except at image tokens."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Model(Scorer, Protocol):
     def forward(self, ctx: ForwardContext, hidden: Tensor) -> None:
         """Runs the batch through the model, and leaves the final hidden states in `hidden`.
 
-        `hidden` is [tokens, hidden_size]. On entry it holds the prompt embeddings of the tokens
+        `hidden` is [tokens, hidden_size]. On entry it holds the spans' embeddings, at the tokens
         whose id is -1. With `ctx.last_tokens`, the result is only those tokens' states, at the
         front of `hidden`.
         """

@@ -153,4 +153,8 @@ def _stored_slices(builder: LayerBuilder, prefix: str, expert: int) -> list[Weig
         for half in (0, 1):
             channels = slice(2 * local.start + half, 2 * local.stop, 2)
             parts[half] = parts[half]._replace(out_channels=channels)
+    elif f"{prefix}.down_proj" in builder.weights.checkpoint:
+        # Qwen3-VL is published with transposed stacks, which only their shape gives away.
+        stored = builder.weights.checkpoint.header(f"{prefix}.down_proj").shape[1:]
+        transposed = stored != parts[-1].shape and stored == parts[-1].shape[::-1]
     return [part._replace(in_stack=(expert, config.count), transposed=transposed) for part in parts]

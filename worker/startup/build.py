@@ -37,6 +37,7 @@ from headrace.worker.state.capacity import (
     choose_device,
     has_fp8_kernels,
 )
+from headrace.worker.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ def start_runner(
                 else:
                     draft_model = loader.load(draft, model.vocab_size)
             capacity = memory.fit_slots(config, target, capacity, draft)
-            runner = Runner(target, capacity, compiler, config, draft_model, head)
+            tower = Tower(model, capacity, device, threads) if model.vision else None
+            runner = Runner(target, capacity, compiler, config, draft_model, head, tower)
             if on_gpu:
                 warmup.compile_kernels(runner)
         if on_gpu:
@@ -80,6 +82,8 @@ def start_runner(
         logger.info("weights and kernels ready after %.1f s", time.monotonic() - started)
 
         segment_bytes, working_bytes = warmup.profile_memory(runner) if on_gpu else (0, 0)
+        if tower and on_gpu:
+            working_bytes += tower.reserved_bytes
         cache_bytes = memory.cache_bytes(config, target, working_bytes)
         capacity = memory.allocate_caches(config, runner, capacity, cache_bytes)
 

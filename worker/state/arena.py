@@ -44,6 +44,14 @@ class Samples:
         return Samples(self.rows[:count], self.sources[:count], self.masks[:count], depths)
 
 
+@dataclass(frozen=True)
+class PictureInputs:
+    """What pictures change for each token of the step. `Batch` describes the two."""
+
+    rope_offsets: Tensor  # [tokens]
+    lookahead: Tensor  # [tokens]
+
+
 class Arena:
     """The buffer (`words`) and its views: `rows` lasts, while each step rewrites `step_inputs`."""
 
@@ -65,6 +73,7 @@ class Arena:
             # One vector for each field of `Layout`. Only speculation needs the last two.
             "step_inputs": (8 if capacity.drafting_tokens else 6, _aligned(slots)),
             "draft_kv_length": (rows,),
+            "pictures": (2, _aligned(capacity.largest_step)),
         }
         size = sum(_aligned(math.prod(shape)) for shape in shapes.values())
         if device.type == "cpu":  # numpy's zeros take no memory until they are written.
@@ -86,6 +95,7 @@ class Arena:
         self.samples = Samples(sample_rows, sources, masks, sample_depths)
         self.draft_kv_length = views.pop("draft_kv_length")
         """What a draft model or a draft head uses in place of `rows.kv_length`."""
+        self.pictures = PictureInputs(*views.pop("pictures"))
         block_tables = tuple(views.pop("block_tables"))
         self.rows = RowState(block_tables=block_tables, **views)
 

@@ -24,6 +24,13 @@ class Capacity:
     """The most tokens in one step: the effective `--max-num-batched-tokens`."""
     drafting_tokens: int = 0
     """Drafts never take a step beyond this many tokens. It is zero without speculation."""
+    two_way_tokens: int = 0
+    """A picture whose tokens attend both ways, and so must be in one step, has at most so many."""
+
+    @property
+    def largest_step(self) -> int:
+        """The most tokens in any step. One with a two-way picture may exceed `step_tokens`."""
+        return max(self.step_tokens, self.slots + self.two_way_tokens)
 
     @property
     def batch_slots(self) -> int:
@@ -110,4 +117,5 @@ def choose_capacity(
         slots=min(config.max_num_seqs, step_tokens),
         step_tokens=step_tokens,
         drafting_tokens=min(memory_bound_tokens, step_tokens) if config.speculative else 0,
+        two_way_tokens=model.vision.max_tokens if model.vision and model.vision.two_way else 0,
     )

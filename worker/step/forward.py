@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from headrace.checkpoint.model_config import HeadConfig
+from headrace.checkpoint.model_config import Attention, HeadConfig
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import reference
 from headrace.kernels.state import (
@@ -24,6 +24,7 @@ from headrace.kernels.state import (
 )
 from headrace.worker.models.model import ForwardContext, LastTokens, Model
 from headrace.worker.models.rope import rope_table
+from headrace.worker.state.arena import PictureInputs
 from headrace.worker.state.kv_cache import KvCache, StatePool, layer_cache
 from headrace.worker.step.graphs import BucketedGraphs
 from headrace.worker.step.last_tokens import last_token_batch, scatter_last_tokens
@@ -51,28 +52,35 @@ class ForwardPass:
         adapters: LoraWeights | None = None,
         head: HeadConfig | None = None,
         draft_slots: int = 0,
+        pictures: PictureInputs | None = None,
     ) -> None:
         """Sets up the pass, with a placeholder KV cache that `allocate` later replaces.
 
         `decode_sizes` lists the token counts for which graphs of decode-only steps are captured.
         `prefill_sizes` does the same for steps that include a prefill. The pass also keeps the
         hidden states that a draft `head` reads. Recurrent layers get room for the drafts of a step
-        of up to `draft_slots` tokens.
+        of up to `draft_slots` tokens. A model with a vision tower needs `pictures`.
         """
         self.model = model
         self._rows, self._order, self._adapters = rows, order, adapters
         self._kv_dtype = model.dtype if config.kv_cache_dtype == "auto" else FP8
         self._groups = model.config.groups
-        max_model_len = rows.tokens.shape[1]
-        self._cos_sin = {
-            group: rope_table(group.rope, group.rope_dim, max_model_len, model.device)
+        self._vision, self._pictures = model.config.vision, pictures
+        shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
+        # With three-axis positions, `spans.py` needs a spare entry for each token of a step.
+        spare = shape[0] if self._vision and self._vision.mrope_section else 0
+        positions = rows.tokens.shape[1] + spare
+        self.cos_sin = {
+            group: rope_table(group.rope, group.rope_dim, positions, model.device)
             for group in self._groups
         }
         self.states = StatePool(model.config, model.device, draft_slots)
         self.allocate([0] * len(self._groups))  # Enough to warm up; start-up sizes the real cache.
-        shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
         self.hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        """This holds any prompt embeddings before a pass, and the final hidden states after it."""
+        """This holds the spans' embeddings before a pass, and the final hidden states after it."""
+        self.deepstack = self.hidden.new_zeros(
+            self._vision.deepstack if self._vision else 0, *shape
+        )
         self._taps = head.taps if head else ()
         self.features = self.hidden
         """After a pass, this holds what a draft head reads: its taps, or else `hidden` itself."""
@@ -120,7 +128,11 @@ class ForwardPass:
     def _forward(self, kind: _StepKind, lora: bool, tokens: int) -> None:
         """Gathers the batch and runs the model."""
         batch = self.model.ops.prepare_inputs(self._rows, self._order, tokens, kind != "decode")
+        if self._vision and self._pictures and self._vision.mrope_section:
+            batch = replace(batch, rope_offsets=self._pictures.rope_offsets[:tokens])
         ctx = self._plan(batch, lora)
+        if batch.has_prefills:
+            ctx = replace(ctx, deepstack=tuple(self.deepstack[:, :tokens]))
         if self._taps:
             columns = self.features[:tokens].chunk(len(self._taps), 1)
             ctx = replace(ctx, taps=tuple(zip(self._taps, columns, strict=True)))
@@ -130,6 +142,13 @@ class ForwardPass:
         self.model.forward(ctx, self.hidden[:tokens])
         if ctx.last_tokens:
             scatter_last_tokens(self.hidden, ctx.last_tokens.indices)
+
+    def _batch_for(self, group: Attention, batch: Batch) -> Batch:
+        """Returns the batch with its lookahead, if pictures attend both ways in this group."""
+        two_way = self._vision.two_way if self._vision and batch.has_prefills else None
+        if self._pictures and (two_way == "all" or (two_way == "sliding" and group.window)):
+            return replace(batch, lookahead=self._pictures.lookahead[: len(batch.positions)])
+        return batch
 
     def _plan(self, batch: Batch, lora: bool) -> ForwardContext:
         """Plans the ops that all layers share."""
@@ -142,7 +161,11 @@ class ForwardPass:
         block_tables = dict(zip(self._groups, rows.block_tables, strict=True))
         attend = {
             group: ops.plan_attention(
-                batch, table, group.window, group.heads, layer_cache(group, pool[0])
+                self._batch_for(group, batch),
+                table,
+                group.window,
+                group.heads,
+                layer_cache(group, pool[0]),
             )
             for (group, table), pool in zip(block_tables.items(), self.cache.pools, strict=True)
         }
@@ -153,7 +176,7 @@ class ForwardPass:
             ops=ops,
             batch=batch,
             block_tables=block_tables,
-            cos_sin=self._cos_sin,
+            cos_sin=self.cos_sin,
             attend=attend,
             cache=self.cache,
             states=self.states,
@@ -183,6 +206,8 @@ def _can_trim(model: Model, head: HeadConfig | None) -> bool:
     """
     config = model.config
     if head and (not head.taps or len(config.layers) in head.taps):
+        return False
+    if config.vision and config.vision.deepstack >= len(config.layers):
         return False
     runs_torch_ops = model.device.type == "cuda" or model.ops is reference
     return config.native and config.layers[-1].attention is not None and runs_torch_ops

@@ -1,6 +1,6 @@
-"""Handles the prompts that need the host during prefill: prompt embeddings and prompt logprobs.
+"""Follows the prompts that need the host during prefill: those with spans or prompt logprobs.
 
-Embeddings are copied into the hidden states before the forward pass, and logprobs are computed from
+`spans.py` writes a chunk's spans before the forward pass, and its logprobs are computed here from
 the hidden states after it, both outside the graphs. The host follows each prompt's progress by
 adding up its query lengths, so it never has to wait for the device to learn a position.
 """
@@ -57,7 +57,7 @@ class PendingPromptLogprobs:
 
 
 class PromptTracker:
-    """Follows each prompt that has embeddings or wants logprobs, until its prefill ends."""
+    """Follows each prompt that has spans or wants logprobs, until its prefill ends."""
 
     def __init__(self, model: Model, rows: RowState) -> None:
         self._model, self._rows = model, rows
@@ -70,7 +70,7 @@ class PromptTracker:
         if isinstance(payload, Embeds):
             flat = torch.frombuffer(bytearray(payload.data), dtype=getattr(torch, payload.dtype))
             embeds = flat.view(admission.prompt_length, -1)
-        if payload or admission.score_prompt:
+        if admission.spans or admission.score_prompt:
             self._by_row[admission.row] = _Prompt(admission, admission.kv_length, embeds)
 
     def advance(self, step: Step, offset: int) -> list[PromptChunk]:
@@ -89,13 +89,6 @@ class PromptTracker:
                     del self._by_row[step.rows[slot]]
             offset += step.query_lens[slot]
         return chunks
-
-    def copy_embeds(self, chunks: list[PromptChunk], hidden: Tensor) -> None:
-        """Copies the chunks' embeddings into `hidden`, before the forward pass."""
-        for chunk in chunks:
-            if chunk.prompt.embeds is not None:
-                embeds = chunk.prompt.embeds[chunk.start : chunk.end].to(hidden.dtype)
-                hidden[chunk.offset : chunk.offset + len(embeds)].copy_(embeds, non_blocking=True)
 
     def score(self, chunks: list[PromptChunk], hidden: Tensor) -> list[PendingPromptLogprobs]:
         """Launches the prompt logprobs of the chunks that want them, after the forward pass."""

@@ -1,7 +1,7 @@
-"""Describes Qwen2, Qwen3 and Qwen3 with experts.
+"""Describes Qwen2, Qwen3, Qwen3 with experts, and the text models of Qwen3-VL.
 
 Qwen2 is Llama with a bias on the queries, keys and values. Qwen3 normalizes the queries and keys
-instead. In all three, the sliding window applies only under `use_sliding_window`.
+instead. In all of them, the sliding window applies only under `use_sliding_window`.
 """
 
 from headrace.checkpoint.families import decoder
@@ -28,6 +28,10 @@ def _describe_qwen3_moe(settings: Settings) -> Fields:
     return fields | {"qk_norm": True}
 
 
+def _describe_qwen3_vl_moe(settings: Settings) -> Fields:
+    return _describe_qwen3_moe(settings | {"norm_topk_prob": True})  # Whatever config.json says.
+
+
 def _describe_dense(settings: Settings) -> Fields:
     layer_types = decoder.layer_types_sliding_from(settings, settings["max_window_layers"])
     layers = [_describe_layer(settings, each) for each in layer_types]
@@ -49,7 +53,16 @@ def _has_experts(settings: Settings, index: int) -> bool:
 _DEFAULTS: Settings = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _DENSE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28}
 _MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "decoder_sparse_step": 1}
+_VL_DEFAULTS: Settings = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 FAMILIES = {
+    "qwen3_vl_text": Family(
+        "Qwen3VL", _DENSE_DEFAULTS | _VL_DEFAULTS | {"head_dim": 128}, _describe_qwen3
+    ),
+    "qwen3_vl_moe_text": Family(
+        "Qwen3VLMoe",
+        _MOE_DEFAULTS | _VL_DEFAULTS | {"num_key_value_heads": 16},
+        _describe_qwen3_vl_moe,
+    ),
     "qwen2": Family("Qwen2", _DENSE_DEFAULTS, _describe_qwen2),
     "qwen3": Family("Qwen3", _DENSE_DEFAULTS | {"head_dim": 128}, _describe_qwen3),
     "qwen3_moe": Family("Qwen3Moe", _MOE_DEFAULTS, _describe_qwen3_moe),
