@@ -23,6 +23,7 @@ from headrace.kernels.state import (
     Experts,
     GroupedWeights,
     GroupFormat,
+    LatentWeights,
     LayerCache,
     Linear,
     LoraWeights,
@@ -44,8 +45,9 @@ class AttentionFn(Protocol):
     def __call__(self, q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         """Runs one layer's attention.
 
-        It takes queries [tokens, heads, head_dim] and returns [tokens, heads * head_dim]. Scores
+        It takes queries [tokens, heads, head_dim] and returns [tokens, heads * value_dim]. Scores
         are scaled by 1 / sqrt(head_dim). The step's own keys and values must already be in `cache`.
+        A latent cache goes with no window and no sinks.
 
         `sinks` [heads] is float32. A head's sink is one more score in each of its softmaxes, which
         is not scaled and whose value is zero.
@@ -312,6 +314,43 @@ class Ops(Protocol):
 
         With `batch.lookahead`, a prefill's token also attends to that many tokens after it.
         """
+
+    # Latent attention runs in its absorbed form: the queries are taken into the space of the latent
+    # vectors, `plan_attention`'s function attends to those, and its result is taken out again.
+    # With `lora`, each token's adapter for `kv_b_proj` is applied on both ways.
+
+    def store_latents(
+        self,
+        kv: Tensor,
+        norm: Norm,
+        cos_sin: Tensor,
+        batch: Batch,
+        block_table: Tensor,
+        cache: LayerCache,
+    ) -> None:
+        """Norms each token's latent vector, rotates its rotary key, and writes both to `cache`.
+
+        `kv` is float32 [tokens, rank + rope_dim], and `cos_sin` is [positions, rope_dim].
+        """
+
+    def absorb_queries(
+        self,
+        q: Tensor,
+        weights: LatentWeights,
+        cos_sin: Tensor,
+        batch: Batch,
+        lora: RowAdapters | None = None,
+    ) -> Tensor:
+        """Returns queries for a latent cache, [tokens, heads, rank + rope_dim], times their scale.
+
+        `q` is [tokens, heads * (nope_dim + rope_dim)]. The first part of each head is multiplied by
+        `weights.keys`, and the second is rotated.
+        """
+
+    def expand_values(
+        self, x: Tensor, weights: LatentWeights, batch: Batch, lora: RowAdapters | None = None
+    ) -> Tensor:
+        """Takes attention's result [tokens, heads * rank] to [tokens, heads * value_dim]."""
 
     def plan_experts(self, batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:
         """Returns the step's mixture-of-experts function, for layers of `count` experts each.

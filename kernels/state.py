@@ -310,6 +310,19 @@ class DeltaNetWeights:
 
 
 @dataclass(frozen=True)
+class LatentWeights:
+    """What makes each head's key and value from a latent vector: the two parts of `kv_b_proj`.
+
+    The matrices are plain tensors in the model's type, in every backend.
+    """
+
+    keys: Tensor  # [heads, nope_dim, rank]: gives the part of a key that is not rotated
+    values: Tensor  # [heads, value_dim, rank]
+    scale: float  # what the absorbed queries are multiplied by
+    first_module: int = 0  # the index of `keys` in `LoraWeights.table`; `values` follows it
+
+
+@dataclass(frozen=True)
 class LoraWeights:
     """The LoRA adapters that are on the device, by LoRA index. Index 0 is the base model.
 

@@ -20,6 +20,7 @@ from headrace.kernels.cpu.drafts import match_ngrams, spread_logits, store_draft
 from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select, store_states
+from headrace.kernels.cpu.latent import absorb_queries, expand_values, store_latents
 from headrace.kernels.cpu.layers import (
     add_rms_norm,
     linear,
@@ -40,6 +41,7 @@ from headrace.kernels.cpu.scoring import copy_logits, logprobs
 from headrace.kernels.reference.layers import in_parallel
 
 __all__ = [
+    "absorb_queries",
     "add",
     "add_rms_norm",
     "append_tokens",
@@ -52,6 +54,7 @@ __all__ = [
     "copy_logits",
     "copy_sum",
     "embed",
+    "expand_values",
     "find_cutoffs",
     "gate",
     "in_parallel",
@@ -81,6 +84,7 @@ __all__ = [
     "select",
     "spread_logits",
     "store_drafts",
+    "store_latents",
     "store_states",
     "use_threads",
 ]

@@ -6,7 +6,8 @@ positions with an online softmax, as FlashAttention does. A few queries read the
 many first pack each chunk into panels and use the matmul's inner loop.
 
 Chunks are aligned to absolute positions, so a token's result does not depend on its run. Keys are
-stored transposed within a block; see `rope.py`.
+stored transposed within a block; see `rope.py`. A latent cache's are not, so it is always packed,
+and its query heads are cut into groups as if each group had a KV head of its own.
 """
 
 import math
@@ -51,6 +52,7 @@ _QUERIES = 4 if ACCUMULATORS >= 8 else ACCUMULATORS // 2
 _Tile = types.UniTuple(vector, 2 * _QUERIES)
 # From this many queries on, it pays to pack a chunk once and use the matmul's inner loop.
 _MANY_QUERIES = 16
+_MAX_LATENT_GROUP = 16  # query heads
 # A finite start for the running maximum: with -inf, a fully masked chunk would give NaN.
 _LOWEST = -1e30
 
@@ -207,6 +209,25 @@ def _pack_chunk(
 
 
 @jit
+def _pack_latent_chunk(panels, keys, table, head_dim, value_dim, padded_dim, chunk_start, end):
+    """Does what `_pack_chunk` does for a latent cache, `keys` [blocks, BLOCK_SIZE, head_dim]."""
+    key = stack_alloc(head_dim + LANES)
+    for column in range(_CHUNK):
+        entry, offset = divmod(chunk_start + column, BLOCK_SIZE)
+        used = chunk_start + column < end
+        source = at(keys, (table[entry] * BLOCK_SIZE + offset) * head_dim if used else 0)
+        for dim in range(0, head_dim, LANES):
+            store(key, dim, LANES, load(source, dim, head_dim - dim if used else 0))
+        target = at(panels, column // PANEL * head_dim * PANEL + column % PANEL)
+        for dim in range(head_dim):
+            target[dim * PANEL] = key[dim]
+        target = at(panels, head_dim * _CHUNK + column * PANEL)
+        for dim in range(0, padded_dim, LANES):
+            value = load(key, dim, value_dim - dim)
+            store(target, dim // PANEL * _CHUNK * PANEL + dim % PANEL, LANES, value)
+
+
+@jit
 def _attend_packed(
     acc,  # [queries, padded_dim]
     states,  # [queries, 2]: each one's running maximum and total weight
@@ -277,7 +298,7 @@ def _attend(
     keys,  # [blocks, kv_heads, head_dim, BLOCK_SIZE]
     values,  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
     sinks,  # [kv_heads * group], or None
-    out,  # [tokens, kv_heads * group, head_dim]
+    out,  # [tokens, kv_heads * group, value_dim]
     positions,  # [tokens]
     token_rows,  # [tokens]
     lookahead,  # [tokens], or None
@@ -287,6 +308,7 @@ def _attend(
     kv_heads,
     group,  # query heads for each KV head
     head_dim,
+    value_dim,  # less than head_dim in a latent cache
     window,  # zero for no sliding window
 ):
     """One task computes attention for one KV head and one run of tokens.
@@ -301,7 +323,7 @@ def _attend(
         positions, token_rows, lookahead, token + length
     ):
         length += 1
-    count, padded_dim = length * group, -(-head_dim // (2 * LANES)) * 2 * LANES
+    count, padded_dim = length * group, -(-value_dim // (2 * LANES)) * 2 * LANES
     padded_count = -(-count // _QUERIES) * _QUERIES
     queries, acc, states = (
         stack_alloc(padded_count * head_dim),
@@ -317,9 +339,10 @@ def _attend(
         source = at(
             q, (token + run_offset) * q_stride + (kv_head * group + head_in_group) * head_dim
         )
-        for dim in range(0, padded_dim, LANES):
+        for dim in range(0, head_dim, LANES):
             remaining = head_dim - dim
             store(queries, query * head_dim + dim, remaining, load(source, dim, remaining) * scale)
+        for dim in range(0, padded_dim, LANES):
             store(acc, query * padded_dim + dim, LANES, splat(0))
         states[2 * query], states[2 * query + 1] = _LOWEST, 0
         if sinks is not None:  # The sink is the first score that the softmax sees.
@@ -328,18 +351,24 @@ def _attend(
 
     table, position = at(block_table, token_rows[token] * table_width), positions[token]
     block_stride = kv_heads * BLOCK_SIZE * head_dim
-    keys = at(keys, kv_head * BLOCK_SIZE * head_dim)
+    is_latent = value_dim < head_dim
+    keys = at(keys, 0 if is_latent else kv_head * BLOCK_SIZE * head_dim)
     values = at(values, kv_head * BLOCK_SIZE * head_dim)
     lookback = window if window else position + length
     least_end = position + 1 + _lookahead_of(lookahead, token)
     run_end = max(position + length, least_end)
     for chunk_start in range(max(position + 1 - lookback, 0) // _CHUNK * _CHUNK, run_end, _CHUNK):
-        if count >= _MANY_QUERIES:  # Pack the chunk once for all the queries.
+        if is_latent or count >= _MANY_QUERIES:  # Pack the chunk once for all the queries.
             first, end = position + 1 - lookback, run_end
-            _pack_chunk(
-                panels, keys, values, table, block_stride, head_dim, padded_dim, chunk_start, first,
-                end,
-            )  # fmt: skip
+            if is_latent:
+                _pack_latent_chunk(
+                    panels, keys, table, head_dim, value_dim, padded_dim, chunk_start, end
+                )
+            else:
+                _pack_chunk(
+                    panels, keys, values, table, block_stride, head_dim, padded_dim, chunk_start,
+                    first, end,
+                )  # fmt: skip
             for tile in range(0, count, TILE_TOKENS):
                 _attend_packed(
                     acc, states, queries, panels, scores, rescales, sums,
@@ -375,24 +404,27 @@ def _attend(
     for query in range(count):
         run_offset, head_in_group = divmod(query, group)
         target = at(
-            out, (((token + run_offset) * kv_heads + kv_head) * group + head_in_group) * head_dim
+            out, (((token + run_offset) * kv_heads + kv_head) * group + head_in_group) * value_dim
         )
-        for dim in range(0, head_dim, LANES):
+        for dim in range(0, value_dim, LANES):
             result = load(acc, query * padded_dim + dim, LANES) / splat(states[2 * query + 1])
-            store(target, dim, head_dim - dim, result)
+            store(target, dim, value_dim - dim, result)
 
 
 def plan_attention(
     batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
 ) -> AttentionFn:
     _, kv_heads, _, head_dim = cache.keys.shape
+    value_dim = cache.values.shape[3]
+    if cache.rope_dim:
+        kv_heads = heads // max(n for n in range(1, _MAX_LATENT_GROUP + 1) if heads % n == 0)
 
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
-        out = empty(len(q), heads * head_dim, dtype=operand_dtype(cache.keys.dtype))
+        out = empty(len(q), heads * value_dim, dtype=operand_dtype(cache.keys.dtype))
         launch(
             _attend, len(q), kv_heads, 1, q, cache.keys, cache.values, sinks, out, batch.positions,
             batch.token_rows, batch.lookahead, block_table, q.stride(0), block_table.stride(0),
-            kv_heads, heads // kv_heads, head_dim, window or 0,
+            kv_heads, heads // kv_heads, head_dim, value_dim, window or 0,
         )  # fmt: skip
         return out
 

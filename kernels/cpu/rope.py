@@ -25,7 +25,7 @@ from headrace.kernels.state import Batch, LayerCache, Norm
 
 
 @jit
-def _normalize(head, weight, eps, head_dim):
+def normalize(head, weight, eps, head_dim):
     """Applies RMSNorm to `head` [head_dim] in place."""
     squares = splat(0)
     for dim in range(0, head_dim, LANES):
@@ -35,6 +35,18 @@ def _normalize(head, weight, eps, head_dim):
     for dim in range(0, head_dim, LANES):
         count = head_dim - dim
         store(head, dim, count, load(head, dim, count) * scale * load(weight, dim, count))
+
+
+@jit
+def rotate(head, angles, head_dim):
+    """Applies RoPE to `head` [head_dim] in place, given its cosines and then its sines."""
+    half = head_dim // 2
+    for dim in range(0, half, LANES):
+        count = half - dim
+        cos, sin = load(angles, dim, count), load(angles, half + dim, count)
+        low, high = load(head, dim, count), load(head, half + dim, count)
+        store(head, dim, count, low * cos - high * sin)
+        store(head, half + dim, count, high * cos + low * sin)
 
 
 def _rope_and_store(
@@ -63,7 +75,7 @@ def _rope_and_store(
     Without a cache, `qkv` has only queries and `kv_heads` is 1, so one task rotates them all.
     """
     token, kv_head = divmod(task, kv_heads)
-    group, half, position = heads // kv_heads, head_dim // 2, positions[token]
+    group, position = heads // kv_heads, positions[token]
     token_qkv = at(qkv, token * stride)
     key, angles = at(token_qkv, (heads + kv_head) * head_dim), at(cos_sin, position * head_dim)
     if rope_offsets is not None:
@@ -76,20 +88,15 @@ def _rope_and_store(
             else at(token_qkv, (kv_head * group + head_in_group) * head_dim)
         )
         if q_weight is not None:
-            _normalize(head, k_weight if head_in_group == group else q_weight, eps, head_dim)
-        for dim in range(0, half, LANES):
-            count = half - dim
-            cos, sin = load(angles, dim, count), load(angles, half + dim, count)
-            low, high = load(head, dim, count), load(head, half + dim, count)
-            store(head, dim, count, low * cos - high * sin)
-            store(head, half + dim, count, high * cos + low * sin)
+            normalize(head, k_weight if head_in_group == group else q_weight, eps, head_dim)
+        rotate(head, angles, head_dim)
 
     if keys is not None:
         block = block_table[token_rows[token] * table_width + position // BLOCK_SIZE]
         start, offset = (block * kv_heads + kv_head) * BLOCK_SIZE * head_dim, position % BLOCK_SIZE
         value = at(key, kv_heads * head_dim)
         if v_weight is not None:
-            _normalize(value, v_weight, eps, head_dim)
+            normalize(value, v_weight, eps, head_dim)
         for dim in range(head_dim):
             store_scalar(keys, start + dim * BLOCK_SIZE + offset, key[dim])
         for dim in range(0, head_dim, LANES):

@@ -15,6 +15,7 @@ from headrace.kernels.cuda.delta.commit import commit_drafts
 from headrace.kernels.cuda.delta.plan import plan_delta
 from headrace.kernels.cuda.draft_heads import spread_logits, store_states
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
+from headrace.kernels.cuda.latent import absorb_queries, expand_values, store_latents
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.layers import (
     add_rms_norm,
@@ -47,6 +48,7 @@ from headrace.kernels.reference.layers import cap_logits
 from headrace.kernels.reference.matrices import load_channels, new_linear
 
 __all__ = [
+    "absorb_queries",
     "add",
     "add_rms_norm",
     "append_tokens",
@@ -59,6 +61,7 @@ __all__ = [
     "copy_logits",
     "copy_sum",
     "embed",
+    "expand_values",
     "find_cutoffs",
     "gate",
     "in_parallel",
@@ -87,5 +90,6 @@ __all__ = [
     "select",
     "spread_logits",
     "store_drafts",
+    "store_latents",
     "store_states",
 ]

@@ -16,7 +16,7 @@ import triton
 from torch import Tensor
 
 from headrace.kernels import cuda
-from headrace.kernels.cuda.attention import prefill
+from headrace.kernels.cuda.attention import latent, prefill
 from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.delta.plan import plan_invariant_delta
 from headrace.kernels.cuda.launching import gpu
@@ -120,14 +120,19 @@ def plan_attention(
     batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
 ) -> AttentionFn:
     """Plans attention that launches the prefill kernel twice: for decodes, then for prefills."""
+    cache = latent.split_heads(cache, heads)
     queries_per_kv = heads // cache.keys.shape[1]
     prefill_tiling = prefill.choose_tiling(cache, num_queries=0)
-    decode_tiling = _decode_tiling(prefill_tiling, queries_per_kv)
+    # Latent attention's sums over positions are the same only in tiles of one shape.
+    decode_tiling = (
+        prefill_tiling if cache.rope_dim else _decode_tiling(prefill_tiling, queries_per_kv)
+    )
     max_decodes = min(len(batch.positions), len(batch.order.rows))
     work = count_work(batch, None, queries_per_kv, window, WHOLE_CONTEXT, prefill_tiling.block_m)
 
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
-        out = q.new_empty(q.shape)
+        cache = latent.split_heads(cache, heads)
+        out = q.new_empty(len(q), heads, cache.values.shape[3])
         args = q, cache, out, batch, block_table, window or 0, work.seq_lens
         prefill.attend(
             *args, work.decode_ends, decode_tiling, sinks, invariant=True, num_programs=max_decodes

@@ -6,7 +6,13 @@ float16 models on a CPU. The ops' shapes and contracts are documented once, in `
 
 from contextlib import nullcontext as compiling
 
-from headrace.kernels.reference.attention import plan_attention, rope_and_store
+from headrace.kernels.reference.attention import (
+    absorb_queries,
+    expand_values,
+    plan_attention,
+    rope_and_store,
+    store_latents,
+)
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
 from headrace.kernels.reference.delta import commit_drafts, plan_delta
 from headrace.kernels.reference.drafts import match_ngrams, spread_logits, store_drafts
@@ -41,6 +47,7 @@ from headrace.kernels.reference.sampling import find_cutoffs, sample
 from headrace.kernels.reference.scoring import copy_logits, logprobs
 
 __all__ = [
+    "absorb_queries",
     "add",
     "add_rms_norm",
     "append_tokens",
@@ -53,6 +60,7 @@ __all__ = [
     "copy_logits",
     "copy_sum",
     "embed",
+    "expand_values",
     "find_cutoffs",
     "gate",
     "in_parallel",
@@ -81,5 +89,6 @@ __all__ = [
     "select",
     "spread_logits",
     "store_drafts",
+    "store_latents",
     "store_states",
 ]

@@ -4,6 +4,7 @@ Attention reads only the cache positions that some token of a slot attends to. T
 NaN, which a mask would not cancel.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.interface import AttentionFn
 from headrace.kernels.reference.layers import rms_norm
-from headrace.kernels.state import FP8, FP8_MAX, Batch, LayerCache, Norm
+from headrace.kernels.reference.lora import matrix_at
+from headrace.kernels.state import FP8, FP8_MAX, Batch, LatentWeights, LayerCache, Norm, RowAdapters
 
 
 def rope_and_store(
@@ -31,18 +33,24 @@ def rope_and_store(
         q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
         v = rms_norm(v, norms[2]) if len(norms) > 2 else v
     offsets = 0 if batch.rope_offsets is None else batch.rope_offsets
-    cos, sin = cos_sin[batch.positions + offsets, None].chunk(2, dim=-1)
-
-    def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
-
+    angles = cos_sin[batch.positions + offsets]
     if cache:
-        blocks = block_table[batch.token_rows, batch.positions // BLOCK_SIZE]
-        for pool, new in ((cache.keys, rotate(k)), (cache.values, v)):
-            new = new.clamp(-FP8_MAX, FP8_MAX) if pool.dtype == FP8 else new
-            pool[blocks, :, batch.positions % BLOCK_SIZE] = new.to(pool.dtype)
-    return rotate(q)
+        _store(_rotate(k, angles), batch, block_table, cache.keys)
+        _store(v, batch, block_table, cache.values)
+    return _rotate(q, angles)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Applies RoPE to `x` [tokens, heads, size], given each token's cosines and then its sines."""
+    (low, high), (cos, sin) = x.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def _store(new: Tensor, batch: Batch, block_table: Tensor, pool: Tensor) -> None:
+    """Writes the tokens' keys or values, [tokens, kv_heads, head_dim], to their cache positions."""
+    blocks = block_table[batch.token_rows, batch.positions // BLOCK_SIZE]
+    new = new.clamp(-FP8_MAX, FP8_MAX) if pool.dtype == FP8 else new
+    pool[blocks, :, batch.positions % BLOCK_SIZE] = new.to(pool.dtype)
 
 
 @dataclass(frozen=True)
@@ -87,11 +95,11 @@ def plan_attention(
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         # A KV head's query heads are folded into the query length, so KV is never repeated.
         q = q.unflatten(1, (kv_heads, group))
-        out = torch.zeros_like(q)
-        pools = cache.keys.view(-1, head_dim), cache.values.view(-1, head_dim)
+        out = q.new_zeros(*q.shape[:3], cache.values.shape[3])
+        pools = cache.keys.flatten(0, 2), cache.values.flatten(0, 2)
         for plan in plans:
             k, v = (
-                pool.index_select(0, plan.kv_indices).view(1, kv_heads, -1, head_dim).to(q.dtype)
+                pool.index_select(0, plan.kv_indices).unflatten(0, (1, kv_heads, -1)).to(q.dtype)
                 for pool in pools
             )
             folded = q[plan.tokens].transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
@@ -104,7 +112,58 @@ def plan_attention(
                 if plan.mask is not None:
                     mask[..., :-1].masked_fill_(~plan.mask, -torch.inf)
             attended = scaled_dot_product_attention(folded, k, v, mask)
-            out[plan.tokens] = attended.reshape(kv_heads, -1, group, head_dim).transpose(0, 1)
+            out[plan.tokens] = attended[0].unflatten(1, (-1, group)).transpose(0, 1)
         return out.flatten(1)
 
     return attend
+
+
+# The steps before and after latent attention.
+
+
+def store_latents(
+    kv: Tensor, norm: Norm, cos_sin: Tensor, batch: Batch, block_table: Tensor, cache: LayerCache
+) -> None:
+    latents, keys = kv[:, None].tensor_split([-cache.rope_dim], -1)
+    entries = torch.cat([rms_norm(latents, norm), _rotate(keys, cos_sin[batch.positions])], -1)
+    _store(entries, batch, block_table, cache.keys)
+
+
+def absorb_queries(
+    q: Tensor,
+    weights: LatentWeights,
+    cos_sin: Tensor,
+    batch: Batch,
+    lora: RowAdapters | None = None,
+) -> Tensor:
+    heads, nope_dim, _ = weights.keys.shape
+    nope, rope = q.unflatten(1, (heads, -1)).tensor_split([nope_dim], -1)
+    absorbed = torch.einsum("thd,hdr->thr", nope, weights.keys)
+    for tokens, change in _adapter_changes(weights.keys, weights.first_module, batch, lora):
+        absorbed[tokens] += torch.einsum("thd,hdr->thr", nope[tokens], change)
+    return torch.cat([absorbed, _rotate(rope, cos_sin[batch.positions])], -1) * weights.scale
+
+
+def expand_values(
+    x: Tensor, weights: LatentWeights, batch: Batch, lora: RowAdapters | None = None
+) -> Tensor:
+    x = x.unflatten(1, (len(weights.values), -1))
+    out = torch.einsum("thr,hdr->thd", x, weights.values)
+    for tokens, change in _adapter_changes(weights.values, weights.first_module + 1, batch, lora):
+        out[tokens] += torch.einsum("thr,hdr->thd", x[tokens], change)
+    return out.flatten(1)
+
+
+def _adapter_changes(
+    stack: Tensor, module: int, batch: Batch, lora: RowAdapters | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields a mask of each adapter's tokens, and what that adapter adds to `stack`."""
+    if lora is None:
+        return
+    heads, size, latent_size = stack.shape
+    token_loras = lora.indices[batch.token_rows]
+    for lora_index in filter(None, token_loras.unique().tolist()):
+        rank, a_start, b_start = lora.adapters.table[lora_index, module].tolist()
+        lora_a = matrix_at(lora.adapters.weights[lora_index - 1], a_start, 0, rank, latent_size)
+        lora_b = matrix_at(lora.adapters.weights[lora_index - 1], b_start, 0, rank, heads * size)
+        yield token_loras == lora_index, (lora_b.T @ lora_a).view_as(stack)

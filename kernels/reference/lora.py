@@ -21,15 +21,15 @@ def lora_for_tokens(token_loras: Tensor, adapters: LoraWeights, expert: int = 0)
             weights = adapters.weights[lora_index - 1]
             for module, module_out in enumerate(module_outputs, linear.first_module):
                 rank, a_start, b_start = adapters.table[lora_index, module].tolist()
-                lora_a = _matrix_at(weights, a_start, expert, rank, x.shape[1])
-                lora_b = _matrix_at(weights, b_start, expert, rank, module_out.shape[1])
+                lora_a = matrix_at(weights, a_start, expert, rank, x.shape[1])
+                lora_b = matrix_at(weights, b_start, expert, rank, module_out.shape[1])
                 module_out[tokens] += x[tokens] @ lora_a.T @ lora_b
         return gate_halves(out) if gated else out
 
     return apply_lora
 
 
-def _matrix_at(weights: Tensor, start: int, index: int, rank: int, features: int) -> Tensor:
+def matrix_at(weights: Tensor, start: int, index: int, rank: int, features: int) -> Tensor:
     """Returns matrix `index`, [rank, features], of those from `start` LORA_UNITs on."""
     return weights[start * LORA_UNIT + index * rank * features :][: rank * features].view(
         -1, features

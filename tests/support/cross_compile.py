@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,7 +27,16 @@ from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
 from headrace.kernels.cuda.launching import compiling
-from headrace.kernels.state import GroupFormat
+from headrace.kernels.state import (
+    Batch,
+    GroupFormat,
+    LatentWeights,
+    LayerCache,
+    LoraWeights,
+    Norm,
+    RowAdapters,
+    SlotOrder,
+)
 from headrace.worker.drafting.heads.head import TargetTables
 from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.loading.weights import Weights
@@ -104,6 +114,25 @@ def compile_packed():
                 cuda.linear(torch.zeros(tokens, 256, dtype=dtype), matrix)
 
 
+def compile_latent():
+    """Compiles latent attention at GLM-4.7-Flash's sizes, which nearly fill shared memory."""
+    ints, zeros = (
+        partial(torch.zeros, dtype=torch.int32),
+        partial(torch.zeros, dtype=torch.bfloat16),
+    )
+    batch = Batch(SlotOrder(ints(1), ints(1), ints(1)), True, ints(1), ints(2), ints(2), ints(2))
+    keys, table, cos_sin = zeros(1, 1, 16, 576), ints(2, 16), torch.zeros(1, 64)
+    cache = LayerCache(keys, keys[..., :512])
+    weights = LatentWeights(zeros(20, 192, 512), zeros(20, 256, 512), scale=1.5)
+    lora = RowAdapters(ints(2), LoraWeights(zeros(1, 256), ints(2, 2, 3), 16))
+    with compiling():
+        cuda.store_latents(torch.zeros(2, 576), Norm(zeros(512), 0.1), cos_sin, batch, table, cache)
+        q = cuda.absorb_queries(zeros(2, 20 * 256), weights, cos_sin, batch, lora)
+        cuda.expand_values(
+            cuda.plan_attention(batch, table, None, 20, cache)(q, cache), weights, batch
+        )
+
+
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
@@ -121,6 +150,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_model(gemma, 16, seqs=1)
     compile_model(gpt_oss, 16, seqs=1, max_loras=1, max_lora_rank=8, max_expert_lora_rank=20)
     compile_packed()
+    compile_latent()
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

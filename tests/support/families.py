@@ -21,6 +21,18 @@ ROUTED = {
     "moe_intermediate_size": 24,
     "routed_scaling_factor": 2.5,
 }
+LATENT = ROUTED | {
+    "num_key_value_heads": 4,
+    "head_dim": ...,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 24,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN |= {"mscale": 0.9, "mscale_all_dim": 0.7, "rope_theta": 1e4}
 HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -69,6 +81,12 @@ FAMILIES = {
         "gpt_oss",
         {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 20},
     ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "rope_scaling": YARN},
+    ),
+    "deepseek_v3": ("deepseek_v3", LATENT | {"rope_interleave": False, "rope_scaling": YARN}),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"rms_norm_eps": 1e-2}),
     "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
     "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...}),
     "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),

@@ -19,7 +19,7 @@ def in_fp8(source, folder, block):
     quantized, dequantized = {}, {}
     for name, tensor in load_file(source / "model.safetensors").items():
         quantized[name] = dequantized[name] = tensor
-        if name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
+        if name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight", "_mqa.weight")):
             block_rows, block_columns = block or (1, tensor.shape[1])
             largest = torch.max_pool2d(
                 tensor.abs()[None], (block_rows, block_columns), ceil_mode=True

@@ -164,6 +164,39 @@ class Mtp(Head):
         return self.target.lm_head(hidden)
 
 
+class NextLayerMtp(Head):
+    """An MTP head as GLM and DeepSeek store it, after the layers of `target_folder`."""
+
+    def __init__(self, target_folder):
+        super().__init__()
+        self.target_folder, target = target_folder, load_oracle(target_folder)
+        model, size = target.model, target.config.hidden_size
+        self.layer = copy.deepcopy(model.layers[-1])
+        self.eh_proj = nn.Linear(2 * size, size, bias=False)
+        self.enorm, self.hnorm = copy.deepcopy(model.norm), copy.deepcopy(model.norm)
+        self.shared_head = nn.ModuleDict({"norm": copy.deepcopy(model.norm)})
+        self.seed(target)
+
+    def save(self, folder):
+        """Saves a copy of the target that has this head, with the head's copies of the tables."""
+        tensors = load_file(self.target_folder / "model.safetensors")
+        own = {name.removeprefix("layer."): each for name, each in self.tensors().items()}
+        own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        own["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        prefix = f"model.layers.{self.target.config.num_hidden_layers}"
+        tensors |= {f"{prefix}.{name}": tensor for name, tensor in own.items()}
+        return save_copy(self.target_folder, folder, tensors)
+
+    first_states, score = Mtp.first_states, Mtp.score
+
+    def step(self, ids, states, positions, mask):
+        model = self.target.model
+        x = self.eh_proj(torch.cat([self.enorm(model.embed_tokens(ids)), self.hnorm(states)], -1))
+        x = self.layer(x, position_embeddings=model.rotary_emb(x, positions), attention_mask=mask)
+        hidden = self.shared_head.norm(x)
+        return hidden, hidden
+
+
 def watch_drafts(engine):
     """Returns a list that gains (tokens, earlier drafts, logits) for each draft of the head."""
     drafter, arena, seen = engine.runner.drafter, engine.runner.arena, []

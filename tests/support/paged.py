@@ -49,6 +49,12 @@ def two_way_step(kv_heads, head_dim, window, dtype):
     return replace(batch, lookahead=lookahead), table, cache
 
 
+def latent_step(decodes, prefills, rank, rope_dim, dtype):
+    """Does what `paged_step` does, with a latent cache."""
+    batch, table, cache = paged_step(decodes, prefills, 1, rank + rope_dim, None, dtype)
+    return batch, table, LayerCache(cache.keys, cache.keys[..., :rank])
+
+
 def random_sinks(heads, dtype):
     """Returns attention sinks, from negligible ones to some that outweigh a long context.
 

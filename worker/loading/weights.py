@@ -14,6 +14,7 @@ from torch import Tensor
 
 from headrace.checkpoint.sharding import WHOLE, Shard
 from headrace.config.server_config import Rounding
+from headrace.kernels import reference
 from headrace.kernels.interface import Ops
 from headrace.kernels.state import SCALE_COLUMNS, GroupFormat, Linear, Norm, WeightFormat
 from headrace.worker.loading.checkpoint import Checkpoint
@@ -136,6 +137,13 @@ class Weights:
         found = self._find(parts)
         linear = self.ops.new_linear(_fused_shape(found), self.dtype, self.device, False)
         self._fill.values(linear, found)
+        return linear
+
+    def plain_linear(self, *parts: WeightSlice) -> Linear:
+        """Like `unquantized_linear`, but the weight is a plain matrix whatever the backend."""
+        found = self._find(parts)
+        linear = reference.new_linear(_fused_shape(found), self.dtype, self.device)
+        Filler(self.checkpoint, reference).values(linear, found)
         return linear
 
     def embedding(self, part: WeightSlice, num_embeddings: int) -> Linear:

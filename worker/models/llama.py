@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
+from torch import Tensor
+
 from headrace.worker.models.attention import SelfAttention
 from headrace.worker.models.delta import GatedDeltaNet
+from headrace.worker.models.latent import LatentAttention
 from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.models.moe import SparseMlp
@@ -14,13 +17,19 @@ Sublayer = Callable[[ForwardContext, ResidualStream], None]
 MIXERS: dict[str, Callable[[LayerBuilder, int], Sublayer]] = {
     "attention": SelfAttention,
     "delta_net": GatedDeltaNet,
+    "latent_attention": LatentAttention,
 }
 """The sublayers that mix a sequence's tokens, by `LayerConfig.mixer`."""
 
 
 @runtime_checkable
 class CachingMixer(Protocol):
-    """What the mixer of a layer with a `LayerConfig.attention` has besides its forward pass."""
+    """What the mixer of a layer with a `LayerConfig.attention` can do."""
+
+    def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None: ...
+
+    def store_kv(self, ctx: ForwardContext, stream: ResidualStream) -> Tensor:
+        """Stores every token's KV without attending, and returns the hidden state."""
 
     def keep_last_tokens(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         """Stores every token's KV, and trims `stream` to each slot's last token."""

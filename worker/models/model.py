@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.checkpoint.model_config import Attention, ModelConfig
 from headrace.kernels.interface import AttentionFn, DeltaNetFn, LoraFn, MoeFn, Ops
-from headrace.kernels.state import Batch
+from headrace.kernels.state import Batch, RowAdapters
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.ranks import Ranks
 from headrace.worker.state.kv_cache import KvCache, StatePool
@@ -46,6 +46,8 @@ class ForwardContext:
     """`apply_lora` if adapters may change the experts and their routers, or else None."""
     deepstack: tuple[Tensor, ...] = ()
     """The j-th is added to the hidden state after layer j. It is zero except at image tokens."""
+    adapters: RowAdapters | None = None
+    """The adapters that `apply_lora` applies, for the ops that apply them by themselves."""
 
 
 @dataclass(frozen=True)

@@ -153,11 +153,11 @@ class ForwardPass:
     def _plan(self, batch: Batch, lora: bool) -> ForwardContext:
         """Plans the ops that all layers share."""
         model, ops, rows = self.model, self.model.ops, self._rows
-        apply_lora = expert_lora = None
+        apply_lora = adapters = expert_lora = None
         if lora and self._adapters:
             apply_lora = ops.plan_lora(batch, rows.lora_index, self._adapters)
-            if self._adapters.on_experts:
-                expert_lora = RowAdapters(rows.lora_index, self._adapters)
+            adapters = RowAdapters(rows.lora_index, self._adapters)
+            expert_lora = adapters if self._adapters.on_experts else None
         block_tables = dict(zip(self._groups, rows.block_tables, strict=True))
         attend = {
             group: ops.plan_attention(
@@ -184,6 +184,7 @@ class ForwardPass:
             moe=moe,
             delta_net=delta_net,
             router_lora=apply_lora if expert_lora else None,
+            adapters=adapters,
         )
 
 

@@ -5,7 +5,7 @@ them, so the two cannot disagree.
 """
 
 from headrace.checkpoint.families.layout import MlpNames
-from headrace.checkpoint.model_config import DeltaNetConfig, LayerConfig, ModelConfig
+from headrace.checkpoint.model_config import Attention, DeltaNetConfig, LayerConfig, ModelConfig
 
 Shapes = dict[str, tuple[int, int]]
 
@@ -21,6 +21,21 @@ def attention_shapes(model: ModelConfig, layer: LayerConfig) -> Shapes:
         if not layer.keys_as_values:
             shapes["v_proj"] = kv_size, hidden
     return shapes | {"o_proj": (hidden, q_size)}
+
+
+def latent_shapes(hidden: int, attention: Attention) -> Shapes:
+    """Returns the projections of latent attention."""
+    heads, latent = attention.heads, attention.latent
+    assert latent is not None
+    q_size = heads * (latent.qk_nope_head_dim + latent.qk_rope_head_dim)
+    shapes = {"q_proj": (q_size, hidden)}
+    if q_rank := latent.q_lora_rank:
+        shapes = {"q_a_proj": (q_rank, hidden), "q_b_proj": (q_size, q_rank)}
+    return shapes | {
+        "kv_a_proj_with_mqa": (attention.head_dim, hidden),
+        "kv_b_proj": (heads * (latent.qk_nope_head_dim + latent.v_head_dim), latent.kv_lora_rank),
+        "o_proj": (hidden, heads * latent.v_head_dim),
+    }
 
 
 def delta_net_shapes(hidden: int, delta: DeltaNetConfig) -> Shapes:
@@ -65,6 +80,9 @@ def projections(model: ModelConfig) -> Shapes:
 def _of_mixer(model: ModelConfig, layer: LayerConfig) -> Shapes:
     if layer.mixer == "attention":
         return _inside(model.layout.attention, attention_shapes(model, layer))
+    if layer.mixer == "latent_attention":
+        assert layer.attention is not None
+        return _inside(model.layout.attention, latent_shapes(model.hidden_size, layer.attention))
     if layer.mixer == "delta_net":
         assert model.delta is not None
         return _inside("linear_attn", delta_net_shapes(model.hidden_size, model.delta))

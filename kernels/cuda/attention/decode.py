@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.cuda.attention import latent
 from headrace.kernels.cuda.attention.paging import (
     BLOCK_SIZE,
     add_sinks,
@@ -66,6 +67,8 @@ def choose_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     """Returns tiles that hold one slot's queries for a KV head, and about 16 KiB of keys."""
     key_bytes = triton.next_power_of_2(cache.keys.shape[3]) * max(cache.keys.itemsize, 2)
     block_m = max(triton.next_power_of_2(queries_per_kv), 16)
+    if cache.rope_dim:
+        return _latent_tiling(cache, block_m)
     block_n = min(max(16384 // key_bytes, 16), 64)
     programs_per_sm = 3 if cache.keys.shape[3] <= 128 else 2  # Larger heads need more registers.
     return Tiling(block_m, block_n, programs_per_sm, num_warps=4, num_stages=2)
@@ -73,12 +76,20 @@ def choose_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
 
 def choose_cascade_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     """Returns tiles for the cascade pass: with more queries, unless heads are large or float32."""
+    if cache.rope_dim:
+        return _latent_tiling(cache, latent.largest_tile(cache)[0])
     single = choose_tiling(cache, queries_per_kv)
     if cache.keys.itemsize > 2 or cache.keys.shape[3] > 128:
         return single
     block_m = max(single.block_m, 64)
     num_stages = 4 if gpu().has_large_shared_memory else 2
     return Tiling(block_m, single.block_n, programs_per_sm=1, num_warps=4, num_stages=num_stages)
+
+
+def _latent_tiling(cache: LayerCache, block_m: int) -> Tiling:
+    block_n, num_warps = latent.largest_tile(cache)[1], latent.choose_warps(cache, block_m)
+    programs_per_sm = 1 if gpu().is_hopper else 2
+    return Tiling(block_m, block_n, programs_per_sm, num_warps, num_stages=2)
 
 
 @triton.jit
@@ -89,7 +100,7 @@ def first_visible(seq_len, WINDOW: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_slots"])
 def _decode(
-    q,  # [tokens, heads, HEAD_DIM]; decodes come first, so a decode's token has its slot's index
+    q,  # [tokens, heads, HEAD_DIM + ROPE_DIM]; a decode's token has its slot's index
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     v_cache,  # as `k_cache`
     sinks,  # [heads], or None
@@ -110,6 +121,7 @@ def _decode(
     KV_HEADS: tl.constexpr,
     QUERIES_PER_KV: tl.constexpr,  # query heads per KV head
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,  # `LayerCache.rope_dim`: keys are this much wider than HEAD_DIM
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
     BLOCK_M: tl.constexpr,  # queries per tile: QUERIES_PER_KV for each member, padded
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -132,7 +144,7 @@ def _decode(
     query, dim = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     member = query // QUERIES_PER_KV
     head = kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV
-    if USE_PDL and members is None and HEAD_DIM % 16 == 0:  # noqa: SIM102
+    if USE_PDL and members is None and HEAD_DIM % 16 == 0 and not ROPE_DIM:  # noqa: SIM102
         if tile < split_end:
             # Prefetch the first tile while the previous kernel still computes the queries. Half of
             # the lanes fetch keys, and the other half values.
@@ -161,18 +173,27 @@ def _decode(
         else:
             slot = tl.load(members + segment * GROUP_SIZE + member, member < GROUP_SIZE, other=-1)
         mask = (slot >= 0)[:, None] & (dim < HEAD_DIM)
-        q_tile = tl.load(q + (slot * q_stride + head * HEAD_DIM)[:, None] + dim, mask, other=0.0)
+        q_offsets = slot * q_stride + head * (HEAD_DIM + ROPE_DIM)
+        if not ROPE_DIM:
+            q_tile = tl.load(q + q_offsets[:, None] + dim, mask, other=0.0)
         window_start = first_visible(seq_len, WINDOW)
         stop_tile = tl.minimum(split_end, segment_end)
         # Positions are counted back from the segment's end, because a window or a shared prefix
         # leaves out the sequence's first tiles.
         start = (tl.cdiv(seq_len, BLOCK_N) - (segment_end - tile)) * BLOCK_N
         end = tl.minimum(start + (stop_tile - tile) * BLOCK_N, seq_len)
-        acc, m_i, l_i = attend_range(
-            empty_state(BLOCK_M, BLOCK_D), q_tile, tl.zeros((BLOCK_M,), tl.int32) + seq_len - 1,
-            (k_cache, v_cache, row_blocks, kv_head), start, end, window_start, qk_scale,
-            KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=members is None,
-        )  # fmt: skip
+        positions = tl.zeros((BLOCK_M,), tl.int32) + seq_len - 1
+        if ROPE_DIM:
+            acc, m_i, l_i = latent.attend_latents(
+                q + q_offsets, slot >= 0, positions, k_cache, row_blocks, start, end, qk_scale,
+                HEAD_DIM, ROPE_DIM, BLOCK_D, BLOCK_N, PREFETCH=USE_PDL,
+            )  # fmt: skip
+        else:
+            acc, m_i, l_i = attend_range(
+                empty_state(BLOCK_M, BLOCK_D), q_tile, positions,
+                (k_cache, v_cache, row_blocks, kv_head), start, end, window_start, qk_scale,
+                KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=members is None,
+            )  # fmt: skip
         acc /= l_i[:, None]
         is_complete = (start <= window_start) & (end == seq_len) if members is None else False
         if is_complete:
@@ -200,7 +221,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Partials:
     """Runs one pass. Complete results go to `out`, and the rest are returned for `merge`."""
-    num_tokens, num_heads, head_dim = q.shape
+    num_tokens, num_heads, head_dim = out.shape
     kv_heads, tiling = cache.keys.shape[1], schedule.tiling
     num_slots = min(num_tokens, len(batch.order.rows))
     block_d = max(triton.next_power_of_2(head_dim), 16)
@@ -209,12 +230,12 @@ def attend(
     num_partials = num_slots + num_splits * group_size
     outputs = q.new_empty(num_partials, num_heads, block_d, dtype=torch.float32)
     lse = q.new_empty(num_partials, num_heads, dtype=torch.float32)
-    qk_scale = math.log2(math.e) / math.sqrt(head_dim)
+    qk_scale = math.log2(math.e) / math.sqrt(q.shape[2])
     launch_early(
         _decode, (kv_heads, num_splits), q, cache.keys, cache.values, sinks, out, outputs, lse,
         block_table, batch.order.rows, schedule.seq_lens, schedule.tile_ends, schedule.members,
         num_slots, q.stride(0), block_table.stride(0), qk_scale, len(schedule.seq_lens), group_size,
-        kv_heads, num_heads // kv_heads, head_dim, window, tiling.block_m, block_d, tiling.block_n,
-        num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        kv_heads, num_heads // kv_heads, head_dim, cache.rope_dim, window, tiling.block_m, block_d,
+        tiling.block_n, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     return Partials(outputs, lse, schedule.tile_ends, num_splits, group_size)

@@ -44,7 +44,8 @@ _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_g
 def supports(cache: LayerCache, window: int | None) -> bool:
     """Returns whether this kernel can take the place of `prefill.py` for these layers."""
     keys = cache.keys
-    return gpu().is_hopper and not window and keys.itemsize == 2 and keys.shape[3] in (64, 128, 256)
+    fits = keys.itemsize == 2 and keys.shape[3] in (64, 128, 256)
+    return gpu().is_hopper and fits and not (window or cache.rope_dim)
 
 
 @gluon.constexpr_function

@@ -13,8 +13,7 @@ from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks, empty_s
 from headrace.kernels.cuda.attention.shared_prefix import CascadeGroups
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 
-BLOCK_H = tl.constexpr(4)  # heads per program
-BLOCK_S = tl.constexpr(8)  # splits per iteration
+_PARTIALS_AT_ONCE = tl.constexpr(32)  # the heads of a program times the splits of an iteration
 
 
 @triton.jit
@@ -33,6 +32,8 @@ def _add_partials(
     """Adds this program's partial results, from split `first` to `last`, to a softmax state."""
     acc, m_i, l_i = state
     outputs, lse, _, _, group_size = partials
+    BLOCK_H: tl.constexpr = acc.shape[0]
+    BLOCK_S: tl.constexpr = _PARTIALS_AT_ONCE // BLOCK_H
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     dim = tl.arange(0, acc.shape[1])
     for start in range(first, last + 1, BLOCK_S):
@@ -63,6 +64,7 @@ def _merge(
     PADDED_SLOTS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,  # heads per program
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     USE_PDL: tl.constexpr,
 ):
@@ -108,13 +110,17 @@ def merge(
     shared: Partials | None,
     groups: CascadeGroups | None,
     sinks: Tensor | None,
+    block_h: int,
 ) -> None:
-    """Completes `out` from the decodes' own partial results, and any from the cascade pass."""
+    """Completes `out` from the decodes' own partial results, and any from the cascade pass.
+
+    Each program takes `block_h` heads.
+    """
     num_partials, num_heads, block_d = own.outputs.shape
     num_slots = num_partials - own.num_splits
     shared_fields = tuple(shared) if shared else None
     group_fields = (groups.prefix_lens, groups.leaders, groups.member_indices) if groups else None
     launch_early(
-        _merge, (num_slots, triton.cdiv(num_heads, BLOCK_H.value)), out, tuple(own), shared_fields,
-        group_fields, sinks, len(own.tile_ends), num_heads, out.shape[2], block_d,
+        _merge, (num_slots, triton.cdiv(num_heads, block_h)), out, tuple(own), shared_fields,
+        group_fields, sinks, len(own.tile_ends), num_heads, out.shape[2], block_h, block_d,
     )  # fmt: skip

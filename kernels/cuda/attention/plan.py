@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.attention import decode, hopper, hopper_plan, prefill
+from headrace.kernels.cuda.attention import decode, hopper, hopper_plan, latent, prefill
 from headrace.kernels.cuda.attention.merge import merge
 from headrace.kernels.cuda.attention.shared_prefix import CascadeGroups, find_cascade_groups
 from headrace.kernels.cuda.launching import launch
@@ -100,6 +100,7 @@ def plan_attention(
 ) -> AttentionFn:
     """Finds shared prefixes and counts tiles. Returns the function that attends in one layer."""
     num_tokens = len(batch.positions)
+    cache = latent.split_heads(cache, heads)
     queries_per_kv = heads // cache.keys.shape[1]
     decode_tiling = decode.choose_tiling(cache, queries_per_kv)
     cascade_tiling = decode.choose_cascade_tiling(cache, queries_per_kv)
@@ -133,11 +134,13 @@ def plan_attention(
         )
 
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
-        out = q.new_empty(q.shape)
+        cache = latent.split_heads(cache, heads)
+        out = q.new_empty(len(q), heads, cache.values.shape[3])
         args = q, cache, out, batch, block_table, window or 0
         shared = decode.attend(*args, cascade_schedule) if cascade_schedule else None
         own = decode.attend(*args, own_schedule, sinks)
-        merge(out, own, shared, groups, sinks)
+        # With one KV head, a few long decodes have so many splits that each head needs a program.
+        merge(out, own, shared, groups, sinks, 1 if cache.rope_dim and num_tokens <= 8 else 4)
         if items:
             hopper.attend(q, cache, out, block_table, items, sinks)
             if redone:

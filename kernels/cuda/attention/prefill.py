@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.cuda.attention import latent
 from headrace.kernels.cuda.attention.paging import add_sinks, attend_range, empty_state
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch, LayerCache
@@ -32,6 +33,9 @@ class Tiling:
 
 def choose_tiling(cache: LayerCache, num_queries: int) -> Tiling:
     """Returns tiles that fit in shared memory. `num_queries` counts every head of every token."""
+    if cache.rope_dim:
+        block_m, block_n = latent.largest_tile(cache)
+        return Tiling(block_m, block_n, latent.choose_warps(cache, block_m), num_stages=2)
     head_dim = cache.keys.shape[3]
     is_float32 = cache.keys.itemsize > 2
     large_shared_memory = gpu().has_large_shared_memory
@@ -52,7 +56,7 @@ def choose_tiling(cache: LayerCache, num_queries: int) -> Tiling:
 
 @triton.jit
 def _prefill(
-    q,  # [tokens, heads, HEAD_DIM]
+    q,  # [tokens, heads, HEAD_DIM + ROPE_DIM]
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], with this step's keys already stored
     v_cache,  # as `k_cache`
     sinks,  # [heads], or None
@@ -71,6 +75,7 @@ def _prefill(
     KV_HEADS: tl.constexpr,
     QUERIES_PER_KV: tl.constexpr,  # query heads per KV head
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,  # `LayerCache.rope_dim`: keys are this much wider than HEAD_DIM
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
     BLOCK_M: tl.constexpr,  # queries per tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -112,10 +117,9 @@ def _prefill(
             wanted = tl.minimum(tl.max(ahead), 1)
             num_queries *= wanted
         mask = (query < num_queries)[:, None] & (dim < HEAD_DIM)
-        q_tile = tl.load(q + token * q_stride + column, mask, other=0.0)
+        if not ROPE_DIM:
+            q_tile = tl.load(q + token * q_stride + column, mask, other=0.0)
 
-        # The KV is read in up to three ranges: the window's far edge, which is masked; the tiles
-        # from `full_start` to `full_end`, which every query sees whole; and the causal diagonal.
         context_len = seq_len - query_len
         first_position = context_len + first_query // QUERIES_PER_KV
         end = tl.minimum(context_len + (first_query + BLOCK_M - 1) // QUERIES_PER_KV + 1, seq_len)
@@ -127,29 +131,39 @@ def _prefill(
             end = tl.max(positions + ahead) + 1
         if ONLY_TWO_WAY:  # With empty ranges, a tile that is not wanted reads nothing.
             full_end, end = full_end * wanted, end * wanted
-        state = empty_state(BLOCK_M, BLOCK_D)
-        if INVARIANT:
-            # A two-dimensional `l_i` makes `attend_range` add up the denominator with a matmul.
-            state = state[0], state[1], tl.zeros((BLOCK_M, 16), tl.float32)
-        if WINDOW:
-            window_start = tl.maximum(first_position + 1 - WINDOW, 0)
-            last_window_start = tl.maximum(causal_end - WINDOW, 0)
-            full_start = tl.minimum(tl.cdiv(last_window_start, BLOCK_N) * BLOCK_N, full_end)
-            state = attend_range(
-                state, q_tile, positions, cache, window_start // BLOCK_N * BLOCK_N, full_start,
-                window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
+        if ROPE_DIM:
+            q_ptrs = q + (first_token + query // QUERIES_PER_KV).to(tl.int64) * q_stride
+            q_ptrs += (kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV) * (HEAD_DIM + ROPE_DIM)
+            acc, m_i, l_i = latent.attend_latents(
+                q_ptrs, query < num_queries, positions, k_cache, row_blocks, 0, end,
+                qk_scale, HEAD_DIM, ROPE_DIM, BLOCK_D, BLOCK_N, PREFETCH=False,
             )  # fmt: skip
-        state = attend_range(
-            state, q_tile, positions, cache, full_start, full_end,
-            window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=False,
-        )  # fmt: skip
-        acc, m_i, l_i = attend_range(
-            state, q_tile, positions, cache, full_end, end,
-            window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
-            lookahead=ahead,
-        )  # fmt: skip
-        if INVARIANT:
-            l_i = tl.max(l_i, 1)  # The columns are all equal.
+        else:
+            # The KV is read in up to three ranges: the window's far edge, which is masked; the
+            # tiles from `full_start` to `full_end`, which every query sees whole; and the diagonal.
+            state = empty_state(BLOCK_M, BLOCK_D)
+            if INVARIANT:
+                # With a two-dimensional `l_i`, `attend_range` adds up the denominator by a matmul.
+                state = state[0], state[1], tl.zeros((BLOCK_M, 16), tl.float32)
+            if WINDOW:
+                window_start = tl.maximum(first_position + 1 - WINDOW, 0)
+                last_window_start = tl.maximum(causal_end - WINDOW, 0)
+                full_start = tl.minimum(tl.cdiv(last_window_start, BLOCK_N) * BLOCK_N, full_end)
+                state = attend_range(
+                    state, q_tile, positions, cache, window_start // BLOCK_N * BLOCK_N, full_start,
+                    window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
+                )  # fmt: skip
+            state = attend_range(
+                state, q_tile, positions, cache, full_start, full_end,
+                window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=False,
+            )  # fmt: skip
+            acc, m_i, l_i = attend_range(
+                state, q_tile, positions, cache, full_end, end,
+                window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
+                lookahead=ahead,
+            )  # fmt: skip
+            if INVARIANT:
+                l_i = tl.max(l_i, 1)  # The columns are all equal.
         if sinks is not None:
             head = kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV
             l_i = add_sinks(l_i, m_i, tl.load(sinks + head))
@@ -178,16 +192,16 @@ def attend(
     `num_programs` is for each KV head. By default it follows from the number of tokens. With
     `only_two_way`, it writes only the tiles that a causal kernel has got wrong.
     """
-    num_tokens, num_heads, head_dim = q.shape
+    num_tokens, num_heads, head_dim = out.shape
     kv_heads, order = cache.keys.shape[1], batch.order
     queries_per_kv = num_heads // kv_heads
     num_programs = num_programs or num_tokens * queries_per_kv // tiling.block_m + _SPARE_TILES
     block_d = max(triton.next_power_of_2(head_dim), 16)
-    qk_scale = math.log2(math.e) / math.sqrt(head_dim)
+    qk_scale = math.log2(math.e) / math.sqrt(q.shape[2])
     launch_early(
         _prefill, (kv_heads, num_programs), q, cache.keys, cache.values, sinks, out, block_table,
         order.rows, order.query_lens, batch.slot_ends, batch.lookahead, seq_lens, tile_ends,
         q.stride(0), block_table.stride(0), qk_scale, len(seq_lens), kv_heads, queries_per_kv,
-        head_dim, window, tiling.block_m, block_d, tiling.block_n, invariant, only_two_way,
-        num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        head_dim, cache.rope_dim, window, tiling.block_m, block_d, tiling.block_n, invariant,
+        only_two_way, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip

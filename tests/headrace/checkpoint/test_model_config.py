@@ -24,7 +24,7 @@ from tests.support.checkpoints import copy_model, smol_folder
             "attn_logit_softcapping 50",
         ),
         ({"model_type": "gemma2", "architectures": None, "hidden_size": 1152}, "gemma2.*softcap"),
-        ({"model_type": "deepseek_v2", "architectures": None}, "deepseek_v2.*latent attention"),
+        ({"model_type": "minicpm3", "architectures": None}, "minicpm3.*latent attention"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
         ({"rope_scaling": {"type": "yarn"}}, "needs a factor"),

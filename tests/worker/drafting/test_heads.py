@@ -15,7 +15,7 @@ from tests.support.clusters import assert_same
 from tests.support.engine import Engine
 from tests.support.families import CRAMPED, FAMILIES, VOCAB, family_checkpoint
 from tests.support.fp8 import in_fp8
-from tests.support.heads import Eagle3, Mtp, assert_drafts_agree, watch_drafts
+from tests.support.heads import Eagle3, Mtp, NextLayerMtp, assert_drafts_agree, watch_drafts
 from tests.support.oracle import COUNTING, DEVICE, PASSAGE, real_prompts
 from tests.support.quantized import quantized_checkpoint, save_copy
 from tests.support.sampling import in_waves, prolonged, random_params
@@ -80,6 +80,15 @@ def test_eagle3_in_the_layout_of_speculators(family, taps, switches, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_mtp(family, tmp_path):
     head = Mtp(family_checkpoint(tmp_path / "target", family))
+    check_against(head, head.save(tmp_path / "with_head"), "mtp")
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_mtp_that_is_stored_as_one_more_layer(family, tmp_path):
+    target = family_checkpoint(tmp_path / "target", family)
+    with pytest.raises(StartupError, match=r"needs the tensors model\.layers\.2\.\*"):
+        Engine(target, speculative="mtp")
+    head = NextLayerMtp(target)
     check_against(head, head.save(tmp_path / "with_head"), "mtp")
 
 

@@ -122,6 +122,12 @@ def test_adapters_on_a_hybrid_with_experts_match_peft(form, tmp_path):
     assert_match_peft(folder, make_all(twin, tmp_path, kinds), twin)
 
 
+def test_adapters_on_latent_attention_match_peft(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "glm4_moe_lite")
+    kinds = {"all": ON_HYBRIDS["all"], "kv_b": {"r": 18, "target_modules": ["kv_b_proj"]}}
+    assert_match_peft(base, make_all(base, tmp_path, kinds))
+
+
 def test_adapters_on_gemmas_experts_match_peft(tmp_path):
     base = family_checkpoint(tmp_path / "base", "gemma4_moe")
     kinds = on_experts("router.proj.weight") | {"all": ON_HYBRIDS["all"]}

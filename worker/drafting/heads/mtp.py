@@ -1,4 +1,4 @@
-"""Runs the multi-token prediction (MTP) head of Qwen3.5: one more layer like the target's own."""
+"""Runs the multi-token prediction (MTP) head of a model: one more layer like the target's own."""
 
 from torch import Tensor
 
@@ -6,9 +6,8 @@ from headrace.errors import StartupError
 from headrace.worker.drafting.heads.head import DraftHead, TargetTables
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
-from headrace.worker.models.attention import SelfAttention
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
-from headrace.worker.models.llama import build_mlp
+from headrace.worker.models.llama import MIXERS, CachingMixer, build_mlp
 from headrace.worker.models.model import ForwardContext
 
 
@@ -22,8 +21,10 @@ class MtpHead(DraftHead):
 
     def __init__(self, weights: Weights, target: TargetTables) -> None:
         if not weights.checkpoint.headers:
+            config = weights.config
+            layer = config.layout.as_stored("mtp.layers.0").replace("mtp.layers.0", "mtp")
             raise StartupError(
-                f"--speculative mtp needs the tensors mtp.*, and {weights.config.folder} has none; "
+                f"--speculative mtp needs the tensors {layer}.*, and {config.folder} has none; "
                 "tools that fine-tune or quantize a model often drop them"
             )
         super().__init__(weights, target)
@@ -31,7 +32,9 @@ class MtpHead(DraftHead):
         self._embedding_norm = weights.norm("pre_fc_norm_embedding", hidden)
         self._state_norm = weights.norm("pre_fc_norm_hidden", hidden)
         self._fc = weights.linear(WeightSlice("fc", (hidden, 2 * hidden)))
-        self._attention = SelfAttention(builder, 0)
+        attention = MIXERS[str(self.config.layers[0].mixer)](builder, 0)
+        assert isinstance(attention, CachingMixer)
+        self._attention = attention
         self._mlp = build_mlp(builder, 0)
         self._norm = weights.norm("model.norm", hidden)
 
