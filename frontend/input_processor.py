@@ -9,14 +9,15 @@ import asyncio
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError
-from headrace.frontend.chat.messages import check_question
+from headrace.frontend.chat.attachments import Readable
 from headrace.frontend.chat.planner import ChatPlanner
 from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.inputs.catalog import ModelCatalog
@@ -32,21 +33,25 @@ from headrace.frontend.inputs.sampling import (
     check_params,
     resolve_sampling,
 )
-from headrace.frontend.limits.intake import Intake
+from headrace.frontend.limits.intake import Intake, check_picture_bytes
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.generation import Generation
 from headrace.frontend.text.detokenizer import decode
 from headrace.frontend.text.stops import StopStrings
 from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_TEXT_BYTES, Tokenizer, text_bytes
-from headrace.ipc.payloads import Adapter, Sampling
+from headrace.ipc.payloads import Adapter, Pixels, Sampling, Span
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
 from headrace.results import Completion
+
+if TYPE_CHECKING:
+    from headrace.frontend.images.prompts import ImagePrompts
 
 MAX_CHOICES = 2**18  # In one request, over all its prompts.
 MAX_PROMPT_TOKENS = 2**26  # In all the prompts of one request: the largest frame, in English.
 MAX_PROMPT_LOGPROBS = 2**21  # For one prompt. They arrive in one message, and are sent in one.
 _BATCH_LENGTH = 2**18  # Characters or ids in the prompts that one request has prepared at once.
 DEFAULT_MAX_TOKENS = 16  # For a prompt that is not a chat, as in OpenAI's completions API.
+_TOWER_IS_OFF = ", as the server runs with --language-model-only or a limit of 0 images"
 
 
 class _ResolvedParams(NamedTuple):
@@ -57,6 +62,17 @@ class _ResolvedParams(NamedTuple):
     sampling: Sampling
     adapter: Adapter | None
     unenforced: tuple[str, ...]
+
+
+class _Encoded(NamedTuple):
+    """A tokenized prompt."""
+
+    tokens: list[int]
+    text: str | None
+    """This is None for a prompt of token ids. It has only one image token for each picture."""
+    spans: list[Span]
+    chat: Chat | None
+    """The chat that was rendered, from which any images have been taken."""
 
 
 class InputProcessor:
@@ -83,6 +99,13 @@ class InputProcessor:
         self._planner = ChatPlanner(
             tokenizer.template, self.vocabulary, model.eos_token_ids, config.reasoning_parser
         )
+        self.images: ImagePrompts | None = None
+        if model.vision is not None:
+            # Only a model that sees pays for importing transformers' image processors.
+            from headrace.frontend.images.prompts import load_image_prompts
+
+            self.images = load_image_prompts(model.vision, tokenizer, config, self.intake)
+        self.readable = Readable(bool(self.images), "" if config.max_images else _TOWER_IS_OFF)
 
     async def prepare(
         self,
@@ -132,7 +155,8 @@ class InputProcessor:
         if len(prompts) == 1:
             return [await self._make_job(prompts[0], resolved[0], max_model_len)]
         jobs: list[Job] = []
-        tokens = 0
+        tokens = picture_bytes = 0
+        pictures: set[int] = set()  # By identity, since prompts may share one.
         # One batch at a time, so that other requests get their turns with the tokenizer.
         for batch in _batches(prompts):
             pending = [
@@ -147,6 +171,11 @@ class InputProcessor:
                     raise job
                 jobs.append(job)
                 tokens += len(job.prompt)
+                for span in job.spans:
+                    if isinstance(span.data, Pixels) and id(span.data) not in pictures:
+                        pictures.add(id(span.data))
+                        picture_bytes += len(span.data.data)
+            check_picture_bytes(picture_bytes)
             if tokens > MAX_PROMPT_TOKENS:
                 message = f"the prompts of one request may have {MAX_PROMPT_TOKENS} tokens in all"
                 raise InvalidRequestError(message, "prompt")
@@ -171,9 +200,9 @@ class InputProcessor:
         if isinstance(prompt, PromptEmbeds):
             raise InvalidRequestError("prompt embeddings have no token ids", "prompt")
         keep = _tokens_to_keep(truncate, self.engine.info.max_model_len)
-        tokens, _ = await self._encode(prompt, add_special_tokens)
+        tokens, _, spans, _ = await self._encode(prompt, add_special_tokens)
         await _check_ids("prompt", tokens, self.vocabulary.token_count)
-        return tokens if keep is None else tokens[-keep:]
+        return tokens if keep is None else _truncate(tokens, spans, keep)[0]
 
     async def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
         await _check_ids("token_ids", tokens, self.vocabulary.token_count)
@@ -196,7 +225,6 @@ class InputProcessor:
         reply_tokens, reply_field = _room_for_reply(params)
         keep = _tokens_to_keep(params.truncate_prompt_tokens, max(max_model_len - reply_tokens, 1))
         markup = None
-        spans = []
         if params.thinking_token_budget is not None and not isinstance(prompt, Chat):
             name = "thinking_token_budget"
             raise InvalidRequestError(f"{name} applies only to a chat", name)
@@ -212,15 +240,20 @@ class InputProcessor:
             tokens = [-1] * spans[0].length
         else:
             max_length = max_model_len if keep is None else math.inf  # Truncation lifts the limit.
-            tokens, text = await self._encode(prompt, params.add_special_tokens, max_length)
+            if isinstance(prompt, Chat):
+                await offload(self.readable.check_question, prompt)
+            tokens, text, spans, chat = await self._encode(
+                prompt, params.add_special_tokens, max_length, params.cache_salt
+            )
             if not tokens or prompt == "":
                 raise InvalidRequestError(f"{field} must not be empty", field)
             await _check_ids(field, tokens, self._model.token_count)
-            if isinstance(prompt, Chat):
-                await offload(check_question, prompt)
-                sampling, markup = await self._planner.plan(prompt, text or "", params, sampling)
+            if chat is not None:
+                sampling, markup = await self._planner.plan(chat, text or "", params, sampling)
+            if spans:
+                text = None
             if keep is not None and keep < len(tokens):
-                tokens, text = tokens[-keep:], None
+                (tokens, spans), text = _truncate(tokens, spans, keep), None
         if len(tokens) + reply_tokens > max_model_len:
             detail = (
                 f"{len(tokens)} tokens > {max(max_model_len - reply_tokens, 0)} maximum, "
@@ -250,26 +283,28 @@ class InputProcessor:
         )
 
     async def _encode(
-        self, prompt: str | list[int] | Chat, add_special_tokens: bool, max_length: float = math.inf
-    ) -> tuple[list[int], str | None]:
-        """Returns the prompt's tokens and its text, which is None for a prompt of token ids.
-
-        A text too long to fit in `max_length` tokens, even of the longest kind, is refused without
-        being tokenized.
-        """
+        self,
+        prompt: str | list[int] | Chat,
+        add_special_tokens: bool,
+        max_length: float = math.inf,
+        cache_salt: str | None = None,
+    ) -> _Encoded:
+        """Tokenizes a prompt. One that is plainly longer than `max_length` is refused early."""
         if isinstance(prompt, list):
-            return prompt, None
-        text = prompt if isinstance(prompt, str) else await self.tokenizer.render(prompt)
-        field = _prompt_field(prompt)
-        if len(text) > max_length * self.vocabulary.max_token_bytes:
-            detail = f"it has {len(text)} characters"
-            raise _context_length_error(int(max_length), detail, field)
-        if len(text) > MAX_TEXT_BYTES or text_bytes(text) > MAX_TEXT_BYTES:
-            message = f"{field} is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
-            raise InvalidRequestError(message, field)
-        if isinstance(prompt, Chat):
-            return await self.tokenizer.encode_chat(prompt, text), text
-        return await self.tokenizer.encode(text, add_special_tokens), text
+            return _Encoded(prompt, None, [], None)
+        if isinstance(prompt, str):
+            _check_text(prompt, "prompt", max_length, self.vocabulary.max_token_bytes)
+            tokens = await self.tokenizer.encode(prompt, add_special_tokens)
+            return _Encoded(tokens, prompt, [], None)
+        images = None
+        if self.images is not None:
+            check_tokens = partial(_check_image_tokens, max_length)
+            prompt, images = await self.images.take(prompt, cache_salt, check_tokens)
+        text = await (images.render(self.tokenizer) if images else self.tokenizer.render(prompt))
+        _check_text(text, "messages", max_length, self.vocabulary.max_token_bytes)
+        tokens = await self.tokenizer.encode_chat(prompt, text)
+        tokens, spans = await offload(images.expand, tokens) if images else (tokens, [])
+        return _Encoded(tokens, text, spans, prompt)
 
     def _resolve_max_tokens(self, prompt: Prompt, params: SamplingParams, available: int) -> int:
         """Returns the request's `max_tokens` or else a default, cut to `available` tokens."""
@@ -298,6 +333,32 @@ def _batches(prompts: Sequence[Prompt]) -> Iterator[slice]:
 
 async def _check_ids(field: str, ids: list[int], token_count: int) -> None:
     await offload(check_token_ids, field, ids, token_count, size=len(ids) // 4)
+
+
+def _check_text(text: str, field: str, max_length: float, max_token_bytes: int) -> None:
+    """Refuses a text that is too long to tokenize, or to fit even in tokens of the longest kind."""
+    if len(text) > max_length * max_token_bytes:
+        raise _context_length_error(int(max_length), f"it has {len(text)} characters", field)
+    if len(text) > MAX_TEXT_BYTES or text_bytes(text) > MAX_TEXT_BYTES:
+        message = f"{field} is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
+        raise InvalidRequestError(message, field)
+
+
+def _check_image_tokens(max_length: float, tokens: int) -> None:
+    if tokens > max_length:
+        detail = f"{tokens} tokens > {max_length} maximum, counting only its images"
+        raise _context_length_error(int(max_length), detail, "messages")
+
+
+def _truncate(tokens: list[int], spans: list[Span], keep: int) -> tuple[list[int], list[Span]]:
+    """Keeps a prompt's last `keep` tokens, or fewer if that would cut through a picture."""
+    cut = max(len(tokens) - keep, 0)
+    cut = next((span.end for span in spans if span.start < cut < span.end), cut)
+    if tokens and cut == len(tokens):
+        name = "truncate_prompt_tokens"
+        raise InvalidRequestError(f"{name} would leave only a part of an image", name)
+    kept = [replace(span, start=span.start - cut) for span in spans if span.start >= cut]
+    return tokens[cut:], kept
 
 
 def _check_prompt_logprobs(prompt_tokens: int, params: SamplingParams) -> None:

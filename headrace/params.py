@@ -79,6 +79,8 @@ class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """Settings for how this chat's images are resized, such as `{"max_pixels": 262144}`."""
 
 
 class PromptEmbeds(Struct, tag="embeds", forbid_unknown_fields=True):

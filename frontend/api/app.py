@@ -47,7 +47,7 @@ def build_app(
         post_route("/tokenize", tokenize),
         post_route("/detokenize", detokenize),
         Route("/tokenizer_info", Endpoint({"GET": lambda _: tokenizer_info(processor)})),
-        *operation_routes(process_config, processor.catalog, processor.engine, refusals),
+        *operation_routes(process_config, processor, refusals),
     ]
     if config.allow_runtime_lora_updating:
         routes.append(post_route("/v1/load_lora_adapter", load_adapter))

@@ -1,23 +1,25 @@
 """Validates chat messages, and normalizes them to the shape that chat templates expect.
 
-The input is in the shape of OpenAI's chat completions. The model reads only text, so an image or
-another attachment is replaced by a note that says so. An agent's history would otherwise be refused
-on every later turn. Only a plain question about an attachment is refused.
+The input is in the shape of OpenAI's chat completions. Any image that the model reads is already an
+`IMAGE_MARK`, and every other attachment becomes a note.
 """
 
+import secrets
 from collections.abc import Container
+from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
 
 from headrace.errors import InvalidRequestError
+from headrace.frontend.chat.attachments import ATTACHMENTS, TEXT_ONLY
 from headrace.frontend.inputs.decoding import UNDECODABLE, check_json, convert, decode_json
-from headrace.frontend.inputs.log_once import log_once
-from headrace.params import Chat
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+IMAGE_MARK = secrets.token_hex(16)
+"""Holds an image's place in a message's text while messages are merged and rewritten."""
 _MERGED_ROLES = (("user", "user"), ("tool", "user"), ("assistant", "assistant"))
 _REASONING_KEYS = ("reasoning", "reasoning_content")
 # The types of content parts, in every API, with the key that holds each one's text.
@@ -26,13 +28,6 @@ _TEXT_PARTS = {
     "refusal": "refusal",
 }
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-# The types of the parts that are not text, with the word for each in the note that replaces it.
-_ATTACHMENTS = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url"), "video"),
-    **dict.fromkeys(("file", "input_file", "document", "document_url"), "file"),
-}
 
 
 class _Function(Struct):
@@ -69,7 +64,7 @@ def read_message(message: Message, path: str, template_roles: Container[str]) ->
     if isinstance(content, list):
         content, thoughts = _read_parts(content, role, path)
     elif not isinstance(content, str):
-        raise _invalid(f"{path}.content must be a string or a list of text parts")
+        raise _invalid(f"{path}.content must be a string or a list of parts")
     normalized = {key: value for key, value in message.items() if value is not None}
     normalized |= {"role": role, "content": content}
     if "audio" in normalized:
@@ -88,29 +83,13 @@ def read_message(message: Message, path: str, template_roles: Container[str]) ->
     return normalized
 
 
-def check_question(chat: Chat) -> None:
-    """Refuses a chat without tools whose last message is a user's, and has an attachment.
-
-    The reply would be about something that the model never saw, and the caller could not tell.
-    """
-    last = chat.messages[-1] if chat.messages else {}
-    if chat.tools or last.get("role") != "user" or not isinstance(last.get("content"), list):
-        return
-    for part in last["content"]:
-        if isinstance(part, dict) and str(kind := part.get("type")) in _ATTACHMENTS:
-            raise unreadable_question(str(kind))
-
-
-def unreadable_question(kind: str) -> InvalidRequestError:
-    """Returns the error for a question about an attachment, which is a part of this type."""
-    return _invalid(f"messages ends with a part of type {kind!r}; this model takes only text")
-
-
-def attachment_note(kind: str) -> str:
-    """Returns the text that stands in for a content part of a type such as "image_url"."""
-    noun = _ATTACHMENTS[kind]
-    log_once(f"replacing {noun} content with a note, because the model takes only text")
-    return f"[{noun} omitted: this model reads only text]"
+def as_parts(text: str) -> list[dict[str, str]]:
+    """Returns a message's text as the content parts that a vision model's template takes."""
+    parts = []
+    for piece in text.split(IMAGE_MARK):
+        parts += [{"type": "text", "text": piece}] if piece or not text else []
+        parts.append({"type": "image"})
+    return parts[:-1]
 
 
 def read_arguments(text: str) -> dict[str, Any]:
@@ -221,7 +200,10 @@ def _read_parts(parts: list[Any], role: str, path: str) -> tuple[str, str]:
             thoughts.append(_thought(part, path))
         else:
             texts.append(_part_text(part, path))
-    return "\n".join(texts), join_text(*thoughts, by="\n")
+    # A line break goes between two texts. What goes around an image is up to the template.
+    runs = groupby(texts, IMAGE_MARK.__eq__)
+    text = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
+    return text, join_text(*thoughts, by="\n")
 
 
 def _thought(part: dict[str, Any], path: str) -> str:
@@ -240,12 +222,10 @@ def _part_text(part: object, path: str) -> str:
         return part
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         raise _invalid(f"each part of {path}.content must be an object with a type")
-    if kind in _ATTACHMENTS:
-        return attachment_note(kind)
+    if kind in ATTACHMENTS:
+        return TEXT_ONLY.note(kind)
     if kind not in _TEXT_PARTS:
-        raise _invalid(
-            f"{path}.content has a part of type {kind!r:.80}; this model takes only text"
-        )
+        raise _invalid(f"{path}.content has a part of the unsupported type {kind!r:.80}")
     if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
         raise _invalid(f"a {kind} part of {path}.content has no {_TEXT_PARTS[kind]}")
     return text

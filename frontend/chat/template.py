@@ -20,7 +20,14 @@ from transformers import PreTrainedTokenizerBase
 from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat import tool_history
-from headrace.frontend.chat.messages import Message, alternate_roles, fold_system, read_message
+from headrace.frontend.chat.messages import (
+    IMAGE_MARK,
+    Message,
+    alternate_roles,
+    as_parts,
+    fold_system,
+    read_message,
+)
 from headrace.frontend.formats.harmony.calls import Harmony
 from headrace.frontend.formats.harmony.prompt import IDENTITY, write_prompt
 from headrace.frontend.formats.harmony.tags import Tag
@@ -87,9 +94,12 @@ class ChatTemplate:
                     f"the chat template is not valid Jinja: line {cause.lineno}: {cause.message}"
                 ) from None
 
-    def render(self, chat: Chat) -> str:
-        """Validates the chat, and returns its prompt text."""
-        prompt: str = self._apply(chat, tokenize=False)
+    def render(self, chat: Chat, image: str = "") -> str:
+        """Validates the chat, and returns its prompt text.
+
+        If the chat has any `IMAGE_MARK`, `image` is the text that this model has for an image.
+        """
+        prompt: str = self._apply(chat, image, tokenize=False)
         return prompt
 
     def tokenize(self, chat: Chat) -> list[int]:
@@ -127,7 +137,7 @@ class ChatTemplate:
         """A short prompt rendered with thinking on, which shows if the template opens the block."""
         return self._probe([_PROBE_USER], enable_thinking=True)
 
-    def _apply(self, chat: Chat, **options: Any) -> Any:
+    def _apply(self, chat: Chat, image: str = "", **options: Any) -> Any:
         """Validates the chat, adapts it to the template, and calls `apply_chat_template`."""
         if not (self.source or self.is_built_in):
             raise InvalidRequestError(
@@ -172,6 +182,10 @@ class ChatTemplate:
             messages = alternate_roles(messages)
         if has_calls and self._write_arguments is not None:
             messages = self._adapt_calls(messages, self._write_arguments)
+        if image:
+            messages = [self._place_images(each, image) for each in messages]
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         try:
             return self._apply_template(
                 messages,
@@ -183,6 +197,15 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"the chat template cannot render these messages: {error}", "messages"
             ) from error
+
+    def _place_images(self, message: Message, image: str) -> Message:
+        """Gives a user's images to the template as parts, and writes any others into the text.
+
+        Templates refuse or silently drop the image parts of other roles, such as a tool's.
+        """
+        if IMAGE_MARK in message["content"] and message["role"] == "user" and self._takes_parts:
+            return _with_parts(message)
+        return message | {"content": message["content"].replace(IMAGE_MARK, image)}
 
     def _adapt_calls(self, messages: list[Message], write: _ArgumentWriter) -> list[Message]:
         """Returns the messages with earlier calls in the form that the template renders."""
@@ -245,14 +268,38 @@ class ChatTemplate:
         """Whether the template refuses a user's message that follows another."""
         return bool(self._probe([_PROBE_USER])) and not self._probe([_PROBE_USER, _PROBE_USER])
 
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether the template renders content that is a list of parts, an image among them."""
+        text, both = (
+            self._render_probe([{"role": "user", "content": as_parts(content)}])
+            for content in (_PROBE_MARK, IMAGE_MARK + _PROBE_MARK)
+        )
+        return _PROBE_MARK in both and both != text and "'type'" not in both
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template renders only such content, and would drop a string."""
+        prompt = self._render_probe([{"role": "user", "content": _PROBE_MARK}])
+        return _PROBE_MARK not in prompt and self._takes_parts
+
     def _probe(self, messages: list[Any], **options: Any) -> str:
         """Renders a test conversation. Returns an empty string if the template raises an error."""
+        adapted = list(map(_with_parts, messages)) if self._needs_parts else messages
+        return self._render_probe(adapted, **options)
+
+    def _render_probe(self, messages: list[Any], **options: Any) -> str:
         options |= {"tokenize": False, "add_generation_prompt": True}
         options = self._default_kwargs | options
         try:
             return str(self._apply_template(messages, **options))
         except Exception:
             return ""
+
+
+def _with_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": as_parts(content)} if isinstance(content, str) else message
 
 
 def _choose_format(

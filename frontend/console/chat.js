@@ -10,6 +10,17 @@ import { Turn } from "./turn.js";
 const isTooLong = (error) => error?.code === "context_length_exceeded";
 const newerHalf = (turns) => turns.slice(Math.ceil(turns.length / 2));
 
+/** Compares two questions, each of which has a `text` and a list of `images`. */
+export const isSame = (one, other) =>
+  one.text === other.text &&
+  one.images.length === other.images.length &&
+  one.images.every((image, index) => image.url === other.images[index].url);
+
+function userMessage({ text, images }) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: images.length ? [...parts, { type: "text", text }] : text };
+}
+
 export class Chat {
   #form;
   #history = [];
@@ -29,7 +40,7 @@ export class Chat {
   /** Sends a message. It takes the place of the last turn if it is another try at that turn. */
   send(question) {
     const last = this.#last;
-    if (this.#handedBack || (last?.failure && last.question === question)) this.#removeLast();
+    if (this.#handedBack || (last?.failure && isSame(last.question, question))) this.#removeLast();
     else if (last && !last.answer) last.markDropped();
     this.#run(question);
   }
@@ -81,11 +92,8 @@ export class Chat {
     const { system, ...sampling } = this.#form.settings();
     const messages = [
       ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...context.flatMap(({ question, answer }) => [
-        { role: "user", content: question },
-        { role: "assistant", content: answer },
-      ]),
-      { role: "user", content: turn.question },
+      ...context.flatMap(({ question, answer }) => [userMessage(question), { role: "assistant", content: answer }]),
+      userMessage(turn.question),
     ];
     try {
       for await (const chunk of streamChat({ messages, ...sampling }, this.#running.signal)) turn.read(chunk);

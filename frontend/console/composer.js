@@ -1,12 +1,20 @@
 // Connects the form under the chat to the conversation: the input, the settings, the buttons and keys.
 // The focus goes back to the input after each action, and no button is hidden while it may have it.
 
-import { Chat } from "./chat.js";
+import { attached, filesRead, setAttached } from "./attachments.js";
+import { Chat, isSame } from "./chat.js";
 import { byId } from "./dom.js";
 
 const form = byId("composer");
 const input = byId("message");
 const number = (id) => (byId(id).value === "" ? undefined : byId(id).valueAsNumber);
+
+const draft = () => ({ text: input.value, images: attached() });
+
+function setDraft({ text = "", images = [] } = {}) {
+  input.value = text;
+  setAttached(images);
+}
 
 const chat = new Chat({
   settings: () => ({
@@ -21,15 +29,15 @@ const chat = new Chat({
   },
 
   /** Puts a message that got no reply into the input. Returns false if a draft is in the way. */
-  handBack(text) {
-    if (input.value) return false;
-    input.value = text;
+  handBack(question) {
+    if (input.value || attached().length) return false;
+    setDraft(question);
     return true;
   },
 
   /** Undoes `handBack` for a message that a button sends again, unless the user has edited it. */
-  takeBack(text) {
-    if (input.value === text) input.value = "";
+  takeBack(question) {
+    if (isSame(draft(), question)) setDraft();
     focusInput();
   },
 });
@@ -45,12 +53,13 @@ function showSettings(shown) {
   if (shown) byId("settings").scrollIntoView({ block: "nearest" });
 }
 
-form.addEventListener("submit", (event) => {
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
   focusInput();
-  const question = input.value;
-  if (chat.busy || !question.trim()) return;
-  input.value = "";
+  await filesRead();
+  const question = draft();
+  if (chat.busy || !(question.text.trim() || question.images.length)) return;
+  setDraft();
   chat.send(question);
 });
 // The browser can point out an invalid setting only while the settings are visible.

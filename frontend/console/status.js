@@ -1,7 +1,7 @@
 // Polls the server, says what state it is in, and passes its figures to the live view.
 // Figures that the latest poll did not bring are marked stale. Polling stops while the page is hidden.
 
-import { show } from "./dom.js";
+import { byId, show } from "./dom.js";
 import { fetchWithKey } from "./key.js";
 import { drawStatus } from "./live.js";
 
@@ -17,6 +17,7 @@ const OUTAGES = new Map([
 ]);
 
 export let contextLength = Infinity; // The server's, once it has answered.
+export let maxImages = Infinity;
 let updatedAt = null;
 
 function showState(name, { notice = "", stale = true } = {}) {
@@ -40,6 +41,8 @@ function showStatus(status) {
   const down = status.replicas.filter((replica) => !replica.ready).length;
   const notice = down ? `Replicas that are restarting or silent: ${down} of ${status.replicas.length}.` : "";
   contextLength = status.max_model_len;
+  maxImages = status.max_images;
+  byId("attach").hidden = !maxImages;
   updatedAt = new Date();
   showState(busy ? "Busy" : "Idle", { notice, stale: false });
   show("model", `${status.model} · ${status.device} · ${status.dtype}`);

@@ -24,7 +24,11 @@ export class Turn {
 
   constructor(question) {
     this.question = question;
-    showTyped(add(this.element, "div", { className: "user prose" }), question);
+    if (question.images.length) {
+      const images = add(this.element, "div", { className: "images" });
+      for (const { name, url } of question.images) add(images, "img", { src: url, alt: name });
+    }
+    if (question.text.trim()) showTyped(add(this.element, "div", { className: "user prose" }), question.text);
     this.#reply = add(this.element, "div", { className: "assistant", ariaBusy: "true" });
     this.#text = add(this.#reply, "div", { className: "text prose" });
     scrollToEnd();

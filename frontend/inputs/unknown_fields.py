@@ -36,6 +36,7 @@ PROMPT_FIELDS: Mapping[str, object] = {
     "documents": None,
     "functions": None,
     "instructions": None,
+    "media_io_kwargs": None,
     "safe_prompt": False,
     "system": None,
     "tools": None,

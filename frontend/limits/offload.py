@@ -30,14 +30,20 @@ async def offload(call: Callable[..., Result], *args: object, size: int | None =
 
     `size` is how many bytes of JSON would take as long to parse as the call takes. It defaults to
     the size of the current request.
-
-    If the caller is cancelled, a call that has not begun never does. One that has begun is waited
-    for, so that it never runs beside the caller's clean-up, or outside the caller's budget.
     """
     size = request_bytes.get() if size is None else size
     if size <= SMALL_BYTES:
         return call(*args)
-    work = (_LARGE if size > LARGE_BYTES else _MEDIUM).submit(call, *args)
+    return await run_on(_LARGE if size > LARGE_BYTES else _MEDIUM, call, *args)
+
+
+async def run_on(threads: ThreadPoolExecutor, call: Callable[..., Result], *args: object) -> Result:
+    """Returns `call(*args)`, which runs on one of these threads.
+
+    If the caller is cancelled, a call that has not begun never does. One that has begun is waited
+    for, so that it never runs beside the caller's clean-up, or outside the caller's budget.
+    """
+    work = threads.submit(call, *args)
     try:
         return await asyncio.wrap_future(work)
     except asyncio.CancelledError:

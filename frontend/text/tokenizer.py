@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
+from headrace.checkpoint.model_config import read_json
 from headrace.config.server_config import ServerConfig
 from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.chat.template import ChatTemplate
@@ -70,18 +71,24 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {reason}") from None
         if [decode(self.vocabulary, probe, False)] != self._decode([probe], False):
             raise StartupError(f"the tokenizer in {folder} has a decoder that cannot be streamed")
+        if not loaded.chat_template:  # A vision model may keep it in its processor's file.
+            settings = read_json(folder / "chat_template.json", required=False)
+            loaded.chat_template = settings.get("chat_template")
         self.template = ChatTemplate(loaded, config)
         self.named_tokens: dict[str, str | None] = {
             name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token")
         }
-        self._sanitizes = bool(getattr(loaded, "sanitize_control_tokens", False))
+        self.special_tokens: dict[str, str] = loaded.special_tokens_map
+        """All the tokens that have names, such as a vision model's `boi_token`."""
+        self.sanitizes = bool(getattr(loaded, "sanitize_control_tokens", False))
+        """Whether control tokens in a chat's messages are read as plain text."""
         if self.template.is_built_in:
             self._text_only = text_only(self._backend)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._encoder = MicroBatcher(self._encode, self._thread, MAX_BATCH)
         self._decoder = MicroBatcher(self._decode, self._thread, MAX_BATCH)
         # `_encode_sanitized` changes the backend's settings, so nothing may run beside it.
-        self._medium_thread = self._thread if self._sanitizes else ThreadPoolExecutor(1, "medium")
+        self._medium_thread = self._thread if self.sanitizes else ThreadPoolExecutor(1, "medium")
         self._medium_encoder = MicroBatcher(self._encode, self._medium_thread, MAX_BATCH)
         self._long_text_turn = asyncio.Lock()
 
@@ -97,16 +104,16 @@ class Tokenizer:
         work = self._medium_thread.submit(self._decode_long, tokens, skip_special_tokens)
         return await asyncio.wrap_future(work)
 
-    async def render(self, chat: Chat) -> str:
-        """Returns the chat's prompt text. A long chat is rendered on another thread."""
+    async def render(self, chat: Chat, image: str = "") -> str:
+        """Returns what `ChatTemplate.render` does. A long chat is rendered on another thread."""
         size = _MESSAGE_BYTES * (len(chat.messages) + len(chat.tools or ()))
-        return await offload(self.template.render, chat, size=max(size, request_bytes.get()))
+        return await offload(self.template.render, chat, image, size=max(size, request_bytes.get()))
 
     async def encode_chat(self, chat: Chat, rendered: str) -> list[int]:
         """Returns the token ids of a chat, given the text that `render` returned for it."""
         if isinstance(rendered, PiecedText):
             return await self._encode_pieced(rendered)
-        if self._sanitizes:
+        if self.sanitizes:
             return await asyncio.wrap_future(self._thread.submit(self._encode_sanitized, chat))
         return await self.encode(rendered, False)  # The template has written any BOS itself.
 

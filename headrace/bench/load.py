@@ -16,7 +16,7 @@ from multiprocessing.pool import Pool
 import aiohttp
 import msgspec
 
-from headrace.bench.workloads import Conversation
+from headrace.bench.workloads import Body, Conversation
 from headrace.client.http_client import HttpClient, Models
 from headrace.errors import HeadraceError
 
@@ -108,7 +108,7 @@ def _send_share(share: tuple[Server, list[Conversation], int]) -> list[Trace]:
     """Runs in a reader process, and sends that reader's conversations over its streams."""
     server, conversations, streams = share
     encoded = [
-        [(msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
+        [(_route(body), msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
         for bodies in conversations
     ]
     pending = iter(encoded)
@@ -116,8 +116,8 @@ def _send_share(share: tuple[Server, list[Conversation], int]) -> list[Trace]:
 
     async def stream(http: aiohttp.ClientSession) -> None:
         for turns in pending:
-            for body, max_tokens in turns:
-                traces.append(await _send(http, f"{server.url}/v1/completions", body, max_tokens))
+            for route, body, max_tokens in turns:
+                traces.append(await _send(http, server.url + route, body, max_tokens))
 
     async def run() -> None:
         async with server.session() as http:
@@ -126,6 +126,10 @@ def _send_share(share: tuple[Server, list[Conversation], int]) -> list[Trace]:
     with _translate_errors(server):
         asyncio.run(run())
     return traces
+
+
+def _route(body: Body) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 async def _send(http: aiohttp.ClientSession, url: str, body: bytes, max_tokens: object) -> Trace:

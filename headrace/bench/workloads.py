@@ -5,8 +5,10 @@ run, because otherwise a second run would find them in the server's prefix cache
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
 
 Body = dict[str, object]
 Conversation = list[Body]
@@ -78,18 +80,21 @@ class Workload:
     """The length of a prefix that all the prompts share."""
     turns: int = 1
     """The number of requests in each conversation."""
+    screenshots: Literal["new", "same"] | None = None
+    """With this, the requests are chats. Each turn has a screenshot, and a question about it.
+
+    That is a new one, or else the same one in every request. The prompt's tokens are then words.
+    """
 
     def conversations(self, seed: str, models: Sequence[str]) -> list[Conversation]:
         """Returns the JSON bodies of one round's requests, spread evenly over `models`."""
         rng = random.Random(seed)
-        tokens = random.sample(TOKENS, len(TOKENS))  # Unseeded, so that the prompts are new.
-        shared = rng.choices(tokens, k=self.shared_tokens)
+        prompts = self._chats(rng) if self.screenshots else self._token_prompts(rng)
         conversations = []
         for _ in range(self.requests):
-            prompt, bodies = shared, []
-            for new_tokens in [self.prompt_tokens] + [_TURN_TOKENS] * (self.turns - 1):
-                prompt = prompt + rng.choices(tokens, k=rng.randint(*new_tokens))
-                body: Body = {"prompt": prompt, "max_tokens": rng.randint(*self.output_tokens)}
+            bodies = []
+            for prompt in islice(prompts, self.turns):
+                body = prompt | {"max_tokens": rng.randint(*self.output_tokens)}
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
                 bodies.append(body | self.sampling_params(rng))
             conversations.append(bodies)
@@ -110,6 +115,31 @@ class Workload:
             self, requests=self.streams, prompt_tokens=prompt_tokens, output_tokens=(8, 16), turns=1
         )
 
+    def _token_prompts(self, rng: random.Random) -> Iterator[Body]:
+        """Yields the prompt of each turn of one conversation after another."""
+        tokens = random.sample(TOKENS, len(TOKENS))  # Unseeded, so that the prompts are new.
+        shared = rng.choices(tokens, k=self.shared_tokens)
+        while True:
+            prompt = shared
+            for new_tokens in [self.prompt_tokens] + [_TURN_TOKENS] * (self.turns - 1):
+                prompt = prompt + rng.choices(tokens, k=rng.randint(*new_tokens))
+                yield {"prompt": prompt}
+
+    def _chats(self, rng: random.Random) -> Iterator[Body]:
+        """Does the same with messages that hold screenshots."""
+        from headrace.bench.screenshots import Screenshots, random_text  # This imports Pillow.
+
+        screenshots = Screenshots()
+        same = screenshots.new_part() if self.screenshots == "same" else None
+        while True:
+            messages: list[Body] = []
+            for _ in range(self.turns):
+                question = {"type": "text", "text": random_text(rng.randint(*self.prompt_tokens))}
+                parts = [same or screenshots.new_part(), question]
+                asked: Body = {"role": "user", "content": parts}
+                yield {"messages": [*messages, asked]}
+                messages += [asked, {"role": "assistant", "content": random_text(20)}]
+
 
 _GREEDY = _fixed_params(temperature=0)
 _SAMPLED = _fixed_params(temperature=0.6)
@@ -128,6 +158,9 @@ PRESETS = {
     "agent": Workload(8, 8, (20000, 28000), (64, 128), _TOP_P, turns=8),
     "deep": Workload(1, 1, (100000, 100000), (128, 128), _GREEDY),
     "crowd": Workload(24, 24, (20000, 28000), (16, 32), _TOP_P, turns=4),
+    "image": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="new"),
+    "reimage": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="same"),
+    "screens": Workload(8, 8, (10, 40), (64, 128), _TOP_P, turns=8, screenshots="new"),
     "cpu-solo": Workload(1, 3, (128, 128), (128, 128), _GREEDY),
     "cpu-batch": Workload(16, 16, (128, 128), (128, 128), _GREEDY),
 }

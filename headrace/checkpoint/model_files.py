@@ -7,7 +7,9 @@ unsupported model is refused before the long download.
 import logging
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_SETTINGS = (
     "added_tokens.json",
@@ -82,6 +85,7 @@ def resolve_draft_model(
         revision=revision,
         hf_token=config.hf_token,
         download_dir=config.download_dir,
+        language_model_only=True,
     )
     try:
         folder, repository = _locate(draft_config)
@@ -168,8 +172,8 @@ def _download(config: ServerConfig, repository: "Repository", scratch: Path | No
     repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
     check_architecture(repository.folder, config.hf_overrides)
     _require_weights(config.model, repository)
-    if _GENERATION_CONFIG in repository.files:
-        repository.fetch([_GENERATION_CONFIG])
+    wanted = [_GENERATION_CONFIG, *(_PROCESSOR_SETTINGS if config.max_images else ())]
+    repository.fetch([name for name in wanted if name in repository.files])
     if not _has_separate_tokenizer(config):
         repository.fetch(_tokenizer_files(repository.files, config))
     model = _read_config(repository.folder, config, scratch)
@@ -197,9 +201,10 @@ def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> Mo
     tokenizer = _find_tokenizer(config) if _has_separate_tokenizer(config) else folder
     if not (tokenizer / _TOKENIZER).exists() and (tokenizer / TEKKEN).exists():
         tokenizer = convert_tekken(tokenizer, scratch)
-    model = read_model_config(folder, tokenizer, config.hf_overrides)
-    if config.hf_overrides:
-        _warn_of_idle_overrides(model, config.hf_overrides)
+    processor_kwargs = (config.mm_processor_kwargs or {}) if config.max_images else None
+    read = partial(read_model_config, folder, tokenizer, processor_kwargs=processor_kwargs)
+    model = read(config.hf_overrides)
+    _warn_of_idle_overrides(model, config.hf_overrides, read)
     if config.max_model_len and config.max_model_len > model.context_length:
         raise StartupError(
             f"{flag_name('max_model_len')} is {config.max_model_len}, above the model's context "
@@ -208,13 +213,14 @@ def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> Mo
     return model
 
 
-def _warn_of_idle_overrides(model: ModelConfig, overrides: dict[str, Any]) -> None:
+def _warn_of_idle_overrides(
+    model: ModelConfig, overrides: dict[str, Any], read: Callable[[dict[str, Any]], ModelConfig]
+) -> None:
     """Names the overrides without which the model is the same, as it is for a misspelt one."""
-    folders = Path(model.folder), Path(model.tokenizer_folder)
     for name in overrides:
         others = {other: value for other, value in overrides.items() if other != name}
         with suppress(StartupError):  # Then the model needs this override.
-            if read_model_config(*folders, others) == model:
+            if read(others) == model:
                 logger.warning("warning: %r in --hf-overrides changes nothing in this model", name)
 
 

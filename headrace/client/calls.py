@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from headrace.client.images import with_image_files
 from headrace.errors import InvalidRequestError
 from headrace.ipc.client_messages import Detokenize, Generate, Tokenize
 from headrace.params import (
@@ -41,6 +42,7 @@ class ChatOptions(TypedDict, total=False):
     parallel_tool_calls: bool
     reasoning_effort: ReasoningEffort | None
     chat_template_kwargs: dict[str, Any] | None
+    mm_processor_kwargs: dict[str, Any] | None
 
 
 TokenIds = Sequence[int] | Array
@@ -70,7 +72,7 @@ def generate(prompts: Prompts, params: Params, *, stream: bool) -> Generate:
 
 def chat(messages: Messages, params: SamplingParams | None, options: ChatOptions) -> Generate:
     """Builds the message that asks for a single reply to a conversation."""
-    prompt = Chat(_copy(messages, list[dict[str, Any]], "messages"), **options)
+    prompt = Chat(_copy(with_image_files(messages), list[dict[str, Any]], "messages"), **options)
     message = generate(prompt, params, stream=False)
     if message.params[0].n > 1:
         raise InvalidRequestError(
@@ -106,7 +108,9 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
 def _copy_prompt(prompt: object) -> Prompt:
     """Returns a checked copy of one prompt, with any array of token ids turned into a list."""
     copy: Prompt
-    if isinstance(prompt, Chat | PromptEmbeds):
+    if isinstance(prompt, Chat):
+        copy = _copy_struct(replace(prompt, messages=with_image_files(prompt.messages)))
+    elif isinstance(prompt, PromptEmbeds):
         copy = _copy_struct(prompt)
     elif isinstance(prompt, str):
         copy = _copy(prompt, str, "prompt")

@@ -1,6 +1,7 @@
 """Declares `headrace chat`, which holds a conversation on a terminal or sends a single message."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,6 +25,10 @@ def chat(
     quick: Annotated[
         str | None, Option("--quick", "-q", help="Send this one message, print the reply and exit.")
     ] = None,
+    images: Annotated[
+        list[Path] | None,
+        Option("--image", help="An image file to send with the first message. It can be repeated."),
+    ] = None,
     system_prompt: SystemPrompt = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -46,6 +51,8 @@ def chat(
     with one_line_errors():
         request_fields = without_none(model=model, max_tokens=max_tokens, temperature=temperature)
         conversation = Conversation(HttpClient(base_url, api_key), request_fields, system_prompt)
+        for path in images or ():
+            conversation.attach(path)
         if quick is None and sys.stdin.isatty():
             conversation.run_interactively()
         elif not conversation.send(_single_message(quick)):

@@ -6,9 +6,15 @@ left out.
 """
 
 import asyncio
+import base64
+import mimetypes
+import os
 import re
+import shlex
 import sys
 from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import typer
@@ -16,7 +22,10 @@ import typer
 from headrace.client.http_client import HttpClient
 from headrace.errors import HeadraceError, InvalidRequestError
 
-_HELP = "Ctrl-C stops a reply. /clear starts over, and /quit or Ctrl-D leaves."
+_HELP = (
+    "Ctrl-C stops a reply. /image PATH attaches an image, /clear starts over, and /quit or Ctrl-D "
+    "leaves."
+)
 # Every control character but tab and line feed.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -83,7 +92,8 @@ class Conversation:
     ) -> None:
         self._client = client
         self._request_fields = {"model": asyncio.run(self._served_model())} | request_fields
-        self._initial_history = []
+        self._images: list[dict[str, Any]] = []  # The content parts that the next message gets.
+        self._initial_history: list[dict[str, Any]] = []
         if system_prompt is not None:
             self._initial_history = [{"role": "system", "content": system_prompt}]
         self._history = self._initial_history
@@ -98,16 +108,29 @@ class Conversation:
         _print_note(f"Chatting with {self._request_fields['model']}. {_HELP}")
         while (message := _read_message()) not in ("/quit", "/exit"):
             if message == "/clear":
-                self._history = self._initial_history
+                self._history, self._images = self._initial_history, []
                 _print_note("The conversation starts over.")
+            elif message.startswith("/image "):
+                self._attach_or_report(message.removeprefix("/image ").strip())
             elif re.fullmatch(r"/[a-z?]*", message):
                 _print_note(_HELP)
             elif message:
                 self._send_or_report(message)
 
+    def attach(self, path: Path) -> None:
+        """Adds an image file to the next message."""
+        try:
+            data = base64.b64encode(path.read_bytes()).decode()
+        except OSError as error:
+            raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
+        url = f"data:{mimetypes.guess_type(path)[0] or 'image/png'};base64,{data}"
+        self._images.append({"type": "image_url", "image_url": {"url": url}})
+
     def send(self, message: str) -> bool:
         """Sends a message and prints the reply. Returns False if Ctrl-C stopped it."""
-        messages = [*self._history, {"role": "user", "content": message}]
+        images, self._images = self._images, []
+        content = [*images, {"type": "text", "text": message}] if images else message
+        messages = [*self._history, {"role": "user", "content": content}]
         reply = _ReplyPrinter()
         stopped = False
         try:
@@ -124,6 +147,18 @@ class Conversation:
             _print_note("[cut off by --max-tokens or the end of the context]")
         return not stopped
 
+    def _attach_or_report(self, typed: str) -> None:
+        """Attaches the file whose path was typed, or was dropped on the terminal and so quoted."""
+        if not os.path.exists(os.path.expanduser(typed)):
+            with suppress(ValueError):
+                [typed] = shlex.split(typed)
+        try:
+            self.attach(Path(os.path.expanduser(typed)))
+        except HeadraceError as error:
+            typer.secho(f"error: {error}", err=True, fg="red")
+        else:
+            _print_note("The image goes with your next message.")
+
     def _send_or_report(self, message: str) -> None:
         """Sends a message, and prints any error without ending the conversation."""
         try:
@@ -139,7 +174,7 @@ class Conversation:
         async with self._client:
             return await self._client.first_model()
 
-    async def _stream(self, messages: list[dict[str, str]], reply: _ReplyPrinter) -> None:
+    async def _stream(self, messages: list[dict[str, Any]], reply: _ReplyPrinter) -> None:
         chunks = self._client.stream(
             "/v1/chat/completions", {"messages": messages, **self._request_fields}, _Chunk
         )

@@ -466,6 +466,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.IMAGES,
             "Leaves the model's vision tower unloaded, and serves only text.",
+            docs="images.md#when-the-model-cannot-see",
         ),
     ] = False
     limit_mm_per_prompt: Annotated[
@@ -483,6 +484,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.IMAGES,
             'Settings for the image processor, such as `{"max_pixels": 1000000}`.',
+            docs="images.md#size-and-tokens",
             accepts="a JSON object",
             metavar="JSON",
         ),
@@ -497,6 +499,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.IMAGES,
             "The hosts from which the server fetches images.",
+            docs="images.md#urls-and-local-files",
             accepts="host names or IP addresses, with no scheme, port or wildcard",
             metavar="HOST...",
             several=True,
@@ -507,6 +510,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.IMAGES,
             "The folder whose images a request may name with a `file://` URL.",
+            docs="images.md#urls-and-local-files",
             aliases=(("", None),),
         ),
     ] = None

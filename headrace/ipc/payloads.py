@@ -75,7 +75,7 @@ class Embeds(Struct, frozen=True, tag=True):
     """These are the bytes of a row-major matrix of shape [tokens, hidden_size]."""
 
 
-class Pixels(Struct, frozen=True, tag=True):
+class Pixels(Struct, frozen=True, tag=True, weakref=True):
     """A picture for the vision tower: a whole image or one of its tiles, already resized."""
 
     height: int

@@ -1,21 +1,25 @@
 """`headrace bench` measures a real cluster, and gives no figure for a server that misbehaves."""
 
+import io
 import json
 import subprocess
 import sys
 import threading
 from collections import Counter
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import httpx
 import psutil
 import pytest
+from PIL import Image
 
 from headrace import launch
 from headrace.bench.figures import summarize
 from headrace.bench.load import Trace
 from headrace.bench.workloads import DEFAULT_PRESETS, PRESETS
+from headrace.frontend.images.sources import read_data_url
 from tests.support.checkpoints import seeded_checkpoint
 
 
@@ -90,6 +94,21 @@ def test_each_turn_of_a_conversation_extends_the_one_before(fake):
         length = len(earlier["prompt"])
         assert later["prompt"][:length] == earlier["prompt"] and later["model"] == earlier["model"]
         assert 200 <= len(later["prompt"]) - length <= 1500
+
+
+def test_screenshots_are_new_unless_the_workload_repeats_them():
+    def screenshots(name):
+        conversations = replace(PRESETS[name], requests=2, turns=2).conversations("", ["m"])
+        return [
+            [turn["content"][0]["image_url"]["url"] for turn in body["messages"][::2]]
+            for bodies in conversations
+            for body in bodies
+        ]
+
+    [first], [again, second], [third], _ = screenshots("screens")
+    assert first == again and len({first, second, third, screenshots("image")[0][0]}) == 4
+    assert Image.open(io.BytesIO(read_data_url(first))).size == (1920, 1080)
+    assert len({url for urls in screenshots("reimage") for url in urls}) == 1
 
 
 def test_requests_are_spread_over_models(fake):

@@ -21,6 +21,7 @@ from tokenizers import Tokenizer
 from headrace.ipc.scheduler_messages import AskStats, Interrupted, Output, Stats, Submit
 from tests.frontend.scripted import STATS, ScriptedFrontend
 from tests.support.checkpoints import smol_folder
+from tests.support.image_files import SEEING, data_url, noise, pictures, saved
 from tests.support.templates import MAY_THINK
 
 # These keep Chromium from calling out on its own.
@@ -46,7 +47,7 @@ class Server(ScriptedFrontend):
     """A frontend with a key. A thread answers its requests for stats, and queues its submits."""
 
     def __init__(self):
-        super().__init__(smol_folder(), api_key=KEY, chat_template=MAY_THINK)
+        super().__init__(smol_folder(), SEEING, api_key=KEY, chat_template=MAY_THINK)
         self.url = f"http://127.0.0.1:{self.port}"
         self.submits = queue.Queue()
         self._tokenizer = Tokenizer.from_file(f"{smol_folder()}/tokenizer.json")
@@ -521,3 +522,44 @@ def test_every_button_is_in_reach_on_a_small_phone(page, server):
     for selector in ("html", "#messages", "#composer"):
         assert page.locator(selector).evaluate("box => box.scrollWidth <= box.clientWidth")
     assert page.locator("#chat").evaluate("box => box.scrollHeight <= box.clientHeight")
+
+
+GIVE_FILE = """([type, name, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+  const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+  const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, options);
+  document.getElementById("message").dispatchEvent(event);
+}"""
+
+
+def test_images_are_pasted_dropped_or_chosen_and_stay_in_the_history(page, server):
+    images = [noise(seed=seed) for seed in range(3)]
+    page.evaluate(GIVE_FILE, ["paste", "first.png", list(saved(images[0]))])
+    page.evaluate(GIVE_FILE, ["drop", MARKUP, list(saved(noise(seed=9)))])
+    page.evaluate(GIVE_FILE, ["drop", "second.png", list(saved(images[1]))])
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").click()
+    files = {"third.png": saved(images[2]), "notes.png": b"text"}
+    chooser.value.set_files(
+        [{"name": name, "mimeType": "image/png", "buffer": file} for name, file in files.items()]
+    )
+    expect(page.locator("#attach-error")).to_contain_text("notes.png is not a JPEG")
+    page.get_by_role("button", name=f"Remove {MARKUP}").click()
+
+    question = say(page, "Which?")["messages"][0]
+    urls = [part["image_url"]["url"] for part in question["content"][:-1]]
+    assert urls == list(map(data_url, images)) and pictures(server.accept()) == images
+    server.write("The second.", "stop")
+    last_reply(page)
+    expect(page.locator(".turn img")).to_have_count(3)
+    expect(page.locator("#attachments img")).to_have_count(0)
+    assert say(page, "Why?")["messages"][0] == question
+    server.reply("It is.")
+
+
+def test_a_refused_image_goes_back_into_the_message(page):
+    page.evaluate(GIVE_FILE, ["paste", "thin.png", list(saved(noise(300, 1)))])
+    say(page, "")
+    expect(last_reply(page).get_by_role("alert")).to_contain_text("image 1 of 1 cannot be resized")
+    expect(page.get_by_role("button", name="Remove thin.png")).to_be_visible()

@@ -44,9 +44,12 @@ STATS = {name: value for value, name in enumerate(Stats.__struct_fields__, 1)} |
 
 
 class ScriptedFrontend(ExitStack):
-    """The process, with `http` as a client for it. `flags` are fields of `ServerConfig`."""
+    """The process, with `http` as a client for it. `flags` are fields of `ServerConfig`.
 
-    def __init__(self, folder, **flags):
+    `vision` is a `VisionConfig` that makes the model take images.
+    """
+
+    def __init__(self, folder, vision=None, **flags):
         super().__init__()
         sockets = self.enter_context(tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp"))
         self._context = zmq.Context()
@@ -62,7 +65,7 @@ class ScriptedFrontend(ExitStack):
             self.port = listener.getsockname()[1]
             process_config = ProcessConfig(
                 ServerConfig(model="scripted", **flags),
-                read_model_config(folder),
+                msgspec.structs.replace(read_model_config(folder), vision=vision),
                 self.address,
                 [listener.fileno()],
                 [f"ipc://{sockets}/requests"],

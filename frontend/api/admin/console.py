@@ -23,7 +23,7 @@ FILES = {
 }
 _HEADERS = {
     "content-security-policy": (
-        "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; "
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     ),
     "x-content-type-options": "nosniff",

@@ -17,8 +17,7 @@ from starlette.routing import Route
 from headrace.frontend.api.admin.console import console_routes
 from headrace.frontend.api.endpoint import Endpoint, HttpRequest
 from headrace.frontend.api.replies import json_reply
-from headrace.frontend.engine.client import EngineClient
-from headrace.frontend.inputs.catalog import ModelCatalog
+from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.refusals import Refusals
 from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.scheduler_messages import Process, Stats
@@ -30,11 +29,13 @@ _REPLICA_FIELDS = "running", "waiting", "prompt_tokens", "cached_tokens", "gener
 
 
 def operation_routes(
-    process_config: ProcessConfig, catalog: ModelCatalog, engine: EngineClient, refusals: Refusals
+    process_config: ProcessConfig, processor: InputProcessor, refusals: Refusals
 ) -> list[Route]:
     """Returns those routes, with /version and the web console's files."""
     started = int(time.time())
+    catalog, engine = processor.catalog, processor.engine
     model_name = catalog.base
+    max_images = process_config.config.max_images if processor.images else 0
 
     async def health(_: HttpRequest) -> Response:
         engine.require_ready()
@@ -87,6 +88,7 @@ def operation_routes(
                 "model": model_name,
                 "socket": process_config.client_address,
                 "logprobs_mode": process_config.config.logprobs_mode,
+                "max_images": max_images,
                 **{name: getattr(info, name) for name in _ENGINE_FIELDS},
                 "processes": [Process("launcher", os.getppid()), *frontends, *chain(*processes)],
                 "replicas": replicas,

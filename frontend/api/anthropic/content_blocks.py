@@ -1,15 +1,17 @@
-"""Reads the content blocks of Anthropic's API, and writes those that hold content as text."""
+"""Reads the content blocks of Anthropic's API, and converts those that hold content."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.frontend.chat.messages import attachment_note, join_text
+from headrace.frontend.chat.attachments import Readable
 from headrace.frontend.inputs.decoding import convert
 from headrace.frontend.inputs.log_once import log_each
 
 Json = dict[str, Any]
+Part = str | Json
+"""A part of a chat message's content: a text, or an image."""
 
 # Only Anthropic's own servers can read these blocks, which record what they did or encrypted.
 _FOREIGN_TYPES = ("redacted_thinking", "fallback", "mcp_tool_listing", "container_upload")
@@ -23,7 +25,7 @@ class Text(Struct, tag="text"):
 
 
 class Image(Struct, tag="image"):
-    """An image, which the model cannot see."""
+    """An image. frontend/images/parts.py reads its source."""
 
     source: Any = None
 
@@ -136,24 +138,39 @@ def read_blocks(content: str | list[Json], path: str) -> list[Block]:
     return blocks
 
 
-def as_text(content: str | Sequence[Content]) -> str:
-    """Returns the text that the model reads for some content, with a line break between blocks."""
-    return content if isinstance(content, str) else "\n".join(map(_block_text, content))
+def as_content(content: str | Sequence[Content], readable: Readable) -> str | list[Part]:
+    """Returns a chat message's content, which is plain text unless it has an image to be read."""
+    parts = _parts(content, readable)
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
-def _block_text(block: Content) -> str:
+def as_text(content: str | list[Text]) -> str:
+    """Returns the text of some blocks, with a line break between them."""
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+def _parts(content: str | Sequence[Content], readable: Readable) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [part for block in content for part in _block_parts(block, readable)]
+
+
+def _block_parts(block: Content, readable: Readable) -> list[Part]:
     match block:
         case Text():
-            return block.text
-        case Image():
-            return attachment_note("image")
+            return [block.text]
+        case Image(source=image):
+            return [
+                {"type": "image", "source": image} if readable.images else readable.note("image")
+            ]
         case Document(source=source):
-            text = as_text(source.content or source.data) if block.readable else None
-            body = attachment_note("document") if text is None else text
-            return join_text(block.title, block.context, body, by="\n")
+            content = source.content or source.data if block.readable else readable.note("document")
+            parts = block.title, block.context, *_parts(content, readable)
+            return list(filter(None, parts)) or [""]
         case SearchResult():
-            return f"{block.title} ({block.source})\n{as_text(block.content)}"
+            return [f"{block.title} ({block.source})\n{as_text(block.content)}"]
         case ToolReference():
-            return f"The tool {block.tool_name} is available."
+            return [f"The tool {block.tool_name} is available."]
         case Compaction():
-            return block.content
+            return [block.content]

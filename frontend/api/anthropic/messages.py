@@ -54,14 +54,14 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
 
 
 async def count_tokens(processor: InputProcessor, body: bytes) -> Reply:
-    request = await offload(MessageRequest, body)
+    request = await offload(MessageRequest, body, processor.readable)
     processor.catalog.choose(request.options.model, request.params)
     tokens = await processor.tokenize(request.chat, False, None)
     return json_reply({"input_tokens": len(tokens)})
 
 
 async def create_message(processor: InputProcessor, body: bytes) -> Reply:
-    request = await offload(MessageRequest, body, "max_tokens")
+    request = await offload(MessageRequest, body, processor.readable, "max_tokens")
     model_name = processor.catalog.choose(request.options.model, request.params)
     with renaming_fields(FIELD_NAMES):
         [job] = await processor.prepare([request.chat], [request.params], request.grammar_field)

@@ -18,9 +18,11 @@ from headrace.frontend.api.anthropic.content_blocks import (
     ToolChange,
     ToolResult,
     ToolUse,
+    as_content,
     as_text,
     read_blocks,
 )
+from headrace.frontend.chat.attachments import Readable
 from headrace.frontend.chat.messages import Message, join_text
 from headrace.frontend.inputs.unknown_fields import check_length
 from headrace.params import ReasoningEffort
@@ -56,7 +58,9 @@ class Conversation(NamedTuple):
     """The type of a block that the model cannot read, if the last turn is a user's and has one."""
 
 
-def read_conversation(system: str | list[Text], turns: list[Turn]) -> Conversation:
+def read_conversation(
+    system: str | list[Text], turns: list[Turn], readable: Readable
+) -> Conversation:
     """Reads the system prompt and the turns.
 
     A system message among the turns keeps its position, so that the turns before it stay cached.
@@ -80,18 +84,20 @@ def read_conversation(system: str | list[Text], turns: list[Turn]) -> Conversati
     messages: list[Message] = [{"role": "system", "content": prompt}] if prompt else []
     # This API treats consecutive turns of one role as a single turn.
     for role, run in groupby(shown, lambda turn: turn[0]):
-        messages += _read_turn(role, [block for _, blocks in run for block in blocks])
-    return Conversation(messages, changes, effort, _attachment(*shown[-1]))
+        messages += _read_turn(role, [block for _, blocks in run for block in blocks], readable)
+    return Conversation(messages, changes, effort, _attachment(*shown[-1], readable))
 
 
-def _attachment(role: str, blocks: list[Block]) -> str | None:
+def _attachment(role: str, blocks: list[Block], readable: Readable) -> str | None:
     for block in blocks if role == "user" else ():
-        if isinstance(block, Image) or (isinstance(block, Document) and not block.readable):
-            return _type_of(block)
+        if isinstance(block, Image) and not readable.images:
+            return "image"
+        if isinstance(block, Document) and not block.readable:
+            return "document"
     return None
 
 
-def _read_turn(role: str, blocks: list[Block]) -> list[Message]:
+def _read_turn(role: str, blocks: list[Block], readable: Readable) -> list[Message]:
     """Converts one turn: each tool result becomes a "tool" message, and the rest one message."""
     contents, thoughts, calls, results = [], [], [], []
     for block in blocks:
@@ -102,8 +108,9 @@ def _read_turn(role: str, blocks: list[Block]) -> list[Message]:
                 f"messages has a {_type_of(block)} block in a turn of the role {role}", "messages"
             )
         elif isinstance(block, ToolResult):
-            failed = block.is_error or block.status == "failed"
-            content = ("Error: " if failed else "") + as_text(block.content)
+            content = as_content(block.content, readable)
+            if block.is_error or block.status == "failed":
+                content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif isinstance(block, ToolUse):
             function = {"name": block.name, "arguments": block.input}
@@ -112,7 +119,11 @@ def _read_turn(role: str, blocks: list[Block]) -> list[Message]:
             thoughts.append(block.thinking)
     if results and not contents:
         return results
-    message: Message = {"role": role, "content": as_text(contents), "tool_calls": calls}
+    message: Message = {
+        "role": role,
+        "content": as_content(contents, readable),
+        "tool_calls": calls,
+    }
     return [*results, message | {"reasoning": join_text(*thoughts, by="\n") or None}]
 
 

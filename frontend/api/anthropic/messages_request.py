@@ -24,7 +24,7 @@ from headrace.frontend.api.fields import (
     sampling_params,
 )
 from headrace.frontend.api.openai.shared_fields import Thinking, apply_constraint, apply_thinking
-from headrace.frontend.chat.messages import unreadable_question
+from headrace.frontend.chat.attachments import TEXT_ONLY, Readable
 from headrace.frontend.inputs.decoding import convert
 from headrace.params import Chat, ReasoningEffort, SamplingParams, StructuredOutputs
 
@@ -56,6 +56,7 @@ class MessageOptions(Struct):
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     context_management: Json | None = None
     thread: Json | None = None
     output_format: OutputFormat | None = None
@@ -83,7 +84,7 @@ _DECODERS = {
 class MessageRequest:
     """Holds a parsed body. An error about an invalid grammar names the field `grammar_field`."""
 
-    def __init__(self, body: bytes, *required: str) -> None:
+    def __init__(self, body: bytes, readable: Readable = TEXT_ONLY, *required: str) -> None:
         """`required` names the fields, besides `messages`, that the route needs."""
         values = read_fields(body, _DECODERS, {"include_reasoning": True})
         require(values, "messages", *required)
@@ -96,10 +97,10 @@ class MessageRequest:
         constraint = None if format is None else StructuredOutputs(json=format.schema)
         self.grammar_field = apply_constraint(params, constraint, "output_config", strict=False)
         _check_edits(options.context_management or {})
-        conversation = read_conversation(options.system, options.messages)
+        conversation = read_conversation(options.system, options.messages, readable)
         tools = convert_tools(options.tools, conversation.tool_changes)
         if conversation.attachment and not tools:
-            raise unreadable_question(conversation.attachment)
+            readable.require(conversation.attachment)
         continues = conversation.messages[-1]["role"] == "assistant"  # This is called a prefill.
         self.chat = Chat(
             conversation.messages,
@@ -110,6 +111,7 @@ class MessageRequest:
             parallel_tool_calls=not options.tool_choice.disable_parallel_tool_use,
             reasoning_effort=conversation.effort or options.output_config.effort,
             chat_template_kwargs=options.chat_template_kwargs,
+            mm_processor_kwargs=options.mm_processor_kwargs,
         )
         if options.thinking is not None:
             apply_thinking(options.thinking, self.chat, params)

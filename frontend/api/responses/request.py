@@ -67,6 +67,7 @@ class ResponseOptions(Struct):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     include: list[str] = []
     top_logprobs: int | None = None
     metadata: Json | None = None
@@ -142,6 +143,7 @@ def build_chat(request: ResponseRequest, conversation: Conversation) -> Response
         parallel_tool_calls=options.parallel_tool_calls,
         reasoning_effort=options.reasoning.effort,
         chat_template_kwargs=options.chat_template_kwargs,
+        mm_processor_kwargs=options.mm_processor_kwargs,
     )
     format = options.text.format
     strict = bool(format and format.strict)

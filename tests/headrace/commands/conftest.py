@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from headrace.ipc.scheduler_messages import Output, Submit
 from tests.frontend.scripted import ScriptedFrontend
 from tests.support.checkpoints import smol_folder
+from tests.support.image_files import SEEING
 from tests.support.paths import ROOT
 
 EOS = 2
@@ -19,7 +20,7 @@ class Server(ScriptedFrontend):
     """A frontend for the commands to talk to, with methods that play the model's part."""
 
     def __init__(self, **flags):
-        super().__init__(smol_folder(), **flags)
+        super().__init__(smol_folder(), SEEING, **flags)
         self.url = f"http://127.0.0.1:{self.port}"
         self._tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
 

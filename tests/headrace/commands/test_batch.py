@@ -8,6 +8,7 @@ import pexpect
 import pytest
 
 from headrace.ipc.scheduler_messages import Abort, Output
+from tests.support.image_files import image_part, noise, pictures
 
 pytestmark = pytest.mark.slow  # Each test starts the command.
 
@@ -32,6 +33,23 @@ def records(path):
 
 def entry(custom_id, url="/v1/completions", **body):
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body})
+
+
+def test_a_line_may_have_images_and_a_bad_one_fails_alone(server, start, source, out):
+    images = {"cat": noise(seed=103), "cut": b"GIF89a"}
+    lines = [
+        entry(
+            name, "/v1/chat/completions", messages=[{"role": "user", "content": [image_part(it)]}]
+        )
+        for name, it in images.items()
+    ]
+    source.write_text("\n".join(lines))
+    process = start("batch", source, out)
+    request, _ = server.next_request()
+    server.write(request, "A cat")
+    assert pictures(request) == [images["cat"]] and process.wait() == 3
+    cat, cut = map(json.dumps, records(out))
+    assert "A cat" in cat and "image 1 of 1 is cut short" in cut
 
 
 def test_prompts_come_back_in_order_whenever_they_finish(server, start, source, out):

@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 from headrace.ipc.scheduler_messages import Abort, AskStats, Output, Slot, Stats
+from tests.support.image_files import noise, pictures, saved
 
 pytestmark = pytest.mark.slow  # Each test starts the command.
 
@@ -50,6 +51,30 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(server, terminal):
     terminal.expect(pexpect.EOF)
     terminal.close()
     assert terminal.exitstatus == 0
+
+
+def test_an_image_goes_with_the_next_message_and_stays_in_the_history(server, terminal, tmp_path):
+    (path := tmp_path / "my cat.png").write_bytes(saved(image := noise(seed=101)))
+    enter(terminal, "/image absent.png")
+    terminal.expect_exact("cannot read absent.png")
+    enter(terminal, f"/image {path}")
+    enter(terminal, f"/image '{path}' ")  # A terminal types this when a file is dropped on it.
+    enter(terminal, "Who?")
+    first, _ = server.next_request()
+    assert len(first.spans) == 2 and first.spans[0].data.data == image.tobytes()
+    server.write(first, "A cat")
+    enter(terminal, "Sure?")
+    second, _ = server.next_request()
+    assert [span.digest for span in second.spans] == [span.digest for span in first.spans]
+    server.write(second, "Yes")
+
+
+def test_a_single_message_takes_images(server, start, tmp_path):
+    (path := tmp_path / "cat").write_bytes(saved(image := noise(seed=102)))
+    process = start("chat", "--image", path, "-q", "Who?")
+    request, _ = server.next_request()
+    server.write(request, "A cat")
+    assert pictures(request) == [image] and process.communicate()[0] == "A cat\n"
 
 
 def test_a_failure_is_explained_and_its_message_is_left_out_of_the_history(server, terminal):
