@@ -28,6 +28,7 @@ from headrace.kernels.state import (
     Linear,
     LoraWeights,
     Norm,
+    QueryScale,
     RowAdapters,
     RowState,
     SlotOrder,
@@ -63,6 +64,9 @@ any gating, and may be overwritten. The function returns the adapted result, aft
 `linear` fuses at most four modules. A step's calls share counters on the device, so only one branch
 of `in_parallel` may make them.
 """
+
+AverageFn = Callable[[Tensor], Tensor]
+"""`average(x)` returns the mean of every tensor-parallel rank's `x`, and may overwrite `x`."""
 
 MoeFn = Callable[[Tensor, Tensor, Experts], Tensor]
 """`moe(x, scores, experts)` runs one mixture-of-experts layer.
@@ -214,8 +218,10 @@ class Ops(Protocol):
     def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
         """Returns `x + y` [tokens, size], times `factor` [1] if there is one."""
 
-    def copy_sum(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
-        """Writes `x + y`, or `x` alone, to `out` [tokens, size], and leaves both unchanged.
+    def copy_sum(
+        self, x: Tensor, y: Tensor | None, out: Tensor, factor: Tensor | None = None
+    ) -> None:
+        """Writes `x + y`, or `x` alone, to `out` [tokens, size], times any `factor` [1].
 
         `x` may be partial sums from `linear`. `x` and `out` may be columns of wider tensors.
         """
@@ -281,6 +287,15 @@ class Ops(Protocol):
         Returns the result [tokens, out_features / 2] and the new residual.
         """
 
+    def joint_qk_norm(
+        self, qkv: Tensor, q_norm: Norm, k_norm: Norm, average: AverageFn | None
+    ) -> None:
+        """Norms in place each token's queries, over all heads at once, and then likewise its keys.
+
+        In `qkv` [tokens, size], they are the first columns, as many as their norms have weights. If
+        other ranks hold some of the heads, `average` gets the mean squares, float32 [tokens, 2].
+        """
+
     def rope_and_store(
         self,
         qkv: Tensor,
@@ -289,10 +304,11 @@ class Ops(Protocol):
         batch: Batch,
         block_table: Tensor,
         cache: LayerCache | None,
+        scale: QueryScale | None = None,
     ) -> Tensor:
         """Norms and rotates the queries and keys, and writes the keys and values to `cache`.
 
-        Returns the queries [tokens, heads, head_dim].
+        Returns the queries [tokens, heads, head_dim], multiplied by any `scale`.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and may be overwritten. If `cache` is
         None, `qkv` holds only queries and nothing is stored. `cos_sin` [positions, head_dim] holds

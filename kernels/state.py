@@ -217,6 +217,14 @@ class Norm:
         return self.model_dtype or self.weight.dtype
 
 
+class QueryScale(NamedTuple):
+    """Multiplies a token's queries by `factor * (1 + growth * log(1 + position // period))`."""
+
+    factor: float = 1.0
+    growth: float = 0.0
+    period: int = 1
+
+
 @dataclass(frozen=True)
 class Linear:
     """A weight matrix with its bias and scales, or a stack of them along a first dimension."""

@@ -41,6 +41,9 @@ class Rope(Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    """LongRoPE divides the pairs' frequencies by these; see `families/long_rope.py`."""
+    long_factor: tuple[float, ...] = ()
 
 
 class LatentConfig(Struct, frozen=True, kw_only=True):
@@ -192,14 +195,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     layout: Layout = Layout()
     activation: Literal["silu", "gelu"] = "silu"
     """This is the activation function of the MLPs and the experts."""
-    norm_placement: Literal["before", "both"] = "before"
-    """Whether each sublayer has a norm on its input, or one on its output as well."""
+    output_norms: bool = False
+    """Whether each sublayer's output goes through a norm before it joins the residual stream."""
     norm_eps: float = 1e-6
     zero_centered_norms: bool = False
     """Whether the checkpoint stores each norm's weight minus one."""
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
     """Token embeddings are multiplied by this before the first layer."""
+    input_scale: float = 1.0
+    """This multiplies the first layer's whole input, prompt embeddings included."""
+    residual_scale: float = 1.0
+    """This multiplies each sublayer's output."""
+    logit_scale: float = 1.0
     per_layer_size: int = 0
     """Each layer looks up a token embedding of its own with this size, unless it is zero."""
     layer_scalars: bool = False
@@ -211,10 +219,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     """Whether each head's queries and keys go through an RMS norm."""
+    joint_qk_norm: bool = False
+    """Whether the queries, and the keys, go through one RMS norm over all of their heads."""
     v_norm: bool = False
     """Whether each head's values go through an RMS norm, which has no weight."""
     attention_scale: float | None = None
-    """This replaces `head_dim ** -0.5`. It needs `qk_norm`, as it is folded into that norm."""
+    """This replaces `head_dim ** -0.5`."""
+    query_growth: tuple[float, int] | None = None
+    """These are `growth` and `period` of the `QueryScale` in `kernels/state.py`."""
     gated_attention: bool = False
     """Whether `q_proj` also gives a gate, whose sigmoid multiplies the attention's output."""
     attention_sinks: bool = False
@@ -285,6 +297,7 @@ def read_model_config(
         raise StartupError(f"{source} lacks {error}") from None
     except (
         AttributeError,
+        IndexError,
         TypeError,
         ValueError,
         ZeroDivisionError,
@@ -298,6 +311,11 @@ def check_shapes(config: ModelConfig) -> ModelConfig:
     """Returns `config`, unless its numbers of heads or experts do not fit each other."""
     if any(group.kv_heads < 1 or group.heads % group.kv_heads for group in config.groups):
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
+    for group in config.groups:
+        if (rope := group.rope) and rope.rope_type == "longrope":
+            pairs = int(group.rope_dim * rope.partial_rotary_factor) // 2
+            if not len(rope.short_factor) == len(rope.long_factor) == pairs:
+                raise StartupError(f"short_factor and long_factor must have {pairs} numbers each")
     delta = config.delta
     if delta and (delta.key_heads < 1 or delta.value_heads % delta.key_heads):
         raise StartupError("linear_num_value_heads must be a multiple of linear_num_key_heads")

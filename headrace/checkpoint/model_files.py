@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from headrace.checkpoint.families.long_rope import with_long_rope
 from headrace.checkpoint.heads.mtp import describe_own_head
 from headrace.checkpoint.heads.table import is_head, read_head_config
 from headrace.checkpoint.model_config import (
@@ -205,6 +206,7 @@ def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> Mo
     read = partial(read_model_config, folder, tokenizer, processor_kwargs=processor_kwargs)
     model = read(config.hf_overrides)
     _warn_of_idle_overrides(model, config.hf_overrides, read)
+    model = with_long_rope(model, config.max_model_len)
     if config.max_model_len and config.max_model_len > model.context_length:
         raise StartupError(
             f"{flag_name('max_model_len')} is {config.max_model_len}, above the model's context "

@@ -33,7 +33,7 @@ from headrace.kernels.cpu.layers import (
 )
 from headrace.kernels.cpu.lora import plan_lora
 from headrace.kernels.cpu.pointwise import add, cap_logits, copy_sum, gate
-from headrace.kernels.cpu.rope import rope_and_store
+from headrace.kernels.cpu.rope import joint_qk_norm, rope_and_store
 from headrace.kernels.cpu.runtime.launching import record, use_threads
 from headrace.kernels.cpu.runtime.packing import embed, load_channels, new_linear
 from headrace.kernels.cpu.sampling import find_cutoffs, sample
@@ -58,6 +58,7 @@ __all__ = [
     "find_cutoffs",
     "gate",
     "in_parallel",
+    "joint_qk_norm",
     "linear",
     "load_channels",
     "load_grouped",

@@ -136,19 +136,22 @@ def _copy_sum(
     tokens,
     x,  # [tokens, size]
     y,  # [tokens, size], or None
+    factor,  # [1], or None
     out,  # [tokens, size]
     x_stride,
     out_stride,
     size,
 ):
-    """One task writes one token's `x + y`."""
+    """One task writes one token's `(x + y) * factor`."""
     for column in range(0, size, LANES):
         count = size - column
         values = load(x, token * x_stride + column, count)
         if y is not None:
             values = values + load(y, token * size + column, count)
+        if factor is not None:
+            values = values * splat(factor[0])
         store(out, token * out_stride + column, count, values)
 
 
-def copy_sum(x: Tensor, y: Tensor | None, out: Tensor) -> None:
-    launch(_copy_sum, len(out), 1, 1, x, y, out, x.stride(0), out.stride(0), out.shape[1])
+def copy_sum(x: Tensor, y: Tensor | None, out: Tensor, factor: Tensor | None = None) -> None:
+    launch(_copy_sum, len(out), 1, 1, x, y, factor, out, x.stride(0), out.stride(0), out.shape[1])

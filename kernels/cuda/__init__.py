@@ -9,6 +9,7 @@ are tile sizes, whereas `BLOCK_SIZE` is the number of tokens in a block of the K
 size is rounded up to a power of two, as `tl.arange` requires. `launching.py` explains `USE_PDL`.
 """
 
+from headrace.kernels.cuda.attention.joint_norm import joint_qk_norm
 from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
 from headrace.kernels.cuda.delta.commit import commit_drafts
@@ -65,6 +66,7 @@ __all__ = [
     "find_cutoffs",
     "gate",
     "in_parallel",
+    "joint_qk_norm",
     "linear",
     "load_channels",
     "load_grouped",

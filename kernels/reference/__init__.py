@@ -9,6 +9,7 @@ from contextlib import nullcontext as compiling
 from headrace.kernels.reference.attention import (
     absorb_queries,
     expand_values,
+    joint_qk_norm,
     plan_attention,
     rope_and_store,
     store_latents,
@@ -64,6 +65,7 @@ __all__ = [
     "find_cutoffs",
     "gate",
     "in_parallel",
+    "joint_qk_norm",
     "linear",
     "load_channels",
     "load_grouped",

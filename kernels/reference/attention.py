@@ -12,10 +12,19 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.kernels.interface import AttentionFn
+from headrace.kernels.interface import AttentionFn, AverageFn
 from headrace.kernels.reference.layers import rms_norm
 from headrace.kernels.reference.lora import matrix_at
-from headrace.kernels.state import FP8, FP8_MAX, Batch, LatentWeights, LayerCache, Norm, RowAdapters
+from headrace.kernels.state import FP8, FP8_MAX, Batch, LatentWeights, LayerCache, Norm, QueryScale, RowAdapters
+
+
+def joint_qk_norm(qkv: Tensor, q_norm: Norm, k_norm: Norm, average: AverageFn | None) -> None:
+    sizes = [len(q_norm.weight), len(k_norm.weight)]
+    parts = qkv[:, : sum(sizes)].split(sizes, 1)
+    squares = torch.stack([part.float().square().mean(1) for part in parts], 1)
+    squares = average(squares) if average else squares
+    for part, norm, mean in zip(parts, (q_norm, k_norm), squares.split(1, 1), strict=True):
+        part.copy_(part * torch.rsqrt(mean + norm.eps) * norm.weight)
 
 
 def rope_and_store(
@@ -25,6 +34,7 @@ def rope_and_store(
     batch: Batch,
     block_table: Tensor,
     cache: LayerCache | None,
+    scale: QueryScale | None = None,
 ) -> Tensor:
     kv_heads = cache.keys.shape[1] if cache else 0
     heads = qkv.unflatten(1, (-1, cos_sin.shape[1]))
@@ -37,6 +47,9 @@ def rope_and_store(
     if cache:
         _store(_rotate(k, angles), batch, block_table, cache.keys)
         _store(v, batch, block_table, cache.values)
+    if scale:
+        factors = scale.factor * (1 + scale.growth * (batch.positions // scale.period).log1p())
+        angles = angles * factors[:, None]
     return _rotate(q, angles)
 
 

@@ -42,8 +42,9 @@ def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
     return x + y if factor is None else ((x + y) * factor).to(y.dtype)
 
 
-def copy_sum(x: Tensor, y: Tensor | None, out: Tensor) -> None:
-    out.copy_(x if y is None else x + y)
+def copy_sum(x: Tensor, y: Tensor | None, out: Tensor, factor: Tensor | None = None) -> None:
+    total = x if y is None else x + y
+    out.copy_(total if factor is None else total * factor)
 
 
 def gate(gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:

@@ -42,6 +42,22 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
 }
+SHARING_HYBRID = HYBRID | SPARSE | {"shared_expert_intermediate_size": 40}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+HALF_ROTARY = {"partial_rotary_factor": 0.5}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 0.7,
+    "rms_norm_eps": 0.1,  # It is large, or a wrong scale of the hidden state would not show.
+}
 GEMMA = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -55,7 +71,7 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", SPARSE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 70}),
     "qwen3_5": ("qwen3_5_text", HYBRID),
-    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SPARSE | {"shared_expert_intermediate_size": 40}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", SHARING_HYBRID),
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 24, "rope_scaling": SCALED}),
     "gemma4": (
         "gemma4_text",
@@ -88,9 +104,16 @@ FAMILIES = {
     "deepseek_v3": ("deepseek_v3", LATENT | {"rope_interleave": False, "rope_scaling": YARN}),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"rms_norm_eps": 1e-2}),
     "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
-    "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...}),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 5, "num_experts_per_tok": 2} | HALF_ROTARY),
+    "qwen3_next": ("qwen3_next", SHARING_HYBRID | {"mlp_only_layers": [0]}),
+    "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
+    "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...} | HALF_ROTARY),
+    "olmo3": ("olmo3", SLIDING | {"rope_scaling": YARN, "rope_theta": 5e5}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "granite": ("granite", MULTIPLIERS),
+    "granitemoe": ("granitemoeshared", MULTIPLIERS | {"shared_intermediate_size": 40}),
+    # This one runs through transformers' code.
     "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),
-    "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1, "head_dim": ...}),
 }
 # Flags under which `trial` has its prompts chunked and its requests preempted.
 CRAMPED = {"kv_cache_tokens": 352, "max_num_batched_tokens": 80, "max_num_seqs": 6}

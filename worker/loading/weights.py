@@ -100,15 +100,15 @@ class Weights:
         return tensor
 
     def norm(self, module: str, size: int, scale: float = 1, order: slice | Tensor = WHOLE) -> Norm:
-        """Allocates an RMSNorm whose weight is reordered by `order` and multiplied by `scale`."""
+        """Allocates an RMSNorm whose weight is the stored one's `order`, multiplied by `scale`."""
         name, eps = f"{module}.weight", self.config.norm_eps
         offset = 1 if self.config.zero_centered_norms else 0
         # An offset or a scale needs float32, as 16 bits would round it. `attention_scale` scales
         # only the query norm, but the key norm must have the same dtype.
-        if offset or scale != 1 or self.config.attention_scale:
+        if offset or scale != 1 or (self.config.attention_scale and self.config.qk_norm):
             weight = self.float32(name, (size,), lambda stored: (stored[order] + offset) * scale)
             return Norm(weight, eps, self.dtype)
-        weight = torch.empty(size, device=self.device, dtype=self.dtype)
+        weight = torch.empty(torch.empty(size)[order].shape, device=self.device, dtype=self.dtype)
         self.checkpoint.request(name, (size,), lambda stored: weight.copy_(stored[order]))
         return Norm(weight, eps)
 

@@ -1,11 +1,14 @@
 """Defines the attention sublayer, with the switches that the families need."""
 
+import math
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
 from headrace.checkpoint.families.projections import attention_shapes
 from headrace.checkpoint.sharding import WHOLE
-from headrace.kernels.state import Norm
+from headrace.kernels.state import Norm, QueryScale
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
 from headrace.worker.models.model import ForwardContext
@@ -18,15 +21,15 @@ class SelfAttention:
     q, k, v = qkv_proj(norm(h))
     x = o_proj(attention(rope(q), rope(k), v))
 
-    The config can add norms on each head of q, k and v, a sigmoid gate on the attention's output
-    (Qwen3.5) or sinks (gpt-oss), or have the layer read an earlier layer's KV (Gemma 4).
+    The config can add norms on q, k and v, a sigmoid gate on the attention's output (Qwen3.5) or
+    sinks (gpt-oss), or have the layer read an earlier layer's KV (Gemma 4).
     """
 
     def __init__(self, builder: LayerBuilder, index: int, input_size: int | None = None) -> None:
         """`input_size` is the width of the input of `qkv_proj`, if that is not the hidden size."""
         weights, config, layer = builder.weights, builder.config, builder.config.layers[index]
         attention, group = layer.attention, builder.local_config.layers[index].attention
-        assert attention is not None and attention.rope is not None and group is not None
+        assert attention is not None and group is not None
         prefix = f"model.layers.{index}.{config.layout.attention}"
         shapes, head_dim = attention_shapes(config, layer), attention.head_dim
         self._group = group  # The layer's cache group, which has this rank's head counts.
@@ -64,6 +67,15 @@ class SelfAttention:
                 weights.checkpoint.ignore(f"{prefix}.{name}")
         if config.gated_attention:
             fused.append(local_heads("q_proj", attention.heads, gates=True))
+        self._joint_norms: list[Norm] = []
+        self._average = builder.average if builder.shard.ranks > 1 else None
+        if config.joint_qk_norm:
+            self._joint_norms = [
+                weights.norm(f"{prefix}.{name}", part.shape[0], order=part.out_channels)
+                for name, part in zip(("q_norm", "k_norm"), fused, strict=False)
+            ]
+        if config.layout.fused_qkv:
+            fused = _within(f"{prefix}.{config.layout.fused_qkv}", fused)
         self.norm = builder.norm(index, config.layout.mixer_norm)
         self.qkv_proj = weights.linear(*fused, biased=config.qkv_bias)
         o_proj = WeightSlice(
@@ -81,10 +93,14 @@ class SelfAttention:
             )
 
         self._head_norms: tuple[Norm, ...] = ()
+        # The kernels always scale scores by 1 / sqrt(head_dim), so any other scale is applied to
+        # the queries: for free in their norm's weight, if they have a norm.
+        scale = config.attention_scale * head_dim**0.5 if config.attention_scale else 1.0
+        factor = 1.0 if config.qk_norm or math.isclose(scale, 1) else scale
+        self._query_scale = None
+        if factor != 1 or config.query_growth:
+            self._query_scale = QueryScale(factor, *(config.query_growth or ()))
         if config.qk_norm:
-            # The kernels always scale scores by 1 / sqrt(head_dim), so any other scale is folded
-            # into the weight of the query norm.
-            scale = config.attention_scale * head_dim**0.5 if config.attention_scale else 1
             q_norm = weights.norm(f"{prefix}.q_norm", head_dim, scale, qk_order)
             k_norm = q_norm  # A layer without keys still has to pass a norm for them.
             if self._has_own_kv:
@@ -128,6 +144,23 @@ class SelfAttention:
         """Takes the output of `qkv_proj`, stores its keys and values, and returns its queries."""
         group, qkv = self._group, x[:, : x.shape[1] - self._gate_size]
         store_in = ctx.cache.layers[self._kv_layer] if self._has_own_kv else None
+        if self._joint_norms:
+            q_norm, k_norm = self._joint_norms
+            ctx.ops.joint_qk_norm(qkv, q_norm, k_norm, self._average)
+        cos_sin, table = ctx.cos_sin[group], ctx.block_tables[group]
         return ctx.ops.rope_and_store(
-            qkv, self._head_norms, ctx.cos_sin[group], ctx.batch, ctx.block_tables[group], store_in
+            qkv, self._head_norms, cos_sin, ctx.batch, table, store_in, self._query_scale
         )
+
+
+def _within(module: str, parts: list[WeightSlice]) -> list[WeightSlice]:
+    """Returns the same slices of a matrix `module` that holds the parts' matrices in order."""
+    *starts, total = accumulate((part.shape[0] for part in parts), initial=0)
+    moved = []
+    for start, part in zip(starts, parts, strict=True):
+        own = part.out_indices
+        channels = (
+            slice(start + own.start, start + own.stop) if isinstance(own, range) else own + start
+        )
+        moved.append(WeightSlice(module, (total, part.shape[1]), channels))
+    return moved

@@ -43,13 +43,19 @@ class Decoder:
 
         builder = LayerBuilder(weights, ranks)
         self._all_reduce = builder.all_reduce
-        family = LlamaLayers if config.norm_placement == "before" else GemmaLayers
+        family = GemmaLayers if config.output_norms else LlamaLayers
         self.layers: Callable[[ForwardContext, ResidualStream], None] = family(builder)
-        self.norm = weights.norm("model.norm", config.hidden_size)
+        self.norm = builder.stream_norm("model.norm", config.logit_scale)
+        self._input_scale, self._residual_scale = (
+            None if scale == 1 else torch.full((1,), scale, device=self.device)
+            for scale in (config.input_scale / config.residual_scale, config.residual_scale)
+        )
 
     def forward(self, ctx: ForwardContext, hidden: Tensor) -> None:
         self.embed(ctx.batch.token_ids, hidden)
-        stream = ResidualStream(hidden)
+        if self._input_scale is not None:
+            self.ops.copy_sum(hidden, None, hidden, self._input_scale)
+        stream = ResidualStream(hidden, scale=self._residual_scale)
         stream.tap(ctx, 0)
         self.layers(ctx, stream)
         stream.tap(ctx, len(self.config.layers))

@@ -5,8 +5,10 @@ which the `delta_net` op advances in place. Tensor parallelism splits the layer 
 """
 
 import torch
+from torch import Tensor
 
 from headrace.checkpoint.families.projections import delta_net_shapes
+from headrace.checkpoint.model_config import ModelConfig
 from headrace.kernels.state import DeltaNetWeights, Norm
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.models.layers import LayerBuilder, ResidualStream
@@ -27,7 +29,7 @@ class GatedDeltaNet:
         weights, config, span = builder.weights, builder.config.delta, builder.shard.span
         assert config is not None
         prefix = f"model.layers.{index}.linear_attn"
-        shapes = delta_net_shapes(builder.config.hidden_size, config)
+        shapes = delta_net_shapes(builder.config)
         self._layer_index = index
         self._all_reduce = builder.all_reduce
 
@@ -40,10 +42,12 @@ class GatedDeltaNet:
         q, k, v = torch.arange(config.channels).split([key_size, key_size, value_size])
         local_channels = torch.cat([q[local_keys], k[local_keys], v[local_values]])
 
-        qkv = WeightSlice(f"{prefix}.in_proj_qkv", shapes["in_proj_qkv"], local_channels)
-        z = WeightSlice(f"{prefix}.in_proj_z", shapes["in_proj_z"], local_values)
-        b = WeightSlice(f"{prefix}.in_proj_b", shapes["in_proj_b"], local_heads)
-        a = WeightSlice(f"{prefix}.in_proj_a", shapes["in_proj_a"], local_heads)
+        qkv, z, b, a = (
+            WeightSlice(f"{prefix}.{name}", shapes[name], channels)
+            for name, channels in _input_channels(
+                builder.config, local_channels, local_values, local_heads
+            )
+        )
         self._qkvz_size = qkv.out_features + z.out_features
         # Quantized checkpoints keep b and a in 16 bits, so those cannot share the others' matmul.
         self._gates_proj = None
@@ -88,3 +92,28 @@ class GatedDeltaNet:
             gates = x[:, self._qkvz_size :]
         x = ctx.delta_net(x[:, : self._qkvz_size], gates, self._weights, state)
         stream.x = self._all_reduce(ops.linear(x, self._out_proj, ctx.apply_lora))
+
+
+def _input_channels(
+    model: ModelConfig, qkv: Tensor, values: slice, heads: slice
+) -> list[tuple[str, slice | Tensor]]:
+    """Returns the stored matrix and its channels, for a rank's part of qkv, z, b and a."""
+    if not model.layout.fused_by_key_head:
+        return [
+            ("in_proj_qkv", qkv),
+            ("in_proj_z", values),
+            ("in_proj_b", heads),
+            ("in_proj_a", heads),
+        ]
+    config = model.delta
+    assert config is not None
+    key_heads, per_key = config.key_heads, config.value_heads // config.key_heads
+
+    def split(*sizes: int) -> list[Tensor]:
+        """Returns each part's channels, in a matrix that has these parts for each key head."""
+        by_head = torch.arange(key_heads * sum(sizes)).view(key_heads, -1)
+        return [part.flatten() for part in by_head.split(sizes, 1)]
+
+    *parts, z = split(*[config.key_dim] * 2, *[per_key * config.value_dim] * 2)
+    qkvz = [("in_proj_qkvz", torch.cat(parts)[qkv]), ("in_proj_qkvz", z[values])]
+    return [*qkvz, *(("in_proj_ba", part[heads]) for part in split(per_key, per_key))]

@@ -1,6 +1,6 @@
-"""Assembles the layers of Gemma 3 and Gemma 4.
+"""Assembles the layers of Gemma and of OLMo.
 
-Unlike Llama, Gemma norms each sublayer's output before adding it to the residual. Gemma 4 may add
+Unlike Llama, they norm each sublayer's output before adding it to the residual. Gemma 4 may add
 experts beside the MLP and an embedding for each layer, and it scales each layer's result.
 """
 
@@ -18,7 +18,7 @@ from headrace.worker.models.moe import RoutedExperts
 
 
 class GemmaLayers:
-    """All the layers of a Gemma model, run in order."""
+    """All the layers of a model, run in order."""
 
     def __init__(self, builder: LayerBuilder) -> None:
         self._layers = [GemmaLayer(builder, index) for index in range(len(builder.config.layers))]
@@ -42,7 +42,7 @@ class GemmaLayers:
 
 
 class GemmaLayer:
-    """One decoder layer. Each norm below has its own weight.
+    """One decoder layer. Each norm below has its own weight, and OLMo lacks the inner ones.
 
     h += norm(attention(norm(h)))
     h += norm(mlp(norm(h)))             # with `ParallelMoe` beside the MLP, if the layer is sparse

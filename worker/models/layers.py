@@ -6,8 +6,9 @@ with the sublayer's output in `stream.x`, already summed over the tensor-paralle
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from headrace.checkpoint.families.layout import MlpNames
@@ -17,6 +18,9 @@ from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.ranks import Ranks
+
+# With the square of this as its epsilon, a norm divides by just this, whatever its input is.
+_IDENTITY_GAIN = 2.0**30
 
 
 @dataclass
@@ -31,12 +35,14 @@ class ResidualStream:
     """The last sublayer's output."""
     residual: Tensor | None = None
     """The hidden state that `x` is still to be added to, or None if `x` is the whole of it."""
+    scale: Tensor | None = None
+    """If this [1] is set, the hidden state is the sum times it; see `LayerBuilder.stream_norm`."""
 
     def tap(self, ctx: ForwardContext, layer: int) -> None:
         """Copies the hidden state as the input of `layer`, if a draft head reads that."""
         for index, out in ctx.taps:
             if index == layer:
-                ctx.ops.copy_sum(self.x, self.residual, out)
+                ctx.ops.copy_sum(self.x, self.residual, out, self.scale)
 
 
 class LayerBuilder:
@@ -51,9 +57,24 @@ class LayerBuilder:
         """The same settings with this rank's head counts."""
         self._ranks = ranks
 
-    def norm(self, index: int, name: str) -> Norm:
-        """Allocates the RMSNorm `name` of layer `index`, over the hidden size."""
-        return self.weights.norm(f"model.layers.{index}.{name}", self.config.hidden_size)
+    def norm(self, index: int, name: str | None) -> Norm:
+        """Allocates the RMSNorm `name` of layer `index`, over the hidden size.
+
+        Without a name, it returns a norm that changes nothing, so that the fused ops still serve.
+        """
+        if name is not None:
+            return self.stream_norm(f"model.layers.{index}.{name}")
+        weight = torch.full((self.config.hidden_size,), _IDENTITY_GAIN, device=self.weights.device)
+        return Norm(weight, _IDENTITY_GAIN**2, self.weights.dtype)
+
+    def stream_norm(self, module: str, scale: float = 1) -> Norm:
+        """Allocates an RMSNorm of the residual stream, whose result is multiplied by `scale`.
+
+        The stream holds the hidden state divided by `residual_scale`, so that no sublayer's output
+        needs scaling. To a norm, that matters only in its epsilon.
+        """
+        norm = self.weights.norm(module, self.config.hidden_size, scale)
+        return replace(norm, eps=norm.eps / self.config.residual_scale**2)
 
     def mlp_span(self, size: int) -> slice:
         """Returns this rank's slice of an intermediate size, which cuts no quantized group short.
@@ -75,6 +96,10 @@ class LayerBuilder:
             WeightSlice(f"{prefix}.{names.up}", shapes[names.up], local_up),
             WeightSlice(f"{prefix}.{names.down}", shapes[names.down], in_channels=local),
         ]
+
+    def average(self, x: Tensor) -> Tensor:
+        """Returns the mean of every rank's `x`."""
+        return self.all_reduce(x) / self.shard.ranks
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`."""

@@ -27,6 +27,8 @@ def rope_table(rope: Rope | None, head_dim: int, length: int, device: torch.devi
         inv_freq = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2).float() / dim)
         unscaled = _unscaled_fraction(rope, inv_freq)
         inv_freq = inv_freq * unscaled + inv_freq / rope.factor * (1 - unscaled)
+        if rope.rope_type == "longrope":
+            inv_freq /= torch.tensor(rope.short_factor)
         angles = torch.outer(torch.arange(length, device=device).float(), inv_freq.to(device))
         factor = _attention_factor(rope)
         table[:, 0, :pairs] = angles.cos().mul_(factor)
@@ -34,12 +36,14 @@ def rope_table(rope: Rope | None, head_dim: int, length: int, device: torch.devi
     return table.flatten(1)
 
 
-def rotary_order(rope: Rope, head_dim: int) -> slice | Tensor:
+def rotary_order(rope: Rope | None, head_dim: int) -> slice | Tensor:
     """Returns an order of a head's dimensions that puts each rotary pair half a head apart.
 
     Only partial rotary embeddings need one. Queries and keys are both reordered, so their dot
     products stay the same.
     """
+    if rope is None:
+        return WHOLE
     pairs = _rotary_pairs(rope, head_dim)
     if 2 * pairs == head_dim or rope.rope_type == "proportional":
         return WHOLE
@@ -77,11 +81,13 @@ def _unscaled_fraction(rope: Rope, inv_freq: Tensor) -> Tensor:
 
 
 def _attention_factor(rope: Rope) -> float:
-    """Returns the number by which YaRN multiplies the cosines and sines; 1 for other types."""
-    if rope.rope_type != "yarn":
+    """Returns the number by which YaRN or LongRoPE multiplies the cosines and sines, or 1."""
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_max_position_embeddings))
     growth = 0.1 * math.log(max(rope.factor, 1))  # The YaRN paper's empirical fit.
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)

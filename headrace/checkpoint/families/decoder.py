@@ -10,18 +10,19 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 
 def describe_decoder(settings: Settings, layers: list[Fields]) -> Fields:
     """Returns the fields of `ModelConfig` that every family sets in the same way."""
-    ropes = [layer["attention"]["rope"] for layer in layers if layer["attention"]]
-    if not ropes:
+    attentions = [layer["attention"] for layer in layers if layer["attention"]]
+    if not attentions:
         raise StartupError("a model with no attention layer is not supported")
-    # YaRN extends the context, often beyond what max_position_embeddings says.
-    yarn_lengths = [
-        int(rope["original_max_position_embeddings"] * float(rope["factor"]))
-        for rope in ropes
-        if rope["rope_type"] == "yarn"
-    ]
+    context_length = settings["max_position_embeddings"]
+    for rope in filter(None, (attention["rope"] for attention in attentions)):
+        original = rope["original_max_position_embeddings"]
+        if rope["rope_type"] == "yarn":  # It often goes beyond what max_position_embeddings says.
+            context_length = max(context_length, int(original * float(rope["factor"])))
+        elif rope["rope_type"] == "longrope":  # See `long_rope.py` for a longer context.
+            context_length = min(context_length, original)
     return {
         "model_type": settings["model_type"],
-        "context_length": max([settings["max_position_embeddings"], *yarn_lengths]),
+        "context_length": context_length,
         "vocab_size": settings["vocab_size"],
         "hidden_size": settings["hidden_size"],
         "layers": layers,
@@ -73,6 +74,17 @@ def describe_experts(
         "size": settings[size_setting],
         "normalized": normalized,
     }
+
+
+def with_rope_of(layer_type: str, settings: Settings) -> Settings:
+    """Returns the settings for one type of layer, in a family whose types differ in their RoPE.
+
+    `rope_parameters` has a section for each type. The older `rope_scaling` is for full attention.
+    """
+    parameters = (settings.get("rope_parameters") or {}).get(layer_type) or {}
+    if layer_type == FULL:
+        parameters = parameters | (settings.get("rope_scaling") or {})
+    return settings | {"rope_parameters": parameters, "rope_scaling": None}
 
 
 def layer_types_sliding_from(settings: Settings, first_sliding: int) -> list[str]:

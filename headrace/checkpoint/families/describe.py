@@ -75,4 +75,5 @@ def _text_settings(config_json: Settings) -> Settings:
         names = ("tie_word_embeddings", "quantization_config")
         outer = {name: config_json[name] for name in names if name in config_json}
         settings = (config_json.get("text_config") or {}) | outer
-    return FAMILIES[model_type].defaults | settings | {"model_type": model_type}
+    types = {"model_type": model_type, "text_model_type": settings.get("model_type")}
+    return FAMILIES[model_type].defaults | settings | types

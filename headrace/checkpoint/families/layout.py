@@ -19,9 +19,14 @@ class MlpNames(Struct, frozen=True):
 class Layout(Struct, frozen=True, kw_only=True):
     """The names of a layer's modules, as they follow "model.layers.N." in transformers 5."""
 
-    mixer_norm: str = "input_layernorm"
+    mixer_norm: str | None = "input_layernorm"
+    """This and `mlp_norm` are None if the sublayer does not norm its input."""
     attention: str = "self_attn"
-    mlp_norm: str = "post_attention_layernorm"
+    fused_qkv: str | None = None
+    """If this is set, that one matrix holds `q_proj`, `k_proj` and `v_proj`, in this order."""
+    fused_by_key_head: bool = False
+    """Whether a Gated DeltaNet has `in_proj_qkvz` and `in_proj_ba`, each ordered by key head."""
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp: str = "mlp"
     mlp_names: MlpNames = MlpNames()
     """These apply to the MLP and to the shared expert."""

@@ -5,7 +5,7 @@ them, so the two cannot disagree.
 """
 
 from headrace.checkpoint.families.layout import MlpNames
-from headrace.checkpoint.model_config import Attention, DeltaNetConfig, LayerConfig, ModelConfig
+from headrace.checkpoint.model_config import Attention, LayerConfig, ModelConfig
 
 Shapes = dict[str, tuple[int, int]]
 
@@ -38,9 +38,17 @@ def latent_shapes(hidden: int, attention: Attention) -> Shapes:
     }
 
 
-def delta_net_shapes(hidden: int, delta: DeltaNetConfig) -> Shapes:
+def delta_net_shapes(model: ModelConfig) -> Shapes:
     """Returns the projections in `linear_attn`."""
+    hidden, delta = model.hidden_size, model.delta
+    assert delta is not None
     value_size = delta.value_heads * delta.value_dim
+    if model.layout.fused_by_key_head:
+        return {
+            "in_proj_qkvz": (delta.channels + value_size, hidden),
+            "in_proj_ba": (2 * delta.value_heads, hidden),
+            "out_proj": (hidden, value_size),
+        }
     return {
         "in_proj_qkv": (delta.channels, hidden),
         "in_proj_z": (value_size, hidden),
@@ -79,13 +87,16 @@ def projections(model: ModelConfig) -> Shapes:
 
 def _of_mixer(model: ModelConfig, layer: LayerConfig) -> Shapes:
     if layer.mixer == "attention":
-        return _inside(model.layout.attention, attention_shapes(model, layer))
+        shapes = attention_shapes(model, layer)
+        if fused := model.layout.fused_qkv:
+            channels = sum(shapes.pop(name)[0] for name in ("q_proj", "k_proj", "v_proj"))
+            shapes[fused] = channels, model.hidden_size
+        return _inside(model.layout.attention, shapes)
     if layer.mixer == "latent_attention":
         assert layer.attention is not None
         return _inside(model.layout.attention, latent_shapes(model.hidden_size, layer.attention))
     if layer.mixer == "delta_net":
-        assert model.delta is not None
-        return _inside("linear_attn", delta_net_shapes(model.hidden_size, model.delta))
+        return _inside("linear_attn", delta_net_shapes(model))
     return {}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, kv_offset
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.state import Batch, LayerCache, Norm
+from headrace.kernels.state import Batch, LayerCache, Norm, QueryScale
 
 
 @triton.jit
@@ -28,6 +28,7 @@ def _rope_and_store(
     table_stride,
     eps,
     V_NORM: tl.constexpr,  # whether values are normalized too, without a weight
+    QUERY_SCALE: tl.constexpr,  # the fields of a `QueryScale`, or None
     NUM_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -75,6 +76,10 @@ def _rope_and_store(
         x2 = x2 * inv_rms * weight2.to(tl.float32)
         if V_NORM:
             v1, v2 = v1 * inv_rms, v2 * inv_rms
+    if QUERY_SCALE is not None:
+        periods = (position // QUERY_SCALE[2]).to(tl.float32)
+        factor = tl.where(is_q, QUERY_SCALE[0] * (1 + QUERY_SCALE[1] * tl.log(1 + periods)), 1.0)
+        x1, x2 = x1 * factor, x2 * factor
     out1 = tl.where(is_v, v1, x1 * cos - x2 * sin)
     out2 = tl.where(is_v, v2, x2 * cos + x1 * sin)
     if k_cache is not None:
@@ -100,6 +105,7 @@ def rope_and_store(
     batch: Batch,
     block_table: Tensor,
     cache: LayerCache | None,
+    scale: QueryScale | None = None,
 ) -> Tensor:
     """Stores the keys and values, and returns the rotated queries as a view of `qkv`."""
     num_tokens, head_dim = len(qkv), cos_sin.shape[1]
@@ -117,7 +123,7 @@ def rope_and_store(
     launch_early(
         _rope_and_store, (num_tokens, triton.cdiv(by_head.shape[1], block_h)), qkv, *norm_weights,
         cos_sin, batch.positions, batch.rope_offsets, batch.token_rows, block_table, *caches,
-        qkv.stride(0), block_table.stride(0), eps, v_norm, num_heads, kv_heads, head_dim, block_h,
-        padded_half,
+        qkv.stride(0), block_table.stride(0), eps, v_norm, scale and (*scale,), num_heads, kv_heads,
+        head_dim, block_h, padded_half,
     )  # fmt: skip
     return by_head[:, :num_heads]

@@ -26,7 +26,7 @@ from tests.support.checkpoints import copy_model, smol_folder
         ({"model_type": "gemma2", "architectures": None, "hidden_size": 1152}, "gemma2.*softcap"),
         ({"model_type": "minicpm3", "architectures": None}, "minicpm3.*latent attention"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
+        ({"rope_scaling": {"rope_type": "axial"}}, "rope_type 'axial'"),
         ({"rope_scaling": {"type": "yarn"}}, "needs a factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 2}, "multiple of num_key_value_heads"),

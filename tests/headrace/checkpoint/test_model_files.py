@@ -275,7 +275,7 @@ def test_an_override_that_cannot_apply_is_named(tmp_path, caplog):
     quoted = {"rope_scaling": {"type": "yarn", "factor": "4.0"}}
     with pytest.raises(StartupError, match=r"got `str` .*rope\.factor"):
         resolve_model(ServerConfig(model=folder, hf_overrides=quoted))
-    for overrides in ({"hidden_size": "x"}, {"rope_scaling": 3}, {"model_type": "phi3"}):
+    for overrides in ({"hidden_size": "x"}, {"rope_scaling": 3}, {"model_type": "olmo"}):
         with pytest.raises(StartupError, match="--hf-overrides"):
             resolve_model(ServerConfig(model=folder, hf_overrides=overrides))
 

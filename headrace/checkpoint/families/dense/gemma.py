@@ -21,13 +21,10 @@ _LAYOUT = {
 
 
 def _describe_gemma3(settings: Settings) -> Fields:
-    layers = []
-    for layer_type in _layer_types(settings):
-        layer_settings = _with_rope_of(layer_type, settings)
-        if layer_type == FULL:  # The older `rope_scaling` applies to these layers alone.
-            scaling = settings.get("rope_scaling") or {}
-            layer_settings["rope_parameters"] = layer_settings["rope_parameters"] | scaling
-        layers.append(decoder.describe_layer(layer_settings, layer_type))
+    layers = [
+        decoder.describe_layer(_with_rope_of(layer_type, settings), layer_type)
+        for layer_type in _layer_types(settings)
+    ]
     fields = decoder.describe_decoder(settings, layers) | _describe_shared(settings)
     scale = settings["query_pre_attn_scalar"] ** -0.5
     return fields | {"zero_centered_norms": True, "attention_scale": scale}
@@ -58,7 +55,7 @@ def _describe_shared(settings: Settings) -> Fields:
     """Returns the fields that Gemma 3 and Gemma 4 set alike."""
     return decoder.describe_attention_bias(settings) | {
         "layout": _LAYOUT,
-        "norm_placement": "both",
+        "output_norms": True,
         "activation": "gelu",
         "qk_norm": True,
         "embedding_scale": settings["hidden_size"] ** 0.5,
@@ -71,9 +68,7 @@ def _layer_types(settings: Settings) -> list[str]:
 
 
 def _with_rope_of(layer_type: str, settings: Settings) -> Settings:
-    """Returns a copy of the settings with one layer type's RoPE where other families keep it."""
-    parameters = (settings.get("rope_parameters") or {}).get(layer_type) or {}
-    layer_settings = settings | {"rope_parameters": parameters, "rope_scaling": None}
+    layer_settings = decoder.with_rope_of(layer_type, settings)
     if layer_type == SLIDING:
         layer_settings["rope_theta"] = settings["rope_local_base_freq"]
     return layer_settings
@@ -81,7 +76,7 @@ def _with_rope_of(layer_type: str, settings: Settings) -> Settings:
 
 def _describe_gemma4_layer(settings: Settings, index: int, layer_type: str) -> Fields:
     overrides = _head_overrides(settings, index, layer_type)
-    layer_settings = _with_rope_of(layer_type, settings | overrides)
+    layer_settings = _with_rope_of(layer_type, settings | overrides | {"rope_scaling": None})
     if layer_type == FULL and not layer_settings["rope_parameters"]:
         layer_settings["rope_parameters"] = _GEMMA4_FULL_ROPE
     return decoder.describe_layer(layer_settings, layer_type) | {

@@ -18,7 +18,7 @@ def _describe_qwen3(settings: Settings) -> Fields:
 
 def _describe_qwen3_moe(settings: Settings) -> Fields:
     layers = [
-        _describe_layer(settings, layer_type, sparse=_has_experts(settings, index))
+        _describe_layer(settings, layer_type, sparse=has_experts(settings, index))
         for index, layer_type in enumerate(decoder.layer_types_sliding_from(settings, 0))
     ]
     fields = decoder.describe_decoder(settings, layers) | decoder.describe_attention_bias(settings)
@@ -44,7 +44,7 @@ def _describe_layer(settings: Settings, layer_type: str, *, sparse: bool = False
     return decoder.describe_layer(settings, layer_type, sparse=sparse)
 
 
-def _has_experts(settings: Settings, index: int) -> bool:
+def has_experts(settings: Settings, index: int) -> bool:
     if index in (settings.get("mlp_only_layers") or ()):
         return False
     return bool((index + 1) % settings["decoder_sparse_step"] == 0)

@@ -1,4 +1,4 @@
-"""Describes Qwen3.5, with and without experts.
+"""Describes Qwen3.5, with and without experts, and Qwen3-Next, which has the same layers.
 
 It is a hybrid: most layers are Gated DeltaNets, which keep a recurrent state instead of a KV cache.
 The other layers have full attention with a gated output, and rotate only part of each head.
@@ -7,9 +7,13 @@ The other layers have full attention with a gated output, and rotate only part o
 from functools import partial
 
 from headrace.checkpoint.families import decoder
+from headrace.checkpoint.families.dense.qwen import has_experts
 from headrace.checkpoint.families.family import Family, Fields, Settings
 
-_LAYOUT = {"shared_expert": "mlp.shared_expert", "shared_expert_gate": "mlp.shared_expert_gate"}
+_LAYOUT: Fields = {
+    "shared_expert": "mlp.shared_expert",
+    "shared_expert_gate": "mlp.shared_expert_gate",
+}
 
 
 def _describe(settings: Settings, *, sparse: bool) -> Fields:
@@ -35,6 +39,15 @@ def _describe(settings: Settings, *, sparse: bool) -> Fields:
     }
 
 
+def _describe_next(settings: Settings) -> Fields:
+    fields = _describe(settings, sparse=True)
+    for index, layer in enumerate(fields["layers"]):
+        if not has_experts({"decoder_sparse_step": 1} | settings, index):
+            layer |= {"intermediate_size": settings["intermediate_size"], "sparse": False}
+    fields["experts"]["normalized"] = bool(settings.get("norm_topk_prob", True))
+    return fields | {"layout": _LAYOUT | {"fused_by_key_head": True}}
+
+
 def _describe_layer(settings: Settings, layer_type: str, sparse: bool) -> Fields:
     # Beside its routed experts, a sparse layer has a shared expert that every token goes through.
     mlp_size = settings["shared_expert_intermediate_size" if sparse else "intermediate_size"]
@@ -52,6 +65,7 @@ _DEFAULTS: Settings = {
     "full_attention_interval": 4,
 }
 FAMILIES = {
+    "qwen3_next": Family("Qwen3Next", _DEFAULTS | {"num_key_value_heads": 2}, _describe_next),
     "qwen3_5_text": Family(
         "Qwen3_5", _DEFAULTS | {"num_key_value_heads": 4}, partial(_describe, sparse=False)
     ),

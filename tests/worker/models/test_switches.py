@@ -1,0 +1,133 @@
+"""The families that vary Llama's names, norms and scales work with the other features."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from headrace import SamplingParams, StartupError
+from headrace.checkpoint.families.table import FAMILIES
+from tests.support.adapters import STACKS, adapted_oracle, make_adapter
+from tests.support.checkpoints import SMALL, copy_model, save_seeded, seeded_checkpoint
+from tests.support.engine import Engine
+from tests.support.families import VOCAB, YARN, family_checkpoint
+from tests.support.oracle import DEVICE, assert_completion_agrees, load_oracle
+from tests.support.quantized import quantized_checkpoint, save_copy, write_awq, write_static_fp8
+from tests.support.threaded_ranks import two_rank_engine
+
+PROMPT = list(range(3, 80))
+SCORING = {"max_tokens": 4, "logprobs": 2, "prompt_logprobs": 2, "ignore_eos": True, "seed": 0}
+on_the_cpu = pytest.mark.skipif(DEVICE == "cuda", reason="this test's oracle is exact on a CPU")
+
+
+def assert_agrees(engine, oracle, prompt=PROMPT, **more):
+    [done] = engine.generate([prompt], SamplingParams(**SCORING | more))
+    assert_completion_agrees(done, oracle)
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "name", ["glm4_moe", "minimax_m2", "qwen3_next", "phi3", "olmo3", "granitemoe"]
+)
+def test_two_ranks_run_a_quantized_checkpoint_with_an_adapter(name, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.1}
+    sizes |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    sizes |= {"shared_intermediate_size": 64} if "granite" in name else {}
+    if name == "minimax_m2":  # Both ranks then hold the one KV head.
+        sizes["num_key_value_heads"] = 1
+    base = family_checkpoint(tmp_path / "base", name, **sizes)
+    fused = ("in_proj_qkvz", "shared_mlp.input_linear", "shared_mlp.output_linear")
+    folder, twin = quantized_checkpoint(base, tmp_path, "awq", **dict.fromkeys(fused, write_awq))
+    options = {"target_parameters": STACKS} if "moe" in name else {}
+    adapter = make_adapter(
+        twin, tmp_path / "pet", strength=0.3, r=3, target_modules="all-linear", **options
+    )
+    with two_rank_engine(folder, lora_modules={"pet": adapter}) as engine:
+        assert_agrees(engine, adapted_oracle(twin, adapter), adapter="pet")
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "olmo3", "granitemoe"])
+def test_drafts_and_chunks_change_no_deterministic_result(name, tmp_path):
+    folder, params = (
+        family_checkpoint(tmp_path, name),
+        SamplingParams(**SCORING | {"max_tokens": 9}),
+    )
+    plain, drafted = (
+        Engine(folder, deterministic=True, **flags).generate([PROMPT, PROMPT[:5]], params)
+        for flags in ({}, {"speculative": str(folder), "max_num_batched_tokens": 37})
+    )
+    assert [(each.token_ids, each.logprobs) for each in plain] == [
+        (each.token_ids, each.logprobs) for each in drafted
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("olmo2", {}),
+        ("granitemoe", {"attention_bias": True}),
+        (
+            "ministral",
+            {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9},
+        ),
+    ],
+)
+def test_a_familys_siblings_match_transformers(model_type, settings, tmp_path):
+    folder = seeded_checkpoint(tmp_path, model_type, vocab_size=VOCAB, **settings)
+    assert_agrees(Engine(folder), load_oracle(folder))
+
+
+@pytest.mark.parametrize("name", ["phi3", "granite"])
+def test_the_fallback_applies_a_window_and_multipliers(name, tmp_path, monkeypatch):
+    monkeypatch.delitem(FAMILIES, name)
+    folder = family_checkpoint(tmp_path, name, head_dim=...)
+    engine = Engine(folder)
+    assert not engine.runner.model.config.native
+    assert_agrees(engine, load_oracle(folder))
+
+
+@on_the_cpu
+def test_mistral3_loads_in_static_fp8_from_beside_its_tower(tmp_path):
+    text = SMALL | {"model_type": "ministral3", "vocab_size": VOCAB}
+    text["rope_parameters"] = YARN | {"llama_4_scaling_beta": 0.3}
+    tower = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("mistral3", text_config=text, vision_config=tower)
+    torch.manual_seed(0)
+    base = save_seeded(AutoModelForImageTextToText.from_config(config), tmp_path / "base")
+    quantized, twin = load_file(base / "model.safetensors"), load_file(base / "model.safetensors")
+    for name in [name for name in twin if "language_model" in name and "_proj" in name]:
+        tensors, twin[name] = write_static_fp8(quantized.pop(name))
+        quantized |= {name.removesuffix("weight") + end: each for end, each in tensors.items()}
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    folder = save_copy(base, tmp_path / "fp8", quantized, quantization_config=settings)
+    oracle = AutoModelForImageTextToText.from_pretrained(save_copy(base, tmp_path / "twin", twin))
+    assert_agrees(Engine(folder), oracle, list(range(20, 100)))
+
+
+def test_glm_skips_its_mtp_layer(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "glm4_moe")
+    tensors = load_file(base / "model.safetensors") | {
+        "model.layers.2.enorm.weight": torch.ones(64)
+    }
+    assert_agrees(Engine(save_copy(base, tmp_path / "mtp", tensors)), load_oracle(base))
+
+
+def test_max_model_len_chooses_longropes_scaling(tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.0, 3.0, 6.0, 8.0]}
+    settings = {"original_max_position_embeddings": 64, "sliding_window": 4096}
+    folder = family_checkpoint(
+        tmp_path / "base", "phi3", rope_scaling={"type": "longrope"} | factors, **settings
+    )
+    short = Engine(folder)
+    assert short.runner.model.config.context_length == 64
+    assert_agrees(short, load_oracle(folder), PROMPT[:40])
+    assert_agrees(Engine(folder, max_model_len=512), load_oracle(folder))
+    with pytest.raises(StartupError, match="context length of 512"):
+        Engine(folder, max_model_len=513)
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    config = {"rope_parameters": rope | {"long_factor": [1.0]}}
+    with pytest.raises(StartupError, match="long_factor must have 4 numbers"):
+        Engine(copy_model(folder, tmp_path / "wrong", config=config))
