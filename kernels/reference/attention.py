@@ -15,7 +15,16 @@ from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.interface import AttentionFn, AverageFn
 from headrace.kernels.reference.layers import rms_norm
 from headrace.kernels.reference.lora import matrix_at
-from headrace.kernels.state import FP8, FP8_MAX, Batch, LatentWeights, LayerCache, Norm, QueryScale, RowAdapters
+from headrace.kernels.state import (
+    FP8,
+    FP8_MAX,
+    Batch,
+    LatentWeights,
+    LayerCache,
+    Norm,
+    QueryScale,
+    RowAdapters,
+)
 
 
 def joint_qk_norm(qkv: Tensor, q_norm: Norm, k_norm: Norm, average: AverageFn | None) -> None:

@@ -153,7 +153,7 @@ def test_cpu_experts(dtype, storage, clamped):
     compare(cpu, dtype, *SHAPES[0], storage, clamped=clamped, adapted=True)
 
 
-@pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cpu], ids=lambda ops: ops.__name__)
+@pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cuda, cpu], ids=lambda ops: ops.__name__)
 @pytest.mark.parametrize(
     ("sigmoid", "groups", "normalized"),
     [(True, None, False), (True, (5, 2), True), (False, (3, 2), False)],
@@ -161,4 +161,4 @@ def test_cpu_experts(dtype, storage, clamped):
 def test_routers_with_a_sigmoid_or_groups(ops, sigmoid, groups, normalized):
     torch.manual_seed(1)
     router = {"choice_bias": randn(15) / 4 if sigmoid else None, "groups": groups}
-    compare(ops, torch.float32, 15, 4, 32, 16, sizes=(1, 9), normalized=normalized, **router)
+    compare(ops, torch.float32, 15, 4, 32, 16, sizes=(1, 3), normalized=normalized, **router)

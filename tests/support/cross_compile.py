@@ -27,13 +27,17 @@ from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
 from headrace.kernels.cuda.launching import compiling
+from headrace.kernels.cuda.matmul.expert_gemm import PairLists
+from headrace.kernels.cuda.matmul.routing import route
 from headrace.kernels.state import (
     Batch,
+    Experts,
     GroupFormat,
     LatentWeights,
     LayerCache,
     LoraWeights,
     Norm,
+    QueryScale,
     RowAdapters,
     SlotOrder,
 )
@@ -133,6 +137,21 @@ def compile_latent():
         )
 
 
+def compile_switches():
+    """Compiles what only some families need, which costs far less than one more model would."""
+    dtype, ones = torch.bfloat16, torch.ones(256)
+    qkv = torch.zeros(4, 64 * 128, dtype=dtype)
+    norms = [Norm(torch.ones(size, dtype=dtype), 1e-6) for size in (48 * 128, 8 * 128)]
+    integers = torch.zeros(4, 4, dtype=torch.int32)
+    batch = SimpleNamespace(positions=integers[0], token_rows=integers[0], rope_offsets=None)
+    experts = Experts(None, None, 8, True, gains=ones, choice_bias=ones, groups=(8, 4))
+    with compiling():
+        cuda.joint_qk_norm(qkv, *norms, average=lambda squares: squares)
+        scale = QueryScale(1.0, 0.1, 8192)
+        cuda.rope_and_store(qkv, None, torch.ones(4, 128), batch, integers, None, scale)
+        route(torch.zeros(4, 256), experts, PairLists(integers[0], integers))
+
+
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
@@ -151,6 +170,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_model(gpt_oss, 16, seqs=1, max_loras=1, max_lora_rank=8, max_expert_lora_rank=20)
     compile_packed()
     compile_latent()
+    compile_switches()
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

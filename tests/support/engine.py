@@ -18,6 +18,7 @@ import msgspec
 import torch
 
 from headrace.checkpoint.adapter_files import resolve_adapters
+from headrace.checkpoint.families.long_rope import with_long_rope
 from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.model_files import resolve_draft_model
 from headrace.config.flags import parse_flags
@@ -47,7 +48,10 @@ class Engine:
 
     def __init__(self, folder, **flags):
         config = parse_flags(DEFAULT_FLAGS | flags | {"model": folder})
-        self._model = read_model_config(folder, processor_kwargs={} if config.max_images else None)
+        self._model = with_long_rope(
+            read_model_config(folder, processor_kwargs={} if config.max_images else None),
+            config.max_model_len,
+        )
         self._config = resolve_adapters(config, self._model)
         self._compiler = LazyCompiler(self._model)
         if torch.cuda.is_available():

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+from headrace.ipc.payloads import Adapter
 from headrace.kernels import reference
 from headrace.worker.ranks import Ranks
 from headrace.worker.startup import build
@@ -40,7 +41,10 @@ def two_rank_engine(folder, **flags):
     def follow(config, model, draft):
         runner, _ = build.start_runner(config, model, None, draft, ranks=_ThreadRanks(1, inboxes))
         while relayed := steps.get():
-            runner.follow(relayed.step, relayed.drafts)
+            if isinstance(relayed, Adapter):
+                runner.adapters.load(relayed)
+            else:
+                runner.follow(relayed.step, relayed.drafts)
 
     def start_both(config, model, compiler, draft):
         followers.append(pool.submit(follow, config, model, draft))
@@ -54,6 +58,9 @@ def two_rank_engine(folder, **flags):
         try:
             leader = engine.Engine(folder, device="cpu", **flags)
             leader.runner.relay = steps.put
+            if adapters := leader.runner.adapters:
+                load = adapters.load
+                adapters.load = lambda adapter: (steps.put(adapter), load(adapter))
             yield leader
         finally:
             steps.put(None)

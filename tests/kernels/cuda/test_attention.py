@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.kernels.state import LayerCache, Norm
+from headrace.kernels.state import LayerCache, Norm, QueryScale
 from tests.support.paged import paged_step, random_sinks, two_way_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
@@ -149,7 +149,10 @@ def test_rope_and_store(dtype, normed, heads, kv_heads, head_dim):
     for ops, ops_dtype in ((reference, torch.float32), (cuda, dtype)):
         norms = tuple(Norm(weight.to(ops_dtype), 0.1) for weight in weights) if normed else None
         caches = torch.ones(2, *cache.keys.shape, dtype=ops_dtype, device=DEVICE)
-        q = ops.rope_and_store(qkv.to(ops_dtype), norms, cos_sin, batch, table, LayerCache(*caches))
+        scale = QueryScale(0.7, 0.3, 8) if heads == 7 and not normed else None
+        q = ops.rope_and_store(
+            qkv.to(ops_dtype), norms, cos_sin, batch, table, LayerCache(*caches), scale
+        )
         results.append((q, caches[:, 1:]))
     for expected, got in zip(*results, strict=True):
         assert_close(got, expected)
@@ -185,3 +188,15 @@ def test_rope_with_normed_values_or_without_any(dtype, stores):
     assert_close(cuda.rope_and_store(qkv, *rest, cache if stores else None), expected)
     for got, expected in ((cache.keys, upcast.keys), (cache.values, upcast.values)):
         assert_close(got[1:].nan_to_num(1), expected[1:].nan_to_num(1))
+
+
+@each_dtype
+@pytest.mark.parametrize("average", [None, lambda squares: squares + 2], ids=["alone", "sharded"])
+def test_joint_qk_norm(dtype, average):
+    torch.manual_seed(0)
+    sizes = (5120, 1024) if ON_GPU else (168, 24)
+    qkv = randn(5, sum(sizes) + 40, dtype=dtype)
+    norms, expected = [Norm(randn(size, dtype=dtype), 0.1) for size in sizes], qkv.float().clone()
+    reference.joint_qk_norm(expected, *norms, average)
+    cuda.joint_qk_norm(qkv, *norms, average)
+    assert_close(qkv, expected)

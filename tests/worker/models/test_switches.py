@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from headrace import SamplingParams, StartupError
 from headrace.checkpoint.families.table import FAMILIES
+from headrace.checkpoint.model_files import resolve_model
+from headrace.config.server_config import ServerConfig
 from tests.support.adapters import STACKS, adapted_oracle, make_adapter
 from tests.support.checkpoints import SMALL, copy_model, save_seeded, seeded_checkpoint
 from tests.support.engine import Engine
@@ -126,7 +128,7 @@ def test_max_model_len_chooses_longropes_scaling(tmp_path):
     assert_agrees(short, load_oracle(folder), PROMPT[:40])
     assert_agrees(Engine(folder, max_model_len=512), load_oracle(folder))
     with pytest.raises(StartupError, match="context length of 512"):
-        Engine(folder, max_model_len=513)
+        resolve_model(ServerConfig(model=str(folder), max_model_len=513))
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
     config = {"rope_parameters": rope | {"long_factor": [1.0]}}
     with pytest.raises(StartupError, match="long_factor must have 4 numbers"):
