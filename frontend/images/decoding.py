@@ -47,6 +47,8 @@ def decode_image(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
+    if image.getchannel("A").getextrema() == (255, 255):  # Most screenshots are like this.
+        return image.convert("RGB")
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page

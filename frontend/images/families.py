@@ -24,6 +24,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from headrace.checkpoint.vision_config import VisionConfig
 from headrace.frontend.images.errors import ImageError
+from headrace.frontend.images.resizing import resize
 from headrace.ipc.payloads import Pixels
 
 _Positive = Annotated[int, Meta(ge=1, le=2**40)]
@@ -186,7 +187,7 @@ def _resize(image: Image.Image, size: tuple[int, int], vision: VisionConfig) -> 
             "raise that with --mm-processor-kwargs"
         )
     resample = vision.processor.get("resample", Image.Resampling.BICUBIC)
-    return Pixels(height, width, image.resize((width, height), resample).tobytes())
+    return Pixels(height, width, resize(image, width, height, resample).tobytes())
 
 
 def _from_channels(array: Any) -> Pixels:

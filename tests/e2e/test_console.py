@@ -517,7 +517,7 @@ def test_every_button_is_in_reach_on_a_small_phone(page, server):
     page.locator("#message").fill("draft\n" * 20)
     button(page, "Settings").click()
     page.evaluate("sessionStorage.setItem('key', 'wrong')")
-    for name in ("Use key", "Settings", "New chat", "Stop", "Send"):
+    for name in ("Use key", "Settings", "Add image", "New chat", "Stop", "Send"):
         expect(button(page, name)).to_be_in_viewport(ratio=1)
     for selector in ("html", "#messages", "#composer"):
         assert page.locator(selector).evaluate("box => box.scrollWidth <= box.clientWidth")

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import transformers as hf
 from tokenizers import decoders, models, pre_tokenizers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from headrace.checkpoint.vision_config import VisionConfig, describe_vision
 from headrace.config.server_config import ServerConfig
@@ -18,12 +19,12 @@ from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.params import Chat
 from tests.support.image_files import image_part, noise, pictures
 
-# This processor imports one function from a module that needs torchvision. Its Pillow twin has it.
+# These processors import a function from a module that needs torchvision. Its Pillow twin has it.
 with pytest.MonkeyPatch.context() as patch:
-    _MODULE = "transformers.models.pixtral.image_processing_pixtral"
-    patch.setitem(
-        sys.modules, _MODULE, import_module(_MODULE.replace("processing", "processing_pil"))
-    )
+    for _name in "gemma4", "pixtral":
+        _module = f"transformers.models.{_name}.image_processing_"
+        patch.setitem(sys.modules, _module + _name, import_module(f"{_module}pil_{_name}"))
+    from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
     from transformers.models.pixtral.processing_pixtral import PixtralProcessor
 
 # Like the real ones, this template trims each text, and has a line break just before the content.
@@ -54,7 +55,7 @@ FAMILIES = {
         {"size": {"height": 32, "width": 32}},
     ),
     "gemma4": (
-        hf.Gemma4Processor,
+        Gemma4Processor,
         hf.Gemma4ImageProcessorPil,
         IMAGE,
         GEMMA_TOKENS | AUDIO_TOKENS,
@@ -63,7 +64,7 @@ FAMILIES = {
     ),
     "idefics3": (
         hf.Idefics3Processor,
-        hf.Idefics3ImageProcessorPil,
+        Idefics3ImageProcessorPil,
         IMAGE,
         {},
         {"vision_config": {"image_size": 32, "patch_size": 4}},

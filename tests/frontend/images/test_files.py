@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.images import sources
+from headrace.frontend.images import resizing, sources
 from headrace.frontend.images.decoding import decode_image, open_image
 from headrace.frontend.images.errors import ImageError
 from tests.support.image_files import data_url, image_part, noise, pictures, saved
@@ -54,6 +54,7 @@ FILES = {
     "one bit": (saved(flat("1", 1)), WHITE),
     "16 bits": (saved(flat("I;16", 90 * 257)), GREY),
     "palette": (saved(flat("RGB", RED).quantize()), RED),
+    "opaque": (saved(flat("RGBA", (*RED, 255))), RED),
     "clear": (saved(flat("RGBA", (0, 0, 0, 0))), WHITE),
     "half clear": (saved(flat("RGBA", (0, 0, 0, 165)), "WEBP", lossless=True), GREY),
     "clear grey": (saved(flat("LA", (0, 165))), GREY),
@@ -132,6 +133,16 @@ def test_a_data_url_may_be_written_in_any_usual_way(monkeypatch):
         )
         urls = [f" DATA:image/jpg;name=a.png;base64,{each}" for each in spellings]
         assert {sources.read_data_url(url) for url in [*urls, f"data:,{quote(file)}"]} == {file}
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_resizing_in_strips_gives_pillows_pixels(monkeypatch, resample):
+    monkeypatch.setattr(resizing, "STRIP_WIDTH", 7)
+    rng = random.Random(0)
+    for seed in range(100):
+        image = noise(rng.randint(5, 60), rng.randint(5, 60), seed)
+        size = [rng.choice([side, rng.randint(5, 60)]) for side in image.size]
+        assert resizing.resize(image, *size, resample) == image.resize(size, resample)
 
 
 def test_the_mime_type_does_not_matter(preparer):
