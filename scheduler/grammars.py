@@ -21,7 +21,8 @@ class GrammarGate:
     def __init__(self) -> None:
         self._compiled: OrderedDict[int, None] = OrderedDict()  # The least recently used first.
         self._parked: dict[str, dict[Request, None]] = {}  # By grammar, in order of arrival.
-        self._sitting_out: dict[int, Request] = {}  # By `Request.arrival`.
+        self.sitting_out: dict[int, Request] = {}
+        """The requests whose mask was late, by `Request.arrival`, until they are admitted again."""
         self._messages: list[GrammarWork] = []
 
     def park(self, request: Request) -> bool:
@@ -45,19 +46,34 @@ class GrammarGate:
                 self._compiled.popitem(last=False)
         return list(self._parked.pop(grammar, ()))
 
+    def sit_out(self, request: Request) -> None:
+        """Notes that a request's mask was late. If it is done already, the mask is abandoned."""
+        request.mask_is_late = True
+        self.sitting_out[request.arrival] = request
+        if request.done:
+            self.drop(request)
+
     def await_mask(self, request: Request) -> None:
         """Holds a request whose mask was late, once it has given up its row."""
-        self._sitting_out[request.arrival] = request
+        request.awaits_mask = True
         self._messages.append(AwaitMask(request.arrival))
 
     def resolve_mask(self, key: int) -> list[Request]:
         """Returns the request whose mask is ready, unless it has ended meanwhile."""
-        return [self._sitting_out.pop(key)] if key in self._sitting_out else []
+        request = self.sitting_out.get(key)
+        if request is None or not request.awaits_mask:
+            return []
+        request.awaits_mask = False
+        return [request]
+
+    def admit(self, request: Request) -> None:
+        """Ends any sitting out, as a request is admitted."""
+        request.mask_is_late = False
+        self.sitting_out.pop(request.arrival, None)
 
     def drop(self, request: Request) -> None:
         """Forgets a request that is done, and stops the work that only it was waiting for."""
-        if request.mask_is_late:
-            self._sitting_out.pop(request.arrival, None)
+        if self.sitting_out.pop(request.arrival, None):
             self._messages.append(Abandon(request.arrival))
         grammar = request.sampling.grammar
         if grammar is not None and request in (parked := self._parked.get(grammar, {})):
@@ -68,7 +84,7 @@ class GrammarGate:
 
     def parked(self) -> list[Request]:
         compiling = (request for requests in self._parked.values() for request in requests)
-        return [*compiling, *self._sitting_out.values()]
+        return [*compiling, *(each for each in self.sitting_out.values() if each.awaits_mask)]
 
     def take_messages(self) -> list[GrammarWork]:
         """Returns what to send to the worker, in order."""

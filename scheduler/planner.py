@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.payloads import Pixels
-from headrace.ipc.worker_messages import Admission, NewBlocks, Step, WorkerReady
+from headrace.ipc.worker_messages import Admission, Copied, Step, WorkerReady
 from headrace.scheduler.cache.kv_cache import KvCacheManager
 from headrace.scheduler.cache.prefix import PendingPrefixes, reusable_hashes
 from headrace.scheduler.grammars import GrammarGate
@@ -26,6 +26,8 @@ from headrace.scheduler.totals import Totals
 from headrace.scheduler.waiting import WaitingQueue
 
 _priority_key = attrgetter("priority_key")
+# A request whose prefix is at hand passes those that arrived up to this many places before it.
+MAX_PASSED = 64
 
 
 @dataclass(slots=True)
@@ -36,10 +38,9 @@ class _Plan:
     """The tokens that are still free for prefills. A large picture can make this negative."""
     chunks: dict[int, int] = field(default_factory=dict)
     """The query length of each prefill that gets tokens, by row."""
-    saves: dict[int, int] = field(default_factory=dict)
-    """The snapshots that take recurrent state after the step, by row."""
+    saving: list[Request] = field(default_factory=list)
+    """The prefills whose recurrent state goes into a snapshot after the step."""
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[NewBlocks] = field(default_factory=list)
 
 
 class Planner:
@@ -52,9 +53,10 @@ class Planner:
         prefix_caching: bool,
         totals: Totals,
         grammars: GrammarGate,
+        first_copy: int,
     ) -> None:
         self.slots = SlotTable()
-        self.cache = KvCacheManager(worker.groups, worker.max_model_len, worker.snapshots)
+        self.cache = KvCacheManager(worker, first_copy)
         self.waiting = WaitingQueue()
         self.in_flight: deque[tuple[Step, list[Request]]] = deque()
         """The steps that are planned but not committed, oldest first, with each slot's request."""
@@ -75,23 +77,28 @@ class Planner:
         self._pictures = PicturePlanner(worker.tower) if worker.tower else None
         # The head of the queue, if it did not fit in the KV cache and nothing has made room since.
         self._blocked_head: Request | None = None
-        self._sitting_out: set[Request] = set()  # Until they are admitted again, or done.
 
         self._free_rows = list(range(worker.rows, 0, -1))
         # Requests that have left the slot table, each with the value of `_steps` that frees it.
         self._draining: deque[tuple[int, Request]] = deque()
         self._steps = 0  # The steps that this worker has run and that are committed.
 
+    def rank(self, request: Request) -> None:
+        """Moves a new request ahead if its prefix is at hand, to use that before it is lost."""
+        if self._prefix_caching and self.cache.is_at_hand(request):
+            request.priority_key = (request.priority, request.arrival - MAX_PASSED, request.arrival)
+
     def plan(self) -> Step | None:
         """Returns the next step, or None if there is none until another message arrives."""
         if len(self.in_flight) == self._max_in_flight:
             return None
         while (step := self._try_plan()) is None:
-            # When blocks run out, the steps in flight are committed before anyone is preempted.
+            # When blocks run out, the steps and copies in flight end before anyone is preempted.
             # That may free some blocks, and a victim's blocks could not be reused any sooner.
-            if self.in_flight or not self.slots:
-                return None
+            if self.in_flight or self.cache.host.copies or not self.slots:
+                break
             self._preempt(max(self.by_row.values(), key=_priority_key))
+        self.cache.host.store_ahead()
         return step
 
     def _try_plan(self) -> Step | None:
@@ -102,12 +109,12 @@ class Planner:
 
         # Every decode gets its token, or there is no step. Prefills share the rest of the budget.
         need_block = [each for each in decodes if each.planned_length == each.allocated_length]
-        if need_block and len(need_block) > self.cache.available:
+        if need_block and not self.cache.has_room(len(need_block)):
             return None
         limit = self._worker.max_num_batched_tokens
         plan = _Plan(token_budget(limit, num_decodes, self._backlog(prefills)) - num_decodes)
         for request in need_block:
-            plan.new_blocks += self.cache.allocate(request, 1)
+            self.cache.allocate(request, 1)
         self._plan_prefills(plan, prefills)
         if not decodes and not plan.chunks:
             return None
@@ -128,9 +135,14 @@ class Planner:
                 if request.planned_length + 1 >= request.max_length:
                     in_last_step.append(request)
 
-        drafts = self._plan_drafts(plan, decodes, self._worker.drafting_tokens - sum(query_lens))
+        drafts = self._plan_drafts(decodes, self._worker.drafting_tokens - sum(query_lens))
         rows = self.slots.rows[:]
-        saves = {rows.index(row): snapshot for row, snapshot in plan.saves.items()}
+        # Any allocation may move blocks, so only now are their places final.
+        new_blocks = self.cache.take_new_blocks(requests)
+        saves = {rows.index(request.row): request.saving[-1].place for request in plan.saving}
+        if snapshots := self.cache.snapshots:
+            for admission in plan.admissions:
+                admission.snapshot = snapshots.restore(by_row[admission.row])
         evicted, pictures = self._pictures.finish_step() if self._pictures else ([], [])
         step = Step(
             rows,
@@ -138,7 +150,7 @@ class Planner:
             num_decodes,
             finishing,
             plan.admissions,
-            plan.new_blocks,
+            new_blocks,
             drafts,
             saves,
             evicted_pictures=evicted,
@@ -153,13 +165,13 @@ class Planner:
             self.unschedule(request)
         return step
 
-    def _plan_drafts(self, plan: _Plan, decodes: list[Request], spare_tokens: int) -> list[int]:
+    def _plan_drafts(self, decodes: list[Request], spare_tokens: int) -> list[int]:
         """Returns how many drafts each decode may have, and allocates blocks for them.
 
         Drafts are allowed only while blocks are plentiful, two for each running request, so that
         they take none that a request is about to need. The worker decides how many it uses.
         """
-        if spare_tokens <= 0 or self.cache.available < 2 * len(self.slots):
+        if spare_tokens <= 0 or not self.cache.has_room(2 * len(self.slots)):
             return []
         drafts = []
         for request in decodes:
@@ -168,7 +180,7 @@ class Planner:
             tokens_left = request.max_length - request.planned_length - self._max_in_flight
             count = max(min(self._worker.max_drafts, spare_tokens, tokens_left), 0)
             drafts.append(count)
-            plan.new_blocks += self.cache.allocate(request, count)
+            self.cache.allocate(request, count)
             request.planned_length += count
             request.unverified_drafts += count
         return drafts
@@ -205,7 +217,7 @@ class Planner:
         slots = self._worker.max_num_seqs
         if not request.mask_is_late:
             # Unless slots are kept for those that sit out, they could return only as others end.
-            slots -= min(len(self._sitting_out), slots // 4)
+            slots -= min(len(self._grammars.sitting_out), slots // 4)
         if len(self.slots) >= slots or not self._free_rows or request is self._blocked_head:
             return False
         if self._lora_pool.park(request):
@@ -217,38 +229,40 @@ class Planner:
             self.waiting.pop()
             return True
         start = hit_blocks * BLOCK_SIZE
-        if not self._fit_chunk(plan, request, start, len(request.tokens) - start):
+        if not (chunk := self._fit_chunk(plan, request, start, len(request.tokens) - start)):
             return False  # Its first token is in a picture, for which this step has no room.
         # Without a spare block for each running request, the newcomer would soon be preempted.
-        if not self.cache.admit(request, hit_blocks, spare_blocks=len(self.slots)):
+        outcome = self.cache.admit(request, hit_blocks, chunk, spare_blocks=len(self.slots))
+        if outcome == "blocked":
             self._blocked_head = request
             return False
         self.waiting.pop()
-        plan.admissions.append(self._assign_row(request, hashes))
+        if outcome == "loading":
+            return True
+        plan.admissions.append(self._assign_row(request))
         return self._plan_chunk(plan, request, just_admitted=True)
 
     def _uses_prefix_cache(self, request: Request) -> bool:
         """A request that has sat out always does, or each of its tokens could cost a prefill."""
         return self._prefix_caching or request.mask_is_late
 
-    def _assign_row(self, request: Request, hashes: list[bytes]) -> Admission:
+    def _assign_row(self, request: Request) -> Admission:
         """Starts a request that the cache has admitted, and returns the worker's message for it."""
         self._pending_prefixes.register(request)
-        request.row = self._free_rows.pop()
+        request.row = self.cache.blocks.claim_row(self._free_rows)
         self.by_row[request.row] = request
         self.slots.add(request.row)
         if request.cached_tokens is None:  # A preempted request is not counted a second time.
             request.cached_tokens = min(request.kv_length, request.prompt_length)
             self._totals.cached_tokens += request.cached_tokens
+            self._totals.host_cached_tokens += min(request.loaded_tokens, request.cached_tokens)
             self._totals.prompt_tokens += request.prompt_length
             self.newly_admitted.append(request)
         if score_prompt := request.score_prompt:
             request.prompt_logprobs = []  # Scoring starts over after a preemption.
-        snapshot = 0
         if (snapshots := self.cache.snapshots) and self._uses_prefix_cache(request):
-            snapshot = snapshots.admit(request, self.cache.longest_hit(hashes, kv_only=True))
-        request.mask_is_late = False
-        self._sitting_out.discard(request)
+            snapshots.admit(request)
+        self._grammars.admit(request)
         return Admission(
             row=request.row,
             tokens=request.tokens[:],
@@ -262,7 +276,6 @@ class Planner:
             ],
             adapter=request.adapter,
             lora_index=self._lora_pool.acquire(request, self.arrivals),
-            snapshot=snapshot,
             key=request.arrival,
         )
 
@@ -270,16 +283,17 @@ class Planner:
         """Gives a prefill as many tokens as fit. Returns whether it has blocks for all the rest."""
         start = request.planned_length
         remaining = len(request.tokens) - start
-        wanted = min(remaining, self.cache.max_query_len(request))
-        if fitting := self._fit_chunk(plan, request, start, wanted):
-            plan.new_blocks += self.cache.allocate(request, fitting, just_admitted=just_admitted)
+        if fitting := self._fit_chunk(plan, request, start, self.cache.max_query_len(request)):
+            if not just_admitted and not self.cache.make_room(request, fitting):
+                return False
+            self.cache.allocate(request, fitting)
             query_len = fitting
             if snapshots := self.cache.snapshots:
                 if self.slots.decodes:  # One more step with a prefill would slow them all.
                     snapshots.move_to_chunk_end(request, fitting)
-                query_len, snapshot = snapshots.plan_chunk(request, fitting)
-                if snapshot:
-                    plan.saves[request.row] = snapshot
+                query_len, saves = snapshots.plan_chunk(request, fitting, self.slots.decodes)
+                if saves:
+                    plan.saving.append(request)
             plan.chunks[request.row] = query_len
             plan.budget -= query_len
             if self._pictures and request.spans:
@@ -305,22 +319,24 @@ class Planner:
         self.waiting.extend(self._pending_prefixes.resolve(request, published))
         self._blocked_head = None
 
+    def copied(self, answer: Copied) -> None:
+        """Wakes the requests that waited for a load, or for the room that a store has made."""
+        self.waiting.extend(self.cache.host.copied(answer))
+        self._blocked_head = None
+
     def drop(self, request: Request) -> None:
         """Stops planning for a request that is done."""
         self._grammars.drop(request)
-        self._sitting_out.discard(request)
         self.waiting.extend(self._lora_pool.cancel_claim(request))
         if request.row in self.slots:
             self.unschedule(request)
 
     def sit_out(self, request: Request) -> None:
         """Takes a request whose mask was late out of the batch, as a preemption would."""
-        request.mask_is_late = True
+        self._grammars.sit_out(request)
         if request.done:
-            self._grammars.drop(request)
             return
         self._totals.preemptions += 1
-        self._sitting_out.add(request)
         if request.row in self.slots:  # It has left already if its last step was planned.
             self.unschedule(request)
 

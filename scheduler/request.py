@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from headrace.ipc.scheduler_messages import Submit
 from headrace.results import Logprobs
+from headrace.scheduler.cache.pages import Block
 
 
 @dataclass(slots=True)
@@ -16,7 +17,9 @@ class BlockTable:
 
     first: int
     """The entry of `blocks[0]`. Earlier entries have left the group's sliding window."""
-    blocks: list[int]
+    blocks: list[Block]
+    sent: int = 0
+    """The worker knows the places of the entries before this one."""
 
 
 class Request:
@@ -35,7 +38,7 @@ class Request:
         self.priority = submit.priority
         self.arrival = arrival
         """The request's number in order of arrival."""
-        self.priority_key = (submit.priority, arrival)
+        self.priority_key = (submit.priority, arrival, arrival)
         """A request with a lower key is served first and preempted last. No two keys are equal."""
         self.stop_token_ids = frozenset(submit.sampling.stop_token_ids)
         self.prompt_length = len(submit.prompt)
@@ -47,6 +50,10 @@ class Request:
         """The hashes of the leading full blocks of `tokens`. `hash_blocks` extends them."""
         self.cached_tokens: int | None = None
         """The length of the prefix hit at the first admission, or None before that."""
+        self.loaded_tokens = 0
+        """How much longer the request's latest load from the host made its hit."""
+        self.is_late = False
+        """Whether it is a turn of a conversation that returns too late for the host to keep it."""
         # A resumed request has already sent its prompt logprobs, with its first output.
         wants_logprobs = submit.sampling.prompt_logprobs is not None and not submit.output
         self.prompt_logprobs: list[Logprobs] | None = [] if wants_logprobs else None
@@ -55,6 +62,8 @@ class Request:
         """Whether it has finished, failed or been aborted. Results in flight are then discarded."""
         self.mask_is_late = False
         """Whether it sits out until its next admission. That discards results in flight too."""
+        self.awaits_mask = False
+        """Whether it sits out and has given up its row, but its mask is not ready yet."""
 
         # The rest describes a running request, and starts over with each admission.
         self.row = 0
@@ -70,6 +79,13 @@ class Request:
         """The length up to which the request has been given blocks."""
         self.snapshot_lengths: list[int] = []
         """The lengths, ascending, at which its recurrent state is still to be saved."""
+        self.saving: list[Block] = []
+        """The snapshots that the steps in flight save, oldest first."""
+        self.restoring: Block | None = None
+        """The snapshot of its prefix hit, while the step that admits it is being planned."""
+        self.hit_length = 0
+        self.branch_length = 0
+        """How far full attention's KV was cached. Later requests are likely to hit there."""
 
     @property
     def decoding(self) -> bool:

@@ -6,13 +6,14 @@
     waiting -> prefill -> decode -> draining -> released (or waiting again, if it was preempted)
 
 A waiting request may be parked outside the queue, until its grammar has been compiled, its late
-mask is ready, its LoRA adapter fits, the vision tower has loaded, or another request has computed
-its prefix.
+mask is ready, its LoRA adapter fits, the vision tower has loaded, or its prefix has been computed
+by another request or loaded from the host.
 
 `planner.py` decides what each step computes. Only `commit` advances a request's tokens and KV
 length.
 """
 
+import math
 from collections import defaultdict
 from typing import Literal
 
@@ -20,13 +21,16 @@ from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.payloads import Pixels
 from headrace.ipc.scheduler_messages import Output, Slot, Stats, Submit
 from headrace.ipc.worker_messages import (
+    Copied,
     DraftResult,
     GrammarCompiled,
+    Grown,
     MaskReady,
     SampleFailure,
     Step,
     StepResult,
     TowerLoaded,
+    Transfer,
     WorkerReady,
 )
 from headrace.results import Logprobs
@@ -49,10 +53,14 @@ class Scheduler:
         restarts: int = 0,
         prefix_caching: bool = True,
         totals: Totals | None = None,
+        first_copy: int = 1,
     ) -> None:
+        """`first_copy` must be above the number of any copy that the worker has been sent."""
         self._totals = totals or Totals()
         self.grammars = GrammarGate()
-        self.planner = Planner(worker, max_in_flight, prefix_caching, self._totals, self.grammars)
+        self.planner = Planner(
+            worker, max_in_flight, prefix_caching, self._totals, self.grammars, first_copy
+        )
         self.cache, self.in_flight = self.planner.cache, self.planner.in_flight
         self._worker = worker
         self._restarts = restarts
@@ -87,7 +95,7 @@ class Scheduler:
             self._finish(request, "error", "the prompt is empty")
         elif request.max_length > context:
             self._finish(request, "error", f"prompt and max_tokens exceed the context of {context}")
-        elif not self.cache.can_hold(request):
+        elif not self.cache.can_hold(request.max_length, request.longest_unsplit):
             error = "the KV cache is too small for a whole image; raise --kv-cache-tokens"
             self._finish(request, "error", error)
         elif pictures:
@@ -96,6 +104,7 @@ class Scheduler:
             self._queue(request)
 
     def _queue(self, request: Request) -> None:
+        self.planner.rank(request)
         if not self.grammars.park(request):
             self.planner.waiting.extend([request])
 
@@ -128,6 +137,13 @@ class Scheduler:
     def mask_ready(self, answer: MaskReady) -> None:
         """Queues a request that has sat out."""
         self.planner.waiting.extend(self.grammars.resolve_mask(answer.key))
+
+    def transfer_done(self, answer: Copied | Grown) -> None:
+        """Takes one rank's answer about its host memory."""
+        if isinstance(answer, Copied):
+            self.planner.copied(answer)
+        else:
+            self.cache.host.grown(answer)
 
     def abort(self, frontend: bytes, ids: list[int]) -> None:
         """Drops requests without any further output. Unknown ids are ignored."""
@@ -175,11 +191,15 @@ class Scheduler:
 
     def stats(self) -> Stats:
         running = sum(not request.done for request in self.planner.by_row.values())
+        blocks, host = self.cache.tokens // BLOCK_SIZE, self.cache.host
         return Stats(
             running=running,
             waiting=len(self._requests) - running,
-            kv_blocks_used=sum(group.pool.used for group in self.cache.groups),
-            kv_blocks_total=sum(group.pool.size for group in self.cache.groups),
+            # All pools and all state share the memory, so its use is given as a part of `blocks`.
+            kv_blocks_used=math.ceil(round(self.cache.blocks.usage() * blocks, 6)),
+            kv_blocks_total=blocks,
+            host_bytes_used=host.bytes_of(host.used),
+            host_bytes_total=host.bytes_of(host.limit),
             **self._totals.as_dict(),
             worker_restarts=self._worker.restarts,
             scheduler_restarts=self._restarts,
@@ -196,6 +216,12 @@ class Scheduler:
     def plan(self) -> Step | None:
         """Returns the next step, or None if there is none until another message arrives."""
         return self.planner.plan()
+
+    def take_transfers(self) -> list[Transfer]:
+        """Returns what `plan` has asked of the worker's memory. It goes before that call's step."""
+        transfers = self.cache.transfers[:]
+        self.cache.transfers.clear()
+        return transfers
 
     def commit(self, result: StepResult) -> None:
         """Applies the result of the oldest step in flight, but for requests done or sitting out."""
@@ -218,8 +244,8 @@ class Scheduler:
             if step.query_lens[slot] and not requests[slot].done:
                 self._commit_chunk(requests[slot], step.query_lens[slot], result, slot)
         if snapshots := self.cache.snapshots:
-            for slot, snapshot in step.saves.items():
-                snapshots.commit(requests[slot], snapshot)
+            for slot in step.saves:
+                snapshots.commit(requests[slot])
         for sample, slot in enumerate(step.finishing, step.decodes):
             if not (requests[slot].done or requests[slot].mask_is_late):
                 self._append_token(requests[slot], result.tokens[sample], result.logprobs.get(slot))

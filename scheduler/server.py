@@ -36,10 +36,12 @@ from headrace.ipc.scheduler_messages import (
 )
 from headrace.ipc.worker_messages import (
     AwaitTower,
+    Copied,
     Flush,
     Forwarded,
     FromWorker,
     GrammarCompiled,
+    Grown,
     MaskReady,
     StepResult,
     TowerLoaded,
@@ -120,6 +122,7 @@ class Server:
             restarts=process_config.restarts,
             prefix_caching=process_config.config.enable_prefix_caching,
             totals=totals,
+            first_copy=time.monotonic_ns(),
         )
         self._step_seconds = process_config.config.step_seconds(ready.device)
         self._deadline = math.inf  # The worker's next result is due by then.
@@ -130,6 +133,7 @@ class Server:
             dtype=ready.dtype,
             max_model_len=ready.max_model_len,
             kv_cache_tokens=self._scheduler.cache.tokens,
+            host_cache_tokens=self._scheduler.cache.host.tokens,
             processes=[
                 Process("scheduler", os.getpid()),
                 *(Process("worker", pid) for pid in ready.pids),
@@ -184,6 +188,10 @@ class Server:
             self._scheduler.mask_ready(message)
         elif isinstance(message, TowerLoaded):
             self._scheduler.tower_loaded(message)
+        elif isinstance(message, Copied | Grown):
+            self._scheduler.transfer_done(message)
+            if not self._scheduler.in_flight:
+                self._deadline = math.inf
         return not isinstance(message, WorkerReady)
 
     def _report_overdue(self) -> None:
@@ -220,10 +228,16 @@ class Server:
 
     def _send_steps(self) -> None:
         """Sends every step that can be planned now, and starts the deadline for the next result."""
-        while (step := self._scheduler.plan()) is not None:
+        while True:
+            step = self._scheduler.plan()
+            for transfer in self._scheduler.take_transfers():
+                self._send_to_worker(transfer)
+            if step is None:
+                break
             self._send_to_worker(step)
             self._flushed = False
-        if self._scheduler.in_flight and self._deadline == math.inf:
+        is_busy = self._scheduler.in_flight or self._scheduler.cache.host.copies
+        if is_busy and self._deadline == math.inf:
             self._deadline = time.monotonic() + self._step_seconds
         # The worker holds back its newest result until it learns whether a step follows.
         if len(self._scheduler.in_flight) == 1 and not self._flushed:

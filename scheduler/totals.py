@@ -12,6 +12,7 @@ _NAMES = (
     "steps",
     "prompt_tokens",
     "cached_tokens",
+    "host_cached_tokens",
     "generated_tokens",
     "preemptions",
     "failed_requests",

@@ -14,7 +14,7 @@ class WaitingQueue:
     """A min-heap of requests on `priority_key`."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[tuple[int, int], Request]] = []
+        self._heap: list[tuple[tuple[int, int, int], Request]] = []
 
     def __len__(self) -> int:
         """Counts aborted requests too, until they reach the front or `drop_done` is called."""

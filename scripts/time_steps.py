@@ -58,14 +58,20 @@ def prepare_step(runner: Runner, decodes: int, context: int, prefill: int) -> Ca
     spans = [(context - index % MAX_PENDING_UPDATES, 1) for index in range(decodes)]
     spans += [(prefill, prefill)] * bool(prefill)
     rows, query_lens = list(range(1, len(spans) + 1)), [query_len for _, query_len in spans]
-    groups = runner.forward.cache.groups
-    free = [(torch.randperm(group.blocks) + 1).tolist() for group in groups]
+    groups = runner.memory.paging.groups
+    # The pages after the rows' state are dealt out at random.
+    pages = (torch.randperm(runner.memory.paging.pages - len(rows)) + len(rows) + 1).tolist()
+    free: list[list[int]] = [[] for _ in groups]
     admissions, tables = [], []
     for row, (length, query_len) in zip(rows, spans, strict=True):
         tokens = torch.randint(runner.model.config.token_count, (length,)).tolist()
         admissions.append(Admission(row, tokens, length, length - query_len, sampling))
         for index, group in enumerate(groups):  # A window needs only its newest blocks.
             first = max(length - query_len - (group.window or length) + 1, 0) // BLOCK_SIZE
+            while len(free[index]) < blocks_for(length) - first:
+                free[index] += (
+                    pages.pop() * group.per_page + torch.randperm(group.per_page)
+                ).tolist()
             blocks = [free[index].pop() for _ in range(first, blocks_for(length))]
             tables.append(NewBlocks(row, index, first, blocks))
     step = Step(rows, query_lens, decodes, [decodes] * bool(prefill), admissions, tables)
@@ -169,8 +175,7 @@ def main() -> None:
         kv_cache_tokens=args.kv_cache_tokens,
     )
     runner, _ = start_runner(config, model, GrammarCompiler(model))
-    for pool in runner.forward.cache.pools:  # Zeros would run faster than real data does.
-        pool.normal_()
+    runner.memory.buffer.view(runner.model.dtype).normal_()  # Zeros would run faster than data.
     print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e9:.2f} TB/s")
     for shape in args.shapes:
         decodes, context, prefill = map(int, [*re.split("[x+]", shape), "0"][:3])

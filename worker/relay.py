@@ -1,6 +1,6 @@
-"""Passes steps and adapters from rank 0 to the other tensor-parallel ranks, its followers.
+"""Passes steps, transfers and adapters from rank 0 to the other ranks, its followers.
 
-Only rank 0 talks to the scheduler. Every rank must make the same collective calls in the same
+Only rank 0 hears the scheduler. Every rank must make the same collective calls in the same
 order, so rank 0 relays each step that it runs, together with the number of drafts that it chose.
 """
 
@@ -13,6 +13,7 @@ from headrace.ipc.process import make_lossless
 from headrace.ipc.rank_messages import Relayed, Reset, ToFollower
 from headrace.ipc.worker_messages import Forwarded
 from headrace.worker.runner import Runner
+from headrace.worker.scheduler_link import Answers
 
 
 class Followers:
@@ -43,6 +44,7 @@ def follow(
     socket = context.socket(zmq.PULL)
     make_lossless(socket)
     socket.bind(_address(process_config, process_config.rank))
+    answers = Answers(context, process_config)
     while True:
         match decode(socket.recv()):
             case Relayed(step, drafts):
@@ -51,6 +53,8 @@ def follow(
                 update_adapters(message, runner)
             case Reset():
                 runner.reset()
+            case transfer:
+                runner.transfer(transfer, answers.send)
 
 
 def update_adapters(message: Adapter | DropAdapter, runner: Runner) -> None:

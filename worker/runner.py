@@ -14,7 +14,7 @@ from functools import partial
 from headrace.checkpoint.model_config import HeadConfig
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.rank_messages import Relayed
-from headrace.ipc.worker_messages import Admission, Step, StepResult
+from headrace.ipc.worker_messages import Admission, Move, Step, StepResult, Transfer
 from headrace.worker.drafting.draft_model import ModelDrafter
 from headrace.worker.drafting.heads.drafter import HeadDrafter
 from headrace.worker.drafting.heads.head import DraftHead
@@ -25,9 +25,11 @@ from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.grammar.matchers import Grammars
 from headrace.worker.models.model import Model
-from headrace.worker.state.admission import add_blocks, admit
+from headrace.worker.state.admission import admit
 from headrace.worker.state.arena import Arena
+from headrace.worker.state.cache_memory import CacheMemory
 from headrace.worker.state.capacity import Capacity
+from headrace.worker.state.host_cache import Answer, HostCache
 from headrace.worker.state.layout import lay_out
 from headrace.worker.state.staging import Staging
 from headrace.worker.step.adapters import AdapterStore
@@ -42,6 +44,10 @@ from headrace.worker.vision.tower import Tower
 
 class Runner:
     """One rank's model runner. `startup.build.start_runner` creates it and warms it up."""
+
+    memory: CacheMemory
+    host: HostCache | None
+    """Start-up adds these two, once it knows how much memory is left."""
 
     def __init__(
         self,
@@ -59,10 +65,13 @@ class Runner:
         settings of any draft `head`, so that their forward passes stay alike.
         """
         self.model, self.tower = model, tower
-        self.relay: Callable[[Relayed], None] | None = None
+        self.relay: Callable[[Relayed | Transfer], None] | None = None
         """Sends each step on to the other ranks. Rank 0's server sets it, if there are any."""
         num_groups = len(model.config.groups)
-        self.arena = arena = Arena(capacity, model.config.vocab_size, num_groups, model.device)
+        draft_groups = len(draft_model.config.groups) if draft_model else 0
+        self.arena = arena = Arena(
+            capacity, model.config.vocab_size, num_groups, model.device, draft_groups
+        )
         self.adapters = None
         if config.max_loras and config.max_lora_rank:
             max_ranks = config.max_lora_rank, config.max_expert_lora_rank or 0
@@ -136,6 +145,18 @@ class Runner:
             self._head.extending.run(sum(step.query_lens) + pending.num_drafts)
         self.buffers[1].wait()  # The next step will overwrite the previous step's buffers.
 
+    def transfer(self, transfer: Transfer, answer: Answer) -> None:
+        """Starts work on the cache's memory, on every rank. Another thread may call `answer`."""
+        if self.relay:
+            self.relay(transfer)
+        if not isinstance(transfer, Move):
+            assert self.host is not None
+            self.host.start(transfer, answer)
+            return
+        if self.host and transfer.after_copies:
+            self.host.wait()
+        self.memory.move(transfer)
+
     def flush(self) -> Iterator[StepResult]:
         """Waits for the pending step, if there is one, and yields its result."""
         if pending := self._pending:
@@ -149,6 +170,8 @@ class Runner:
         """Discards the pending step and all that was kept for a scheduler that is now gone."""
         for _ in self.flush():
             pass
+        if self.host:  # A load that is under way would overwrite the new scheduler's blocks.
+            self.host.wait()
         if self.grammars:
             self.grammars.slow.clear()
         if self.adapters:
@@ -167,7 +190,7 @@ class Runner:
         for admission in step.admissions:
             self._admit(admission, staging)
         for new in step.new_blocks:
-            add_blocks(new, self.arena.rows, staging)
+            self.memory.add_blocks(new, staging)
 
         # Settle the drafts, on which the step's shape depends on every rank.
         drafts = self.speculation.draft(step, staging) if self.speculation else drafts or {}

@@ -1,6 +1,6 @@
 """Runs a worker process: loads the model, and then feeds the scheduler's steps to the `Runner`.
 
-Only rank 0 talks to the scheduler; the other ranks run the loop in `relay.py`. Steps run, and are
+Only rank 0 hears the scheduler; the other ranks run the loop in `relay.py`. Steps run, and are
 answered, in the order in which they came. A worker outlives its scheduler and keeps its weights.
 """
 
@@ -8,7 +8,6 @@ import gc
 import logging
 import os
 import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -18,20 +17,22 @@ import zmq
 
 from headrace.config.limits import MAX_DRAFTS
 from headrace.config.server_config import ServerConfig
-from headrace.ipc.curve import secure_client
 from headrace.ipc.launcher_messages import ProcessConfig, WorkerLoaded
-from headrace.ipc.process import keep_alive, make_lossless, report, watch_disconnects
+from headrace.ipc.process import report, watch_disconnects
 from headrace.ipc.rank_messages import Reset
 from headrace.ipc.worker_messages import (
     Abandon,
     AwaitMask,
     AwaitTower,
     CompileGrammar,
+    Copy,
     Flush,
     Forwarded,
     GrammarCompiled,
     GrammarWork,
+    Grow,
     MaskReady,
+    Move,
     Step,
     TowerLoaded,
     ToWorker,
@@ -41,6 +42,7 @@ from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, follow, update_adapters
 from headrace.worker.runner import Runner
+from headrace.worker.scheduler_link import Answers, connect
 from headrace.worker.startup.build import start_runner
 from headrace.worker.state.capacity import Capacity, choose_device
 from headrace.worker.vision.tower import Tower
@@ -103,23 +105,12 @@ def _serve_schedulers(
     followers: Followers,
     tower_loading: Future[TowerLoaded],
 ) -> None:
-    """Runs rank 0's loop. If the scheduler is replaced, ZeroMQ reconnects to the next by itself."""
-    # A socket is not thread-safe, so the other threads answer through their own, with a lock.
-    step_socket = context.socket(zmq.DEALER)
-    grammar_socket, grammar_lock = context.socket(zmq.DEALER), threading.Lock()
+    """Runs rank 0's loop, for one scheduler after another."""
+    step_socket, answers = context.socket(zmq.DEALER), Answers(context, process_config)
     disconnects = watch_disconnects(step_socket)
-    for socket in (step_socket, grammar_socket):
-        make_lossless(socket)
-        if process_config.step_key:
-            secure_client(socket, process_config.step_key)
-            keep_alive(socket)
-        socket.connect(process_config.step_addresses[process_config.replica])
+    connect(step_socket, process_config)
     encode = msgspec.msgpack.Encoder().encode
     decode = msgspec.msgpack.Decoder(ToWorker).decode
-
-    def answer(message: GrammarCompiled | MaskReady | TowerLoaded) -> None:
-        with grammar_lock:
-            grammar_socket.send(msgspec.msgpack.encode(message))
 
     def greet_scheduler() -> None:
         # A new scheduler overwrites each row that it uses, so rows need no clearing.
@@ -145,13 +136,15 @@ def _serve_schedulers(
             case Flush():
                 for result in runner.flush():
                     step_socket.send(encode(result))
+            case Move() | Copy() | Grow() as transfer:
+                runner.transfer(transfer, answers.send)
             case Forwarded(message) as forwarded:
                 followers.send(forwarded)
                 update_adapters(message, runner)
             case AwaitTower():
-                tower_loading.add_done_callback(lambda loading: answer(loading.result()))
+                tower_loading.add_done_callback(lambda loading: answers.send(loading.result()))
             case work:
-                start_grammar_work(work, runner, compiler, answer)
+                start_grammar_work(work, runner, compiler, answers.send)
 
 
 def start_grammar_work(
@@ -177,6 +170,7 @@ def describe(
     runner: Runner, capacity: Capacity, config: ServerConfig, restarts: int = 0
 ) -> WorkerReady:
     """Returns the message that tells a scheduler this worker's limits."""
+    paging = runner.memory.paging
     return WorkerReady(
         pids=runner.model.ranks.pids if runner.model.ranks else [os.getpid()],
         device=str(runner.model.device),
@@ -184,12 +178,14 @@ def describe(
         max_model_len=capacity.max_model_len,
         max_num_seqs=capacity.slots,
         max_num_batched_tokens=capacity.step_tokens,
-        rows=capacity.rows,
-        groups=runner.forward.cache.groups,
+        rows=min(capacity.rows, paging.pages) if paging.snapshots else capacity.rows,
+        groups=paging.groups,
+        pages=paging.pages,
         restarts=restarts,
         max_loras=config.max_loras or 0,
         max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
         drafting_tokens=capacity.drafting_tokens,
-        snapshots=runner.forward.states.snapshots,
+        snapshots=paging.snapshots,
         tower=runner.tower.limits if runner.tower else None,
+        host=runner.host.spec if runner.host else None,
     )

@@ -43,8 +43,16 @@ function drawLoad(status) {
   show("kv", `${used.toFixed(1)}% of ${count(status.kv_cache_tokens)} tokens`);
   show("running", count(status.running));
   show("waiting", count(status.waiting));
-  show("hits", `${count((100 * status.cached_tokens) / (status.prompt_tokens || 1))}%`);
+  const ofPrompts = (tokens) => `${count((100 * tokens) / (status.prompt_tokens || 1))}%`;
+  show("hits", ofPrompts(status.cached_tokens));
   show("preemptions", count(status.preemptions));
+
+  byId("host").hidden = !status.host_bytes_total;
+  const hostUsed = (100 * status.host_bytes_used) / (status.host_bytes_total || 1);
+  byId("host-fill").style.width = `${hostUsed}%`;
+  show("host-size", `${hostUsed.toFixed(1)}% of ${(status.host_bytes_total / 2 ** 30).toFixed(1)} GiB`);
+  show("device-hits", ofPrompts(status.cached_tokens - status.host_cached_tokens));
+  show("host-hits", ofPrompts(status.host_cached_tokens));
 }
 
 /** Sizes the grid for the fullest batch of the last minute, and returns its number of columns. */

@@ -190,7 +190,7 @@ class EngineClient:
             replica.connected = False
             self._handle_crash(message.suspects)
         elif isinstance(message, EngineInfo):
-            self._router.reset(replica.number, message.kv_cache_tokens)
+            self._router.reset(replica.number, message.kv_cache_tokens + message.host_cache_tokens)
             infos = [each.info for each in self.replicas if each.info]
             if len(infos) == len(self.replicas):
                 self._info = _combine_infos(infos)

@@ -68,6 +68,8 @@ class Scrape(Collector):
             ("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting),
             ("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", usage),
             ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
+            ("headrace:host_cache_used_bytes", "KV cache in host memory.", stats.host_bytes_used),
+            ("headrace:host_cache_limit_bytes", "The most that it may be.", stats.host_bytes_total),
         ):
             gauge = GaugeMetricFamily(name, help_text)
             gauge.add_sample(name, labels, value)
@@ -82,10 +84,13 @@ class Scrape(Collector):
         yield config
 
     def _scheduler_counters(self, stats: Stats, labels: dict[str, str]) -> Iterator[Metric]:
+        on_device = stats.cached_tokens - stats.host_cached_tokens
         for name, help_text, value in (
             ("vllm:prompt_tokens", "Prompt tokens admitted, cached or not.", stats.prompt_tokens),
             ("vllm:prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.cached_tokens),
+            ("headrace:device_cache_hits", "Those found on the device.", on_device),
+            ("headrace:host_cache_hits", "Those loaded from the host.", stats.host_cached_tokens),
             ("vllm:num_preemptions", "Requests sent back to the queue.", stats.preemptions),
             ("vllm:spec_decode_num_drafts", "Times that a request had drafts.", stats.drafts),
             ("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),

@@ -36,6 +36,9 @@ class _Status(msgspec.Struct):
     preemptions: int
     failed_requests: int
     replicas: list[_Replica] = []
+    host_cached_tokens: int = 0
+    host_bytes_used: int = 0
+    host_bytes_total: int = 0
 
 
 def status(
@@ -73,6 +76,10 @@ def _summary(state: _Status, url: str) -> dict[str, str]:
     used = state.kv_blocks_used / max(state.kv_blocks_total, 1)
     cached = state.cached_tokens / max(state.prompt_tokens, 1)
     ready = sum(replica.ready for replica in state.replicas)
+    host = (
+        f"{state.host_bytes_used / 2**30:.1f} of {state.host_bytes_total / 2**30:.1f} GiB in use, "
+        f"{state.host_cached_tokens:,} prompt tokens loaded"
+    )
     return {
         "Model": f"{state.model} on {state.device} in {state.dtype}",
         "Context": f"{state.max_model_len:,} tokens",
@@ -83,6 +90,7 @@ def _summary(state: _Status, url: str) -> dict[str, str]:
         "Requests": f"{state.running:,} running ({prefilling:,} in prefill), "
         f"{state.waiting:,} waiting",
         "KV cache": f"{used:.1%} of {state.kv_cache_tokens:,} tokens in use",
+        **({"Host cache": host} if state.host_bytes_total else {}),
         "So far": f"{state.prompt_tokens:,} prompt tokens ({cached:.0%} cached), "
         f"{state.generated_tokens:,} generated",
         "Setbacks": f"{state.preemptions:,} preempted, {state.failed_requests:,} failed",

@@ -344,6 +344,16 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             default="set from the available memory",
         ),
     ] = None
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)] | None,
+        Flag(
+            Group.MEMORY,
+            "The most host memory, in GiB, in which each replica keeps the KV cache that its "
+            "devices evict. 0 turns that off.",
+            default="a quarter of the available memory on a GPU, and 0 on a CPU",
+            docs="serving.md#host-memory",
+        ),
+    ] = None
     enable_prefix_caching: Annotated[
         bool, Flag(Group.MEMORY, "Lets a request reuse the KV cache of an earlier one's prefix.")
     ] = True

@@ -1,11 +1,11 @@
 """Defines the messages from a replica's worker of rank 0 to its other tensor-parallel ranks.
 
-Only rank 0 talks to the scheduler. The other ranks, its followers, never answer.
+The other ranks, its followers, never answer it. They tell the scheduler only about their transfers.
 """
 
 from msgspec import Struct
 
-from headrace.ipc.worker_messages import Forwarded, Step
+from headrace.ipc.worker_messages import Forwarded, Step, Transfer
 
 
 class Relayed(Struct, tag=True, array_like=True):
@@ -20,4 +20,4 @@ class Reset(Struct, tag=True, array_like=True):
     """From rank 0 to each follower, when it greets a new scheduler: drop the old one's adapters."""
 
 
-ToFollower = Relayed | Forwarded | Reset
+ToFollower = Relayed | Transfer | Forwarded | Reset

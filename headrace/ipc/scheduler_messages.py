@@ -66,6 +66,8 @@ class EngineInfo(Struct, tag=True, array_like=True):
     """These are the scheduler and then its workers, in order of rank."""
     restarts: dict[Role, int] = {}
     """This holds `ProcessConfig.restarts` of the "worker" and of the "scheduler"."""
+    host_cache_tokens: int = 0
+    """The tier in host memory holds about this many more tokens."""
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -147,6 +149,11 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
     draft_tokens: int
     accepted_tokens: int
     slots: list[Slot]
+    host_cached_tokens: int = 0
+    """This many of `cached_tokens` were loaded from host memory."""
+    host_bytes_used: int = 0
+    host_bytes_total: int = 0
+    """The tier in host memory may grow to this size, over all ranks. It is zero if that is off."""
 
 
 ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter

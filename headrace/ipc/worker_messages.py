@@ -19,7 +19,21 @@ class CacheGroup(Struct, frozen=True):
     window: int | None
     """A token attends to this many positions, itself included. None means all positions."""
     blocks: int
-    """Block ids run from 1 to this. Block 0 absorbs the writes of padding tokens."""
+    """The pool may have this many blocks at once, if the other pools leave room for them."""
+    per_page: int = 1
+    """A page holds this many of its blocks. `scheduler/cache/pages.py` explains their places."""
+
+
+class HostMemory(Struct, frozen=True):
+    """Describes each rank's tier in host memory, which is counted in equal units."""
+
+    units: int
+    """It may grow to this many units, which are numbered from 0."""
+    unit_bytes: int
+    block_units: list[int]
+    """A block of each pool takes this many. The pools are the cache groups, then any snapshots."""
+    min_tokens: int
+    """Fewer tokens than this are computed sooner than they are loaded."""
 
 
 class TowerLimits(Struct, frozen=True):
@@ -59,6 +73,8 @@ class WorkerReady(Struct, tag=True, array_like=True):
     until the steps in flight have finished.
     """
     groups: list[CacheGroup]
+    pages: int
+    """All blocks and recurrent state share the pages from 1 to this. Page 0 is for padding."""
     restarts: int = 0
     """This repeats the worker's `ProcessConfig.restarts`."""
     max_loras: int = 0
@@ -68,8 +84,9 @@ class WorkerReady(Struct, tag=True, array_like=True):
     drafting_tokens: int = 0
     """Drafts never take a step beyond this many tokens. It is zero without speculation."""
     snapshots: int = 0
-    """Ids of recurrent state snapshots run from 1 to this. It is zero without such state."""
+    """The most snapshots of recurrent state, of a page each. It is zero without such state."""
     tower: TowerLimits | None = None
+    host: HostMemory | None = None
 
 
 class Admission(Struct, array_like=True):
@@ -94,7 +111,7 @@ class Admission(Struct, array_like=True):
     No other row uses the adapter that this replaces.
     """
     snapshot: int = 0
-    """This snapshot holds the recurrent state at `kv_length`. Zero means none to restore."""
+    """This page holds the recurrent state at `kv_length`. Zero means none to restore."""
     key: int = 0
     """This identifies the request across its admissions. An older request has a lower key."""
 
@@ -108,7 +125,7 @@ class NewBlocks(Struct, array_like=True, gc=False):
     row: int
     group: int
     first: int
-    """`blocks` go into the table from this entry on."""
+    """The places in `blocks` go into the table from this entry on."""
     blocks: list[int]
 
 
@@ -131,7 +148,7 @@ class Step(Struct, tag=True, array_like=True, frozen=True):
     The list is empty if the step allows no drafts.
     """
     saves: dict[int, int] = {}
-    """This maps a slot to the snapshot that stores its recurrent state after the step."""
+    """This maps a slot to the page that stores its recurrent state after the step."""
     evicted_pictures: list[bytes] = []
     """The worker first drops the vision tower's outputs for these digests."""
     pictures: list[Span] = []
@@ -143,6 +160,51 @@ class Flush(Struct, tag=True, array_like=True):
 
     Without it, the worker may hold that result back until it has launched another step.
     """
+
+
+class Move(Struct, tag=True, array_like=True):
+    """From the scheduler, and on to every rank: moves blocks on the device, between two steps."""
+
+    pool: int
+    sources: list[int]
+    targets: list[int]
+    after_copies: bool = False
+    """Whether some of the blocks are in a `Copy` that may still be under way."""
+
+
+class Copy(Struct, tag=True, array_like=True):
+    """From the scheduler, and on to every rank: copies blocks between the device and the host.
+
+    Copies run in order, each after the steps and moves before it, and beside those that follow.
+    """
+
+    number: int
+    to_host: bool
+    pools: list[int]
+    """This and the next two have an entry for each block."""
+    places: list[int]
+    units: list[list[int]]
+
+
+class Grow(Struct, tag=True, array_like=True):
+    """From the scheduler, and on to every rank: asks for this many units of host memory in all."""
+
+    units: int
+
+
+class Copied(Struct, tag=True, array_like=True):
+    """From each rank, through a socket of its own: it has done a `Copy`."""
+
+    number: int
+
+
+class Grown(Struct, tag=True, array_like=True):
+    """From each rank, through that socket too, as often as its host memory grows."""
+
+    rank: int
+    units: int
+    refused: bool = False
+    """Whether the host has refused it any more."""
 
 
 class CompileGrammar(Struct, tag=True, array_like=True):
@@ -244,5 +306,6 @@ class StepResult(Struct, tag=True, array_like=True):
 
 
 GrammarWork = CompileGrammar | AwaitMask | Abandon
-ToWorker = Step | Flush | GrammarWork | AwaitTower | Forwarded
-FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady | TowerLoaded
+Transfer = Move | Copy | Grow
+ToWorker = Step | Flush | Transfer | GrammarWork | AwaitTower | Forwarded
+FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady | TowerLoaded | Copied | Grown

@@ -7,21 +7,33 @@ Blocks are allocated for a request's planned length, and kept if that falls agai
 published and trimmed by its committed length alone, since steps in flight still use the rest.
 """
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
 from headrace.config.limits import BLOCK_SIZE, blocks_for, window_blocks
 from headrace.errors import StartupError
-from headrace.ipc.worker_messages import CacheGroup, NewBlocks
-from headrace.scheduler.cache.blocks import BlockPool
-from headrace.scheduler.cache.prefix import hash_blocks
+from headrace.ipc.worker_messages import NewBlocks, Transfer, WorkerReady
+from headrace.scheduler.cache.blocks import SPARE, Blocks
+from headrace.scheduler.cache.host import HostTier, Key
+from headrace.scheduler.cache.pages import Block
+from headrace.scheduler.cache.prefix import hash_blocks, reusable_hashes
 from headrace.scheduler.cache.snapshots import Snapshots
 from headrace.scheduler.request import BlockTable, Request
 
+# A later request is likely to part from a prompt within this many tokens of the prompt's end.
+_BRANCH_TOKENS = 256
 
+_Lookup = Callable[[int, bytes], bool]
+"""Says whether a pool has a block with some hash."""
+
+
+@dataclass(frozen=True, slots=True)
 class Group:
-    """One cache group: its sliding window, or None for full attention, and its pool."""
+    """One cache group: the index of its pool, and its sliding window or None for full attention."""
 
-    def __init__(self, spec: CacheGroup) -> None:
-        self.window = spec.window
-        self.pool = BlockPool(spec.blocks)
+    pool: int
+    window: int | None
 
     def first_entry(self, position: int) -> int:
         """Returns the first block-table entry that the token at `position` attends to."""
@@ -36,18 +48,17 @@ class Group:
             return blocks_for(length)
         return min(blocks_for(length), window_blocks(self.window + chunk - 1))
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, has: _Lookup) -> int:
         """Returns the most leading blocks, up to `limit`, that a request can skip in this group.
 
         All that the next token attends to must be cached: with a window, only the last few blocks.
         """
-        cached = self.pool.cached
         if self.window is None:
-            return next((entry for entry in range(limit) if hashes[entry] not in cached), limit)
+            return next((n for n in range(limit) if not has(self.pool, hashes[n])), limit)
         hit = entry = limit
         while entry > self.first_entry(hit * BLOCK_SIZE):  # Each missing block shortens the hit.
             entry -= 1
-            if hashes[entry] not in cached:
+            if not has(self.pool, hashes[entry]):
                 hit = entry
         return hit
 
@@ -55,95 +66,183 @@ class Group:
 class KvCacheManager:
     """Manages all cache groups together, so that a request advances by the same tokens in each."""
 
-    def __init__(self, specs: list[CacheGroup], max_model_len: int, snapshots: int = 0) -> None:
-        self.snapshots = Snapshots(snapshots) if snapshots else None
+    def __init__(self, worker: WorkerReady, first_copy: int = 1) -> None:
+        self.transfers: list[Transfer] = []
+        """What the worker has yet to be sent, before the step that was being planned meanwhile."""
+        self.blocks = Blocks(worker, self.transfers)
+        self.host = HostTier(worker, self.blocks, self.transfers, first_copy)
+        self.groups = [Group(pool, spec.window) for pool, spec in enumerate(worker.groups)]
+        self._full_groups = [group for group in self.groups if group.window is None]
+        self.snapshots = Snapshots(self.blocks, self.host) if worker.snapshots else None
         """None unless the model has recurrent state."""
-        self.groups = [Group(spec) for spec in specs]
-        for group in self.groups:
-            if group.pool.size < group.blocks_needed(max_model_len):
-                raise StartupError(
-                    f"a KV cache of {group.pool.size * BLOCK_SIZE} tokens cannot hold one request "
-                    f"of {max_model_len}; raise --kv-cache-tokens or lower --max-model-len"
-                )
+        # Windowed groups hold only the ends of requests, so they count only if there are no others.
+        counted = self._full_groups or self.groups
+        self.tokens = min(self.blocks.sizes[group.pool] for group in counted) * BLOCK_SIZE
+        """The size of the cache in tokens, as it is reported to users."""
+        self._unsent: dict[Request, None] = {}  # The requests with new block-table entries.
+        if not self.can_hold(worker.max_model_len):
+            raise StartupError(
+                f"a KV cache of {self.tokens} tokens cannot hold one request of "
+                f"{worker.max_model_len}; raise --kv-cache-tokens or lower --max-model-len"
+            )
 
-    @property
-    def tokens(self) -> int:
-        """The size of the cache in tokens, as it is reported to users.
+    def can_hold(self, length: int, chunk: int = 1) -> bool:
+        """Returns whether a request fits alone, if some `chunk` of it cannot be split."""
+        needs = [group.blocks_needed(length, chunk) for group in self.groups]
+        return self.blocks.fits([*needs, 1], rows=1)
 
-        Windowed groups hold only the ends of requests, so they count only if there are no others.
-        """
-        full_attention = [group for group in self.groups if group.window is None]
-        return min(group.pool.size for group in full_attention or self.groups) * BLOCK_SIZE
+    def has_room(self, count: int) -> bool:
+        """Returns whether every group can allocate this many more blocks."""
+        return self.blocks.fits(self._in_each_group(count))
 
-    @property
-    def available(self) -> int:
-        """The number of blocks that every group can still allocate."""
-        return min(group.pool.available for group in self.groups)
+    def _in_each_group(self, count: int) -> list[int]:
+        return [count] * len(self.groups) + [0]
 
-    def longest_hit(self, hashes: list[bytes], *, kv_only: bool = False) -> int:
-        """Returns how many leading blocks a request can skip in every group.
+    # Prefix hits
 
-        Unless `kv_only` is set, a model with recurrent state also needs a snapshot at that length.
-        """
+    def longest_hit(self, hashes: list[bytes]) -> int:
+        """Returns how many leading blocks a request should skip, out of those in either tier."""
+        hit = self._longest_hit(hashes, self._on_device)
+        if self.host.entries or self.host.incoming:
+            longer = self._longest_hit(hashes, self._in_either_tier)
+            if self.host.is_worth_loading((longer - hit) * BLOCK_SIZE):
+                return longer
+        return hit
+
+    def _longest_hit(self, hashes: list[bytes], has: _Lookup) -> int:
         hit = len(hashes)
         while True:
             # A window that is cached at one length may not be at a shorter one. So the groups are
             # asked again until none of them lowers the length.
-            shortest = min(group.longest_hit(hashes, hit) for group in self.groups)
-            if self.snapshots and not kv_only:
-                shortest = self.snapshots.longest_hit(hashes, shortest)
+            shortest = min(group.longest_hit(hashes, hit, has) for group in self.groups)
+            while shortest and self.snapshots and not has(len(self.groups), hashes[shortest - 1]):
+                shortest -= 1
             if shortest == hit:
                 return hit
             hit = shortest
 
-    def can_hold(self, request: Request) -> bool:
-        """Returns whether the request could be admitted if it were alone, however long it gets."""
-        length, chunk = request.max_length, request.longest_unsplit
-        return all(group.blocks_needed(length, chunk) <= group.pool.size for group in self.groups)
+    def _on_device(self, pool: int, block_hash: bytes) -> bool:
+        return block_hash in self.blocks.cached[pool]
 
-    def admit(self, request: Request, hit_blocks: int, spare_blocks: int) -> bool:
+    def _in_either_tier(self, pool: int, block_hash: bytes) -> bool:
+        return block_hash in self.blocks.cached[pool] or self.host.holds(pool, block_hash)
+
+    def _keys(self, request: Request, hit_blocks: int) -> list[Key]:
+        """Returns the blocks of a prefix hit, group by group, and then its snapshot."""
+        keys = [
+            (group.pool, request.hashes[entry])
+            for group in self.groups
+            for entry in range(group.first_entry(hit_blocks * BLOCK_SIZE), hit_blocks)
+        ]
+        if self.snapshots and hit_blocks:
+            keys.append((self.snapshots.pool, request.hashes[hit_blocks - 1]))
+        return keys
+
+    def is_at_hand(self, request: Request) -> bool:
+        """Returns whether at least half of a new request's tokens are cached, in either tier."""
+        if len(request.tokens) < 2 * BLOCK_SIZE:
+            return False
+        first = hash_blocks(request, 1)[0]  # Most prompts are ruled out without hashing the rest.
+        if not all(self._in_either_tier(group.pool, first) for group in self._full_groups):
+            return False
+        return 2 * BLOCK_SIZE * self.longest_hit(reusable_hashes(request)) >= len(request.tokens)
+
+    # Admission
+
+    def admit(
+        self, request: Request, hit_blocks: int, first_chunk: int, spare_blocks: int
+    ) -> Literal["admitted", "loading", "blocked"]:
         """Gives a request the blocks of its prefix hit, and sets its lengths to the hit's end.
 
-        Returns False and changes nothing unless all its tokens fit with `spare_blocks` left over.
-        The blocks after the hit are not reserved; `allocate` takes them chunk by chunk.
+        It is blocked unless all its tokens fit with `spare_blocks` left over, and also while the
+        blocks that it would evict are being stored. If a part of its hit is on the host, it waits
+        for that load. The blocks after the hit are not reserved; `allocate` takes them in chunks.
         """
-        tables = []
-        for group in self.groups:
-            pool, first = group.pool, group.first_entry(hit_blocks * BLOCK_SIZE)
-            blocks = [pool.cached[block_hash] for block_hash in request.hashes[first:hit_blocks]]
-            # Only blocks that others hold come at no cost. Idle ones count as available.
-            needed = group.blocks_needed(len(request.tokens), request.longest_unsplit)
-            needed -= sum(map(pool.is_held, blocks))
-            if needed + spare_blocks > pool.available:
-                return False
-            tables.append(BlockTable(first, blocks))
-        for group, table in zip(self.groups, tables, strict=True):
-            group.pool.share(table.blocks)
-        request.tables = tables
-        hit_length = hit_blocks * BLOCK_SIZE
-        request.kv_length = request.planned_length = request.allocated_length = hit_length
-        return True
+        keys, cached = self._keys(request, hit_blocks), self.blocks.cached
+        missing = [key for key in keys if not self._on_device(*key)]
+        if self.host.park(request, missing):
+            return "loading"
+        hit = [cached[pool][key] for pool, key in keys if key in cached[pool]]
+        length, chunk = len(request.tokens), request.longest_unsplit
+        needs = [group.blocks_needed(length, chunk) + spare_blocks for group in self.groups]
+        needs.append(int(hit_blocks > 0))
+        for block in hit:  # Only blocks that others hold come at no cost.
+            needs[block.pool] -= block.holders > 0
+        if not self.blocks.fits(needs, rows=1):
+            return "blocked"
+
+        self.host.drop((block.pool, block.hash or b"") for block in hit if block.queue == SPARE)
+        self.blocks.share(hit)
+        if missing and self.host.load(request, missing, hit):
+            on_device = self._longest_hit(request.hashes[:hit_blocks], self._on_device)
+            request.loaded_tokens = (hit_blocks - on_device) * BLOCK_SIZE
+            return "loading"
+        if missing or not self.host.make_room(self._in_each_group(blocks_for(first_chunk)), rows=1):
+            self.blocks.release(reversed(hit))
+            return "blocked"
+        self._start(request, hit_blocks, hit)
+        return "admitted"
+
+    def _start(self, request: Request, hit_blocks: int, hit: list[Block]) -> None:
+        """Builds an admitted request's block tables from its hit, which it already holds."""
+        length = hit_blocks * BLOCK_SIZE
+        request.kv_length = request.planned_length = request.allocated_length = length
+        request.tables = [BlockTable(group.first_entry(length), []) for group in self.groups]
+        for block in hit:
+            if block.pool < len(self.groups):
+                request.tables[block.pool].blocks.append(block)
+            else:
+                request.restoring = block
+        if request.cached_tokens is None:
+            request.is_late = self.host.comes_too_late(request, hit_blocks)
+        # Full attention's KV shows where the prompt parts from an earlier one. If windows or
+        # recurrent state cut the hit short of that, this request keeps them there for the next.
+        request.hit_length = request.branch_length = length
+        if len(self._full_groups) < len(self.blocks.sizes):
+            hashes, has = reusable_hashes(request), self._in_either_tier
+            hits = (group.longest_hit(hashes, len(hashes), has) for group in self._full_groups)
+            request.branch_length = min(hits, default=hit_blocks) * BLOCK_SIZE
+
+    # Running requests
 
     def max_query_len(self, request: Request) -> int:
-        """Returns the most tokens after `planned_length` for which the request can get blocks."""
-        return request.allocated_length + self.available * BLOCK_SIZE - request.planned_length
+        """Returns how many of a prefill's tokens after `planned_length` can get blocks."""
+        wanted = blocks_for(len(request.tokens) - request.allocated_length)
+        count = self.blocks.most_that_fit(self._in_each_group(1), wanted)
+        end = min(len(request.tokens), request.allocated_length + count * BLOCK_SIZE)
+        return end - request.planned_length
 
-    def allocate(
-        self, request: Request, query_len: int, *, just_admitted: bool = False
-    ) -> list[NewBlocks]:
-        """Allocates any blocks that `query_len` tokens after `planned_length` still need.
+    def make_room(self, request: Request, query_len: int) -> bool:
+        """Returns False while the blocks that a prefill chunk would evict are being stored."""
+        count = blocks_for(request.planned_length + query_len - request.allocated_length)
+        return count <= 0 or self.host.make_room(self._in_each_group(count))
 
-        Returns the table entries to send to the worker: the new ones, and for a request that was
-        `just_admitted` also those of its prefix hit.
-        """
+    def allocate(self, request: Request, query_len: int) -> None:
+        """Allocates any blocks that `query_len` tokens after `planned_length` still need."""
         count = max(blocks_for(request.planned_length + query_len - request.allocated_length), 0)
         request.allocated_length += count * BLOCK_SIZE
+        for group, table in zip(self.groups, request.tables, strict=True):
+            table.blocks += [self.blocks.allocate(group.pool) for _ in range(count)]
+        if count:
+            self._unsent[request] = None
+
+    def take_new_blocks(self, batch: Iterable[Request]) -> list[NewBlocks]:
+        """Returns the block-table entries that are new or have moved. It ends a step's planning."""
+        if moved := self.blocks.pages.moved:
+            for request in batch:
+                for table in request.tables:
+                    if not moved.isdisjoint(table.blocks):
+                        table.sent = 0
+                        self._unsent[request] = None
+            moved.clear()
         updates = []
-        for index, (group, table) in enumerate(zip(self.groups, request.tables, strict=True)):
-            sent = 0 if just_admitted else len(table.blocks)
-            table.blocks += [group.pool.allocate() for _ in range(count)]
-            if unsent := table.blocks[sent:]:
-                updates.append(NewBlocks(request.row, index, table.first + sent, unsent))
+        for request in self._unsent:
+            for index, table in enumerate(request.tables):
+                start = max(table.sent, table.first)
+                if places := [block.place for block in table.blocks[start - table.first :]]:
+                    updates.append(NewBlocks(request.row, index, start, places))
+                table.sent = table.first + len(table.blocks)
+        self._unsent.clear()
         return updates
 
     def publish(self, request: Request, query_len: int) -> list[bytes]:
@@ -151,31 +250,42 @@ class KvCacheManager:
         start = (request.kv_length - query_len) // BLOCK_SIZE
         end = request.kv_length // BLOCK_SIZE
         filled = hash_blocks(request, end)[start:end]
-        for group, table in zip(self.groups, request.tables, strict=True):
+        for table in request.tables:
             for index, block_hash in enumerate(filled, start - table.first):
-                group.pool.publish(table.blocks[index], block_hash)
+                self.blocks.publish(table.blocks[index], block_hash)
         return filled
 
     def trim_windows(self, request: Request) -> None:
-        """Releases the request's blocks that have left their group's sliding window."""
+        """Releases the request's blocks that have left their group's sliding window.
+
+        Few of them can serve a hit, and the rest must not push full attention's blocks out. So
+        those that are not just before a likely end of a hit are the first to be evicted.
+        """
         for group, table in zip(self.groups, request.tables, strict=True):
-            if count := group.first_entry(request.kv_length) - table.first:
-                group.pool.release(table.blocks[:count])
-                del table.blocks[:count]
-                table.first += count
+            if not (count := group.first_entry(request.kv_length) - table.first):
+                continue
+            ends = request.hit_length, request.branch_length, request.prompt_length
+            useful = [range(group.first_entry(n - _BRANCH_TOKENS), n // BLOCK_SIZE) for n in ends]
+            for entry, block in enumerate(table.blocks[:count], table.first):
+                if not self._full_groups or any(entry in entries for entries in useful):
+                    self.blocks.release([block], self.host.stamp(request))
+                else:
+                    self.blocks.release([block], queue=SPARE)
+            del table.blocks[:count]
+            table.first += count
 
     def invalidate(self, request: Request) -> None:
-        """Takes the request's whole prefix out of the prefix cache, snapshots included."""
-        pools = [group.pool for group in self.groups]
-        if self.snapshots:
-            pools.append(self.snapshots.pool)
-        for pool in pools:
+        """Takes the request's whole prefix out of both tiers, snapshots included."""
+        for pool, cached in enumerate(self.blocks.cached):
+            self.host.drop((pool, block_hash) for block_hash in request.hashes)
             for block_hash in request.hashes:
-                pool.invalidate(block_hash)
+                if block_hash in cached:
+                    self.blocks.unpublish(cached[block_hash])
 
     def release(self, request: Request) -> None:
-        """Releases all of a request's blocks. Published ones stay cached until they are evicted."""
-        for group, table in zip(self.groups, request.tables, strict=True):
+        """Releases a request's blocks and state. Published blocks stay cached until evicted."""
+        for table in request.tables:
             # The tail is to be evicted first, because it is useless without the head.
-            group.pool.release(reversed(table.blocks))
+            self.blocks.release(reversed(table.blocks), self.host.stamp(request))
         request.tables = []
+        self.blocks.release_row(request.row)

@@ -5,12 +5,13 @@ was saved, which is always at the end of a block. A prefill saves up to two. One
 its prompt, for the conversation's next turn. The other is where the prompt diverges from the cached
 KV, for other requests with the same beginning.
 
-The worker restores snapshots before a step's forward pass and saves them after it, so a snapshot
-has to be held only while it is being saved.
+The worker restores snapshots before a step's forward pass and saves them after it. A snapshot is
+held while the step that restores it is being planned, and until the one that saves it is committed.
 """
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.scheduler.cache.blocks import BlockPool
+from headrace.scheduler.cache.blocks import Blocks
+from headrace.scheduler.cache.host import HostTier
 from headrace.scheduler.request import Request
 
 # The snapshot stays this many tokens before the prompt's end, because a chat template may end a
@@ -23,32 +24,27 @@ MAX_MOVED_TOKENS = 192
 
 
 class Snapshots:
-    """Snapshot ids, which are pooled like blocks. Each is cached under its last block's hash."""
+    """The last pool of blocks. Each snapshot is cached under its last KV block's hash."""
 
-    def __init__(self, count: int) -> None:
-        self.pool = BlockPool(count)
+    def __init__(self, blocks: Blocks, host: HostTier) -> None:
+        self._blocks, self._host = blocks, host
+        self.pool = len(blocks.sizes) - 1
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        """Returns the most leading blocks, up to `limit`, after which there is a snapshot."""
-        return next((hit for hit in range(limit, 0, -1) if hashes[hit - 1] in self.pool.cached), 0)
-
-    def admit(self, request: Request, kv_hit_blocks: int) -> int:
-        """Chooses where a new prefill will save snapshots. Returns the one to restore, or 0.
-
-        `kv_hit_blocks` is how long the prefix hit would have been if it needed no snapshot.
-        """
+    def admit(self, request: Request) -> None:
+        """Chooses where a new prefill will save snapshots."""
         start = request.kv_length
-        lengths = {kv_hit_blocks * BLOCK_SIZE}
+        lengths = {request.branch_length}
         if _near_end(request) - start >= MIN_SAVED_TOKENS:
             lengths.add(_near_end(request))
         request.snapshot_lengths = sorted(length for length in lengths if length > start)
-        if not start:
+
+    def restore(self, request: Request) -> int:
+        """Releases the snapshot of a request's hit, and returns its place, or 0 if it has none."""
+        if (snapshot := request.restoring) is None:
             return 0
-        snapshot = self.pool.cached[request.hashes[start // BLOCK_SIZE - 1]]
-        # Holding it for a moment makes it the last to be evicted.
-        self.pool.share([snapshot])
-        self.pool.release([snapshot])
-        return snapshot
+        request.restoring = None
+        self._blocks.release([snapshot], self._host.stamp(request))
+        return snapshot.place
 
     def move_to_chunk_end(self, request: Request, query_len: int) -> None:
         """Moves the prompt's last snapshot into this chunk, if the chunk ends shortly before it."""
@@ -61,24 +57,26 @@ class Snapshots:
         ):
             lengths[0] = boundary
 
-    def plan_chunk(self, request: Request, query_len: int) -> tuple[int, int]:
+    def plan_chunk(self, request: Request, query_len: int, spare_blocks: int) -> tuple[int, bool]:
         """Ends a prefill chunk at the request's next snapshot, if the chunk reaches that far.
 
-        Returns the chunk's length, and the snapshot to save after it or 0. A snapshot for which
-        the pool has no room is skipped.
+        Returns the chunk's length, and whether it has added a snapshot to `request.saving`. A
+        snapshot is skipped if it would not leave `spare_blocks` in each cache group.
         """
         lengths = request.snapshot_lengths
         while lengths and lengths[0] <= request.planned_length + query_len:
             length = lengths.pop(0)
-            if self.pool.available:
-                return length - request.planned_length, self.pool.allocate()
-        return query_len, 0
+            if self._blocks.fits([spare_blocks] * self.pool + [1]):
+                request.saving.append(self._blocks.allocate(self.pool))
+                return length - request.planned_length, True
+        return query_len, False
 
-    def commit(self, request: Request, snapshot: int) -> None:
+    def commit(self, request: Request) -> None:
         """Publishes and releases a snapshot, after the chunk that saved it has been committed."""
+        snapshot = request.saving.pop(0)
         if not request.done:  # Otherwise that chunk was discarded, and `kv_length` is out of date.
-            self.pool.publish(snapshot, request.hashes[request.kv_length // BLOCK_SIZE - 1])
-        self.pool.release([snapshot])
+            self._blocks.publish(snapshot, request.hashes[request.kv_length // BLOCK_SIZE - 1])
+        self._blocks.release([snapshot], self._host.stamp(request))
 
 
 def _near_end(request: Request) -> int:

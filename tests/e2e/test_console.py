@@ -231,6 +231,12 @@ def test_a_tile_moves_with_its_request_as_the_batch_condenses(page, server):
     expect(page.locator(".tile")).to_have_text(["50", "40", "30"])
     expect(page.locator(".tile.prefill")).to_have_text("30")
     expect(page.locator("#kv")).to_contain_text("12.5%")
+    expect(page.locator("#host")).to_be_hidden()
+    status |= {"prompt_tokens": 100, "cached_tokens": 70, "host_cached_tokens": 20}
+    status |= {"host_bytes_used": 2**30, "host_bytes_total": 2**32}
+    expect(page.locator("#host-size")).to_have_text("25.0% of 4.0 GiB")
+    expect(page.locator("#host dd")).to_have_text(["50%", "20%"])
+    expect(page.locator("#host")).to_be_visible()
     tiles = page.locator(".tile").element_handles()
     boxes = [tile.bounding_box() for tile in tiles]
     assert boxes[0]["x"] < boxes[1]["x"] < boxes[2]["x"]

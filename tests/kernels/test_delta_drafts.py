@@ -34,7 +34,7 @@ class Sequences:
         delta = DeltaNetConfig(**dict(zip(fields, shape, strict=True)))
         model = SimpleNamespace(delta=delta, layers=[SimpleNamespace(attention=None)] * 2)
         self.states = StatePool(model, DEVICE, DRAFT_SLOTS)
-        self.states.allocate(ROWS, snapshots=0)
+        self.states.allocate(ROWS)
         for part in vars(self.states.stacked).values():
             part.fill_(torch.nan)
         self.arena = Arena(Capacity("float32", 2 * LENGTH, ROWS, 64, DRAFT_SLOTS), 64, 1, DEVICE)

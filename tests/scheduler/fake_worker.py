@@ -20,6 +20,7 @@ from headrace.ipc.worker_messages import (
     WorkerReady,
 )
 from headrace.results import Logprobs
+from tests.scheduler.fake_memory import FakeMemory
 
 VOCAB_SIZE = 40
 EMBED_BYTES = 4
@@ -29,17 +30,22 @@ SLOW_GRAMMAR = "slow"
 def worker_ready(
     groups=((None, 64),), *, max_model_len=256, seqs=4, tokens=64, spare_rows=2, **more
 ):
-    """Returns a worker's limits. Each of `groups` is a window and a number of blocks."""
+    """Returns a worker's limits. Each of `groups` has a `CacheGroup`'s fields.
+
+    Unless `pages` is given, there are enough that the pools take nothing from each other.
+    """
+    groups, rows = [CacheGroup(*group) for group in groups], seqs + spare_rows
+    state_pages = more["snapshots"] + rows if more.get("snapshots") else 0
+    pages = sum(-(-group.blocks // group.per_page) for group in groups) + state_pages
     return WorkerReady(
-        pids=[1234],
         device="cpu",
         dtype="float32",
         max_model_len=max_model_len,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,
-        rows=seqs + spare_rows,
-        groups=[CacheGroup(window, blocks) for window, blocks in groups],
-        **more,
+        rows=min(rows, more.get("pages", rows)) if state_pages else rows,
+        groups=groups,
+        **{"pids": [1234], "pages": pages} | more,
     )
 
 
@@ -107,10 +113,7 @@ class FakeWorker:
         self.ready = ready
         self.failures = failures or {}
         self.rows = {}
-        self.kv_pools = [
-            [[None] * BLOCK_SIZE for _ in range(group.blocks + 1)] for group in ready.groups
-        ]
-        self.recurrent_state, self.snapshots = {}, {}
+        self.memory = FakeMemory(ready)
         self.computed = 0
         self.late_keys = set()
         self.lora_adapters = {0: None}
@@ -127,9 +130,8 @@ class FakeWorker:
             assert admission.lora_index <= self.ready.max_loras
             self.lora_adapters[admission.lora_index] = admission.adapter
             if admission.snapshot:
-                self.recurrent_state[admission.row] = self.snapshots[admission.snapshot]
+                self.state(admission.row, True)[0] = self.state(admission.snapshot)[0]
         for new in step.new_blocks:
-            assert all(1 <= block <= self.ready.groups[new.group].blocks for block in new.blocks)
             self.rows[new.row].tables[new.group].update(enumerate(new.blocks, new.first))
 
         late = []
@@ -145,14 +147,20 @@ class FakeWorker:
         for slot in late:
             result.failures.pop(slot, None)
         for slot, snapshot in step.saves.items():
-            assert 1 <= snapshot <= self.ready.snapshots
-            self.snapshots[snapshot] = self.recurrent_state[step.rows[slot]]
+            self.state(snapshot, True)[0] = self.state(step.rows[slot])[0]
         for slot, allowed in enumerate(step.drafts):
             if drafted := self.rng.choice([allowed, self.rng.randint(0, allowed)]):
                 result.verified[slot] = self.verify(
                     step.rows[slot], drafted, slot in result.failures
                 )
         return result
+
+    def state(self, page, writing=False):
+        return self.memory.block(self.memory.state_pool, page, writing)
+
+    def write(self, row, group, position, value):
+        place = row.tables[group][position // BLOCK_SIZE]
+        self.memory.block(group, place, True)[position % BLOCK_SIZE] = value
 
     def verify(self, number, drafted, failed):
         """Accepts a random number of drafts, each as one more decode. The rest leave bad KV."""
@@ -168,9 +176,9 @@ class FakeWorker:
             verified.tokens += result.tokens
             if result.logprobs:
                 verified.logprobs.append(result.logprobs[0])
-        for pool, table in zip(self.kv_pools, row.tables, strict=True):
+        for group in range(len(row.tables)):
             for position in range(row.kv_length, end):
-                pool[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = "rubbish"
+                self.write(row, group, position, "rubbish")
         return verified
 
     def forward(self, step):
@@ -192,11 +200,11 @@ class FakeWorker:
             for _, row, position in work
         ]
         for index, (slot, _, position) in enumerate(work if self.ready.snapshots else ()):
-            before = self.recurrent_state[step.rows[slot]] if position else 0
-            states[index] = self.recurrent_state[step.rows[slot]] = hash((before, states[index]))
-        for group, pool in enumerate(self.kv_pools):
+            cells = self.state(step.rows[slot], True)
+            states[index] = cells[0] = hash((cells[0] if position else 0, states[index]))
+        for group in range(len(self.ready.groups)):
             for (_, row, position), state in zip(work, states, strict=True):
-                pool[row.tables[group][position // BLOCK_SIZE]][position % BLOCK_SIZE] = state
+                self.write(row, group, position, state)
             states = [self.attend(row, group, position) for _, row, position in work]
         self.computed += len(work)
         return self.sample(step, work, states)
@@ -205,7 +213,7 @@ class FakeWorker:
         start = window_start(self.ready.groups[group].window, position)
         first, cells = start // BLOCK_SIZE, []
         for entry in range(first, position // BLOCK_SIZE + 1):
-            cells += self.kv_pools[group][row.tables[group][entry]]
+            cells += self.memory.block(group, row.tables[group][entry])
         return hash(tuple(cells[start - first * BLOCK_SIZE : position + 1 - first * BLOCK_SIZE]))
 
     def sample(self, step, work, states):

@@ -1,7 +1,8 @@
 """Drives the scheduler and a fake worker with seeded random traffic, and checks every output.
 
 Each output must equal the sequential reference, and at the end no block or row may have leaked. The
-worker runs a step at any moment between its planning and its commit, as a real one may.
+worker runs a step at any moment between its planning and its commit, as a real one may, and a copy
+at any moment after its turn. Now and then the scheduler is replaced, while the worker lives on.
 """
 
 import random
@@ -16,11 +17,17 @@ from headrace.ipc.worker_messages import (
     Abandon,
     AwaitMask,
     CompileGrammar,
+    Copy,
     GrammarCompiled,
+    HostMemory,
     MaskReady,
+    Move,
+    Step,
 )
+from headrace.scheduler.cache.blocks import SAVING
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.slots import SlotTable
+from headrace.scheduler.totals import Totals
 from tests.scheduler.fake_worker import (
     EMBED_BYTES,
     SLOW_GRAMMAR,
@@ -67,13 +74,20 @@ def random_worker(rng, snapshots):
     """Returns random limits, often with barely enough blocks for one request."""
     context = rng.choice([40, 96, 128, 160])
     windows = rng.choice([[None], [None], [0], [None, 0], [0, None], [0, 0, None]])  # 0: a window.
-    groups = []
+    groups, is_shared = [], rng.random() < 0.6
+    min_pages = 2 * bool(snapshots)
     for window in windows:
         window = None if window is None else rng.choice([2, 15, 16, 17, 18, 33, 50])
         min_blocks = -(-context // BLOCK_SIZE)
         if window is not None and rng.random() < 0.5:
             min_blocks = min(min_blocks, -(-(window - 1) // BLOCK_SIZE) + 1)
-        groups.append((window, min_blocks + rng.choice([0, 1, 3, 5, 8, 12, 60])))
+        per_page = rng.choice([1, 2, 3, 5])
+        min_pages += -(-min_blocks // per_page)
+        blocks = 1000 if is_shared else min_blocks + rng.choice([0, 1, 3, 5, 8, 12, 60])
+        groups.append((window, blocks, per_page))
+    shared = {"pages": min_pages + rng.choice([0, 1, 2, 4, 7, 12])} if is_shared else {}
+    block_units = [rng.randint(1, 3) for _ in range(len(groups) + bool(snapshots))]
+    host = HostMemory(rng.choice([9, 40, 150, 999]), 1, block_units, rng.choice([16, 16, 40]))
     seqs = rng.choice([1, 3, 5, 8])
     return worker_ready(
         groups,
@@ -85,6 +99,9 @@ def random_worker(rng, snapshots):
         max_drafts=rng.choice([1, 4, 15]),
         drafting_tokens=0 if snapshots else rng.choice([0, 6, 32]),
         snapshots=snapshots,
+        host=host if rng.random() < 0.6 else None,
+        pids=[1234] * rng.choice([1, 2]),
+        **shared,
     )
 
 
@@ -97,11 +114,13 @@ class Simulation:
         self.ready = random_worker(rng, snapshots)
         self.windows = [group.window for group in self.ready.groups]
         self.max_in_flight = rng.choice([1, 2, 2, 3])
-        self.scheduler = Scheduler(self.ready, self.max_in_flight, prefix_caching=bool(seed % 10))
-        self.slots = self.scheduler.planner.slots = WatchedSlots(self.seen)
+        self.prefix_caching = bool(seed % 10)
         self.worker = FakeWorker(self.ready)
-        self.queued_steps, self.results, self.compiling = deque(), deque(), []
-        self.compiled, self.awaited_masks = set(), []
+        self.memory = self.worker.memory
+        if self.ready.host and rng.random() < 0.2:
+            self.memory.host_units //= 3
+        self.totals, self.schedulers = Totals(), 0
+        self.start_scheduler()
         self.prefixes = [
             [rng.randrange(VOCAB_SIZE) for _ in range(self.ready.max_model_len)] for _ in range(2)
         ]
@@ -109,10 +128,62 @@ class Simulation:
         self.unfinished = set()
         self.salts = set()
 
+    def start_scheduler(self):
+        self.schedulers += 1
+        self.scheduler = Scheduler(
+            self.ready,
+            self.max_in_flight,
+            0,
+            self.prefix_caching,
+            self.totals,
+            self.schedulers << 20,
+        )
+        self.slots = self.scheduler.planner.slots = WatchedSlots(self.seen)
+        self.to_worker, self.results, self.compiling = deque(), deque(), []
+        self.compiled, self.awaited_masks = set(), []
+
+    def restart(self):
+        """Replaces the scheduler. The worker ends its copies, but their answers may come later."""
+        self.seen["restarts"] += 1
+        self.seen["restarts during a copy"] += bool(self.memory.copies)
+        while self.memory.copies:
+            self.memory.copy()
+        self.worker.late_keys.clear()
+        self.start_scheduler()
+        for key in sorted(self.unfinished):
+            output = self.expected[key][0][: self.received[key]]
+            self.submits[key] = msgspec.structs.replace(self.submits[key], output=output)
+            self.scheduler.add(key[0], self.submits[key])
+        self.receive()
+
+    def work(self):
+        """Lets the worker and its other threads get on with some of what they have been sent."""
+        rng, memory = self.rng, self.memory
+        while self.to_worker and rng.random() < 0.6:
+            if isinstance(message := self.to_worker.popleft(), Step):
+                self.results.append(self.worker.run(message))
+            else:
+                memory.transfer(message)
+        while memory.copies and rng.random() < self.copy_rate:
+            memory.copy()
+        if memory.wanted and rng.random() < 0.5:
+            memory.grow(rng.choice([2, 999]))
+        while memory.answers and rng.random() < 0.7:
+            self.scheduler.transfer_done(memory.answers.pop(rng.randrange(len(memory.answers))))
+            self.plan()
+
+    def is_idle(self):
+        memory = self.memory
+        is_copying = self.to_worker or memory.copies or memory.wanted or memory.answers
+        return not (self.scheduler.in_flight or self.compiling or self.awaited_masks or is_copying)
+
     def run(self):
         rng, unsent = self.rng, self.rng.randint(4, 24)
         arrival_rate, abort_rate = rng.choice([0.03, 0.2, 0.9]), rng.choice([0, 0.005, 0.03])
+        self.copy_rate, restart_rate = rng.choice([0.1, 0.6]), rng.choice([0, 0, 0.003])
         for _ in range(100_000):
+            if rng.random() < restart_rate:
+                self.restart()
             while unsent and rng.random() < arrival_rate:
                 unsent -= 1
                 self.submit()
@@ -124,13 +195,12 @@ class Simulation:
                 key = self.awaited_masks.pop(rng.randrange(len(self.awaited_masks)))
                 self.scheduler.mask_ready(MaskReady(key))
             self.plan()
-            while self.queued_steps and rng.random() < 0.5:
-                self.results.append(self.worker.run(self.queued_steps.popleft()))
+            self.work()
             if self.results:
                 self.scheduler.commit(self.results.popleft())
                 self.plan()
             self.receive()
-            if not (self.scheduler.in_flight or self.compiling or self.awaited_masks):
+            if self.is_idle():
                 assert not self.unfinished, "the scheduler is idle while requests wait"
                 if not unsent:
                     self.check_nothing_leaked()
@@ -202,6 +272,9 @@ class Simulation:
 
     def abort(self, key):
         self.seen["aborts"] += key in self.unfinished
+        copies = self.scheduler.cache.host.copies.values()
+        loading = {(each.frontend, each.id) for copy in copies for each in copy.waiters}
+        self.seen["aborts during a load"] += key in loading
         self.unfinished.discard(key)
         self.scheduler.abort(key[0], [key[1]])
         self.send_grammar_work()
@@ -218,6 +291,7 @@ class Simulation:
             self.slots.orders.clear()
             named = {row for step, _ in self.scheduler.in_flight for row in step.rows}
             step = self.scheduler.plan()
+            self.note_transfers(self.scheduler.take_transfers())
             if step is None:
                 return
             self.slots.remember()
@@ -232,7 +306,15 @@ class Simulation:
             for admission in step.admissions:
                 assert admission.row not in named, "a row was reused before it had drained"
                 self.check_admission(admission)
-            self.queued_steps.append(step)
+            self.to_worker.append(step)
+
+    def note_transfers(self, transfers):
+        self.to_worker += transfers
+        for transfer in transfers:
+            if isinstance(transfer, Move):
+                self.seen["moves after copies" if transfer.after_copies else "moves"] += 1
+            elif isinstance(transfer, Copy):
+                self.seen["stores" if transfer.to_host else "loads"] += 1
 
     def check_admission(self, admission):
         sampling = admission.sampling
@@ -291,11 +373,18 @@ class Simulation:
         assert sorted(planner._free_rows) == list(range(1, self.ready.rows + 1))
         assert not planner._pending_prefixes._producers and not planner._pending_prefixes._waiters
         assert not planner._lora_pool._parked
-        assert not self.worker.late_keys and not self.scheduler.grammars.parked()
+        assert not self.worker.late_keys and not self.scheduler.grammars.sitting_out
         assert not any(entry.users or entry.claimant for entry in planner._lora_pool._entries)
         self.seen["accepted drafts"] += stats.accepted_tokens
-        for group in filter(None, [*planner.cache.groups, planner.cache.snapshots]):
-            pool = group.pool
-            assert sorted(pool.allocate() for _ in range(pool.size)) == [*range(1, pool.size + 1)]
-            assert not pool.cached
+        blocks, host = planner.cache.blocks, planner.cache.host
+        assert not host.copies and not host.incoming and not blocks.queues[SAVING]
+        in_entries = [unit for entry in host.entries.values() for unit in entry.units]
+        assert sorted(in_entries + host._free) == list(range(host.size))
+        self.seen["host hits"] += stats.host_cached_tokens > 0
+        self.seen["refusals"] += bool(self.ready.host) and host.limit < self.ready.host.units
+        for pool, group in enumerate(self.ready.groups):  # Each can take all that it is allowed.
+            count = min(group.blocks, self.ready.pages * group.per_page)
+            taken = [blocks.allocate(pool) for _ in range(count)]
+            assert len({block.place for block in taken}) == count and not blocks.cached[pool]
+            blocks.release(taken)
         self.seen["preemptions"] += stats.preemptions

@@ -16,6 +16,7 @@ from headrace.ipc.worker_messages import (
     CompileGrammar,
     GrammarCompiled,
     MaskReady,
+    Step,
 )
 from headrace.scheduler.grammars import MAX_REMEMBERED
 from headrace.scheduler.scheduler import Scheduler
@@ -62,10 +63,16 @@ class Engine:
         for _ in range(steps):
             while step := self.scheduler.plan():
                 self.steps.append(step)
-                self.queued_steps.append(step)
+                self.queued_steps += [*self.scheduler.take_transfers(), step]
+            self.queued_steps += self.scheduler.take_transfers()
             idle = not self.queued_steps
-            if not idle:
-                self.scheduler.commit(self.worker.run(self.queued_steps.popleft()))
+            while self.queued_steps:
+                if isinstance(message := self.queued_steps.popleft(), Step):
+                    self.scheduler.commit(self.worker.run(message))
+                    break
+                self.worker.memory.transfer(message)
+            for answer in self.worker.memory.finish():
+                self.scheduler.transfer_done(answer)
             for output in self.scheduler.take_outputs().get(FRONTEND, ()):
                 self.outputs[output.id].append(output)
                 if output.finish_reason:

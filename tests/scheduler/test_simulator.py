@@ -10,7 +10,8 @@ from tests.scheduler.simulator import Simulation
 EVENTS = (
     *("swaps", "condenses", "idle slots", "preemptions", "hits", "window hits", "embeds hits"),
     *("stop", "length", "error", "aborts", "resumed", "scored", "adapters", "accepted drafts"),
-    *("late masks", "abandoned masks"),
+    *("late masks", "abandoned masks", "moves", "stores", "loads", "host hits", "refusals"),
+    *("restarts",),
 )
 
 

@@ -23,15 +23,25 @@ from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.model_files import resolve_draft_model
 from headrace.config.flags import parse_flags
 from headrace.config.limits import BLOCK_SIZE
+from headrace.config.server_config import ServerConfig
 from headrace.frontend.engine.adapter_refs import AdapterRefs
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import read_defaults
 from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.scheduler_messages import EngineInfo, Submit
-from headrace.ipc.worker_messages import Admission, CompileGrammar, NewBlocks, Step, TowerLoaded
+from headrace.ipc.worker_messages import (
+    Admission,
+    CompileGrammar,
+    Grow,
+    NewBlocks,
+    Step,
+    TowerLoaded,
+)
+from headrace.scheduler.cache.blocks import Blocks
 from headrace.scheduler.scheduler import Scheduler
 from headrace.worker.server import describe, start_grammar_work
 from headrace.worker.startup.build import start_runner
+from headrace.worker.state.capacity import Capacity
 from tests.support.lazy_compiler import LazyCompiler
 
 DEFAULT_FLAGS = {
@@ -73,7 +83,8 @@ class Engine:
         )
         self._client = _DirectClient(self.scheduler, self.runner, info)
         self.info = info
-        self._planned = deque()  # Steps that the runner has yet to start.
+        self._planned = deque()  # Steps and transfers that the runner has yet to start.
+        self.answers = SimpleQueue()  # About the transfers.
 
     def generate(self, prompts, params):
         """Returns the completions that `Client.generate` would, for a list of prompts."""
@@ -120,6 +131,7 @@ class Engine:
     @torch.inference_mode()
     def _advance(self):
         """Runs one step and commits the results that it yields. Returns False if all is idle."""
+        host = self.scheduler.cache.host
         for work in self.scheduler.grammars.take_messages():
             answers = SimpleQueue() if isinstance(work, CompileGrammar) else self._ready_masks
             start_grammar_work(_over_the_wire(work), self.runner, self._compiler, answers.put)
@@ -127,12 +139,24 @@ class Engine:
                 self.scheduler.grammar_compiled(answers.get())
         while not self._ready_masks.empty():
             self.scheduler.mask_ready(self._ready_masks.get())
+        while not self.answers.empty():
+            self.scheduler.transfer_done(_over_the_wire(self.answers.get()))
         while (step := self.scheduler.plan()) is not None:
-            self._planned.append(_over_the_wire(step))
+            self._planned += map(_over_the_wire, [*self.scheduler.take_transfers(), step])
+        self._planned += map(_over_the_wire, self.scheduler.take_transfers())
+        has_transferred = bool(self._planned)
+        while self._planned and not isinstance(self._planned[0], Step):
+            self.runner.transfer(transfer := self._planned.popleft(), self.answers.put)
+            while isinstance(transfer, Grow) and host.size < min(transfer.units, host.limit):
+                self.scheduler.transfer_done(self.answers.get(timeout=120))  # Lest it be too late.
         if not self.scheduler.in_flight:
-            if sitting_out := bool(self.scheduler.grammars.parked()):
+            if host.copies:
+                self.answers.put(self.answers.get(timeout=120))
+            elif self.scheduler.grammars.parked():
                 self.scheduler.mask_ready(self._ready_masks.get(timeout=120))
-            return sitting_out
+            else:
+                return has_transferred
+            return True
         results = self.runner.run(self._planned.popleft()) if self._planned else self.runner.flush()
         for result in results:
             self.scheduler.commit(_over_the_wire(result))
@@ -180,10 +204,15 @@ def make_runner(folder, **flags):
 
 def run_alone(runner, prompt, sampling, chunk=128):
     """Runs one request in row 1. Returns its tokens, their logprobs and the prompt's logprobs."""
-    blocks = list(range(math.ceil((len(prompt) + sampling.max_tokens) / BLOCK_SIZE), 0, -1))
+    blocks = Blocks(describe(runner, Capacity("float32", 1, 1, 1), ServerConfig()), [])
+    blocks.claim_row([1])
+    count = math.ceil((len(prompt) + sampling.max_tokens) / BLOCK_SIZE)
     scored = sampling.prompt_logprobs is not None
     admissions = [Admission(1, prompt, len(prompt), 0, sampling, scored)]
-    tables = [NewBlocks(1, group, 0, blocks) for group in range(len(runner.forward.cache.groups))]
+    tables = [
+        NewBlocks(1, pool, 0, [blocks.allocate(pool).place for _ in range(count)][::-1])
+        for pool in range(len(runner.model.config.groups))
+    ]
     steps = []
     for start in range(0, len(prompt), chunk):
         query_len = min(chunk, len(prompt) - start)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 
 from headrace.ipc.payloads import Adapter
+from headrace.ipc.rank_messages import Relayed
 from headrace.kernels import reference
 from headrace.worker.ranks import Ranks
 from headrace.worker.startup import build
@@ -43,8 +44,10 @@ def two_rank_engine(folder, **flags):
         while relayed := steps.get():
             if isinstance(relayed, Adapter):
                 runner.adapters.load(relayed)
-            else:
+            elif isinstance(relayed, Relayed):
                 runner.follow(relayed.step, relayed.drafts)
+            else:
+                runner.transfer(relayed, leader.answers.put)
 
     def start_both(config, model, compiler, draft):
         followers.append(pool.submit(follow, config, model, draft))

@@ -1,8 +1,9 @@
 """Proposes drafts by running a smaller model, with the target's sampling parameters and noise.
 
-The draft model has KV pools of its own, but uses the target's block ids, so the scheduler needs to
-know nothing of it. It computes nothing for a request until drafts are wanted, and then catches up
-on the tokens that it missed. A batch too large to speculate on therefore pays nothing for it.
+The draft model has KV pools of its own, but each of its blocks is a part of one of the target's, so
+the scheduler needs to know nothing of it. It computes nothing for a request until drafts are
+wanted, and then catches up on the tokens that it missed. A batch too large to speculate on
+therefore pays nothing for it.
 """
 
 from collections.abc import Iterable
@@ -76,10 +77,10 @@ class ModelDrafter:
     ) -> None:
         self._arena = arena
         self._window = largest_window(target.model.config)
-        self.group = [group.window for group in target.cache.groups].index(self._window)
-        """The index of the target's cache group whose block ids the draft model uses."""
-        # The draft model shares the target's rows, except for their KV lengths.
-        tables = (arena.rows.block_tables[self.group],) * len(model.config.groups)
+        self.group = [group.window for group in target.model.config.groups].index(self._window)
+        """The index of the target's cache group whose blocks the draft model uses."""
+        # The draft model shares the target's rows, except for their KV lengths and block tables.
+        tables = arena.draft_tables
         self._rows = replace(arena.rows, kv_length=arena.draft_kv_length, block_tables=tables)
         self._catch_up_budget = min(capacity.step_tokens, _CATCH_UP_TOKENS)
         sizes = bucket_sizes(1, capacity.drafting_tokens, step=32)
@@ -88,6 +89,7 @@ class ModelDrafter:
             model, config, self._rows, arena.order, sizes, prefill_sizes,
             draft_slots=capacity.drafting_tokens,
         )  # fmt: skip
+        self.cache = self.forward.cache
         self._sampler = Sampler(model, arena, self._rows)
         self.sampling = BucketedGraphs(
             lambda count: self._sampler.sample_drafts(self.forward.hidden, count), sizes
@@ -97,18 +99,12 @@ class ModelDrafter:
         self._pass_seconds: list[float] = []  # The time of one pass, by its number of tokens.
         self._credit_per_step = 0.0  # The requests of a step divide this among them.
 
-    @property
-    def block_bytes(self) -> int:
-        """The memory that the draft model adds to each block of the target's `group`."""
-        return sum(self.forward.cache.block_bytes)
-
-    def allocate(self, num_blocks: int) -> None:
-        """Allocates the draft model's KV cache, with as many blocks as the target's `group`."""
-        num_rows = len(self._rows.kv_length) - 1
-        self.forward.allocate([num_blocks] * len(self._rows.block_tables), num_rows)
+    def prepare_memory(self) -> None:
+        """Allocates any recurrent state. Start-up calls it once the KV cache has its memory."""
+        self.forward.states.allocate(len(self._rows.kv_length) - 1)
         # With a window, catching up skips older tokens, and then reads KV that was never written.
         if self._window:
-            for pool in self.forward.cache.pools:
+            for pool in self.cache.pools:
                 pool.zero_()
 
     def admit(self, admission: Admission) -> None:

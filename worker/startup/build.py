@@ -96,14 +96,15 @@ def start_runner(
         if config.speculative and not config.num_speculative_tokens:
             warmup.calibrate_speculation(runner, capacity.drafting_tokens)
 
-    cache = runner.forward.cache
+    groups, host = runner.memory.paging.groups, runner.host and runner.host.spec
     quantization = f" over {config.quantization} weights" if config.quantization else ""
     logger.info(
-        "%s in %s with a KV cache of %s tokens (%.2f GiB), ready after %.1f s",
+        "%s in %s with a KV cache of %s tokens (%.2f GiB%s), ready after %.1f s",
         device,
         capacity.dtype + quantization,
-        " and ".join(dict.fromkeys(str(group.blocks * BLOCK_SIZE) for group in cache.groups)),
-        sum(pool.nbytes for pool in cache.pools) / 2**30,
+        min(g.blocks for g in [g for g in groups if not g.window] or groups) * BLOCK_SIZE,
+        runner.memory.buffer.nbytes / 2**30,
+        f", and up to {host.units * host.unit_bytes / 2**30:.2f} GiB on the host" if host else "",
         time.monotonic() - started,
     )
     return runner, capacity

@@ -19,21 +19,27 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
     """Yields the quota, in CPUs, of the process's cgroup and of each ancestor that has one."""
+    for folder, is_v1 in cgroup_folders("cpu", root):
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with suppress(OSError, ValueError):  # There is no such cgroup, or its quota is "max".
+            quota, period = map(
+                int, " ".join((folder / name).read_text() for name in names).split()
+            )
+            if quota > 0:
+                yield quota / period
+
+
+def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """Yields where the process's cgroup and its ancestors may be, and whether each is of v1."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for line in memberships:
         _, controllers, group = line.split(":", 2)  # cgroup v2 lists no controllers.
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        mount = root / "sys/fs/cgroup" / controllers
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         # In a container the mount's root is the process's own cgroup, whatever the path says.
         path = Path(group.lstrip("/"))
         for folder in (path, *path.parents):
-            with suppress(OSError, ValueError):  # There is no such cgroup, or its quota is "max".
-                text = " ".join((mount / folder / name).read_text() for name in names)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
+            yield root / "sys/fs/cgroup" / controllers / folder, bool(controllers)

@@ -1,7 +1,7 @@
-"""Divides the memory that the weights leave among recurrent state and the KV cache's groups.
+"""Gives the memory that the weights leave to the KV cache and the recurrent state, as one budget.
 
-If memory is short, `--max-num-seqs` and the context length are lowered to what fits, with a
-warning. All tensor-parallel ranks arrive at the same sizes, since they use the same block ids.
+If memory is short, the context length is lowered to what fits, with a warning. All tensor-parallel
+ranks arrive at the same sizes, since one scheduler places the blocks of them all.
 """
 
 import logging
@@ -12,21 +12,25 @@ from pathlib import Path
 import torch
 
 from headrace.checkpoint.model_config import ModelConfig
-from headrace.config.limits import BLOCK_SIZE, blocks_for, window_blocks
+from headrace.config.limits import BLOCK_SIZE
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
-from headrace.worker.drafting.recurrent_model import RecurrentDrafter
+from headrace.worker.drafting.draft_model import ModelDrafter
 from headrace.worker.models.model import Model
 from headrace.worker.runner import Runner
+from headrace.worker.startup import host_memory
+from headrace.worker.state.cache_memory import CacheMemory, Part, measure
 from headrace.worker.state.capacity import Capacity
+from headrace.worker.state.host_cache import CHUNK_BYTES, HostCache
 from headrace.worker.state.kv_cache import StatePool
+from headrace.worker.state.paging import Paging, Sizes, divide_memory, pages_for_tokens
 
 CPU_CACHE_BYTES = 4 << 30
 # This much is left free, because CUDA keeps graphs and compiled kernels outside torch's memory.
 DRIVER_BYTES = 1 << 30
-_ROW_STATE_FRACTION = 0.5  # The most of the available memory that the rows' state may take.
-_SNAPSHOT_FRACTION = 0.25  # The most that snapshots may take of what is left after that.
-_SNAPSHOTS_PER_SLOT = 4
+_DRAFT_STATE_FRACTION = (
+    0.25  # The most of the memory that a draft model's recurrent state may take.
+)
 _MEMINFO = Path("/proc/meminfo")
 
 logger = logging.getLogger(__name__)
@@ -76,26 +80,24 @@ def _gpu_memory(device: torch.device) -> tuple[int, int]:
     return free, total
 
 
-def _state_bytes(model: ModelConfig | None) -> int:
-    """Returns the size of one row's recurrent state in a model, if there is one."""
-    return StatePool(model, torch.device("meta")).entry_bytes if model else 0
-
-
 def fit_slots(
-    config: ServerConfig, model: Model, capacity: Capacity, draft: ModelConfig | None = None
+    config: ServerConfig, model: Model, capacity: Capacity, draft: ModelConfig | None
 ) -> Capacity:
-    """Returns the capacity with no more slots than there is memory for their recurrent state."""
-    state_bytes = _state_bytes(model.config)
-    if config.speculative:  # Only rank 0 has a draft model.
-        state_bytes += _max_over_ranks(model, _state_bytes(draft))
-    if not state_bytes:
+    """Returns the capacity with no more slots than a draft model's recurrent state has room for.
+
+    That state is set aside for every row. The target's takes memory only while its request runs.
+    """
+    if not config.speculative:
+        return capacity
+    own_bytes = StatePool(draft, torch.device("meta")).entry_bytes if draft else 0
+    if not (state_bytes := _max_over_ranks(model, own_bytes)):  # Only rank 0 has a draft model.
         return capacity
     available = _min_over_ranks(model, cache_bytes(config, model))
-    slots = max(int(available * _ROW_STATE_FRACTION) // state_bytes, 1)
+    slots = max(int(available * _DRAFT_STATE_FRACTION) // state_bytes, 1)
     if slots >= capacity.slots:
         return capacity
     logger.warning(
-        "--max-num-seqs is lowered from %d to %d, as each request has %d MiB of state",
+        "--max-num-seqs is lowered from %d to %d, as each request has %d MiB of draft state",
         capacity.slots,
         slots,
         state_bytes >> 20,
@@ -106,90 +108,45 @@ def fit_slots(
 def allocate_caches(
     config: ServerConfig, runner: Runner, capacity: Capacity, available: int
 ) -> Capacity:
-    """Allocates the recurrent state and the KV cache out of `available` bytes.
+    """Allocates all caches out of `available` bytes, and sets up their tier in host memory.
 
     Returns the capacity with a context length that the KV cache can hold.
     """
     model, forward, drafter = runner.model, runner.forward, runner.drafter
-    if isinstance(drafter, RecurrentDrafter):
-        available -= (capacity.rows + 1) * drafter.forward.states.entry_bytes
-    available = _min_over_ranks(model, available)
-    snapshots = 0
-    if state_bytes := forward.states.entry_bytes:
-        available -= (capacity.rows + 1) * state_bytes
-        snapshots = max(int(available * _SNAPSHOT_FRACTION) // state_bytes, 1)
-        snapshots = min(snapshots, _SNAPSHOTS_PER_SLOT * capacity.slots)
-        available -= snapshots * state_bytes
-
-    block_bytes = forward.cache.block_bytes[:]
+    tensors = zip(forward.cache.pools, runner.arena.rows.block_tables, strict=True)
+    parts = [Part(pool, *each) for pool, each in enumerate(tensors)]
     if drafter:
-        block_bytes[drafter.group] += drafter.block_bytes
+        tensors = zip(drafter.cache.pools, runner.arena.draft_tables, strict=True)
+        parts += [Part(drafter.group, *each) for each in tensors]
+    own = measure(parts, [group.window for group in model.config.groups], forward.states)
     # Only rank 0 has a draft model, so its blocks may be the largest.
-    block_bytes = [_max_over_ranks(model, size) for size in block_bytes]
-    windows = [group.window for group in forward.cache.groups]
-    # Every group also has a block 0, for padding.
-    num_blocks = divide_blocks(available - sum(block_bytes), block_bytes, windows, capacity)
-    if config.kv_cache_tokens:
-        num_blocks = [config.kv_cache_tokens // BLOCK_SIZE] * len(block_bytes)
-        max_blocks = available // sum(block_bytes) - 1
-        if model.device.type == "cuda" and num_blocks[0] > max_blocks:
-            raise StartupError(
-                f"--kv-cache-tokens {config.kv_cache_tokens} is more than the "
-                f"{max(max_blocks, 0) * BLOCK_SIZE} that fit in {config.gpu_memory_utilization} of "
-                f"{model.device} (--gpu-memory-utilization)"
-            )
-    if min(num_blocks) < 1 and config.kv_cache_memory_bytes:
-        raise StartupError(
-            f"--kv-cache-memory-bytes {config.kv_cache_memory_bytes} is too little for any request"
-        )
-    if min(num_blocks) < 1:
-        raise StartupError(
-            f"no memory is left for the KV cache in {config.gpu_memory_utilization} of "
-            f"{model.device}; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or "
-            "--max-num-seqs"
-        )
+    blocks = [_max_over_ranks(model, size) for size in own.blocks]
+    sizes = replace(own, blocks=blocks, alignment=_max_over_ranks(model, own.alignment))
+    host_bytes = _min_over_ranks(model, host_memory.wanted_bytes(config, model.device))
 
-    forward.allocate(num_blocks, capacity.rows, snapshots)
+    if isinstance(drafter, ModelDrafter):
+        available -= (capacity.rows + 1) * drafter.forward.states.entry_bytes
+    if model.device.type == "cuda" and not config.kv_cache_memory_bytes:
+        # Copies to the host pass through a chunk of memory, and moves through a page.
+        available -= CHUNK_BYTES * bool(host_bytes) + divide_memory(available, sizes).page_bytes
+    paging = _divide(config, model, capacity, _min_over_ranks(model, available), sizes)
+
+    runner.memory = memory = CacheMemory(paging, sizes, parts)
+    forward.cache.bind(memory.pools[: len(paging.groups)])
+    if sizes.state:
+        forward.states.bind(memory.states())
     if drafter:
-        drafter.allocate(num_blocks[drafter.group])
-    return _fit_context(capacity, num_blocks, windows)
+        drafter.cache.bind(memory.pools[len(paging.groups) :])
+    if isinstance(drafter, ModelDrafter):
+        drafter.prepare_memory()
+    runner.host = None
+    if host := host_memory.describe(host_bytes, sizes, model):
+        rank = model.ranks.rank if model.ranks else 0
+        runner.host = HostCache(memory, host, rank, host_memory.available_bytes)
+    elif host_bytes and config.kv_offloading_size:
+        logger.warning("--kv-offloading-size is too small to hold anything, so it is off")
 
-
-def divide_blocks(
-    available: int, block_bytes: list[int], windows: list[int | None], capacity: Capacity
-) -> list[int]:
-    """Returns how many blocks each cache group gets out of `available` bytes.
-
-    All groups get the same number, unless the model has both sliding-window and full-attention
-    groups. The windowed groups may then get fewer, and the others get the memory that this frees.
-    """
-    equal_blocks = available // sum(block_bytes)
-    full_bytes = sum(
-        size for size, window in zip(block_bytes, windows, strict=True) if window is None
-    )
-    windowed_bytes = sum(block_bytes) - full_bytes
-    if not (full_bytes and windowed_bytes):
-        return [equal_blocks] * len(block_bytes)
-
-    # A full batch holds a window for each slot, and the tokens of the two steps in flight.
-    batch_blocks = capacity.slots * window_blocks(max(filter(None, windows)))
-    batch_blocks += 2 * capacity.step_tokens // BLOCK_SIZE
-    # Full attention comes first until it holds one whole context, or half of the memory.
-    context_bytes = blocks_for(capacity.max_model_len) * full_bytes
-    left_for_windows = max(available - context_bytes, available // 2)
-    windowed_blocks = min(equal_blocks, batch_blocks, left_for_windows // windowed_bytes)
-    full_blocks = (available - windowed_blocks * windowed_bytes) // full_bytes
-    return [windowed_blocks if window else full_blocks for window in windows]
-
-
-def _fit_context(capacity: Capacity, num_blocks: list[int], windows: list[int | None]) -> Capacity:
-    """Returns the capacity with a context no longer than every group can hold for one request."""
-    limits = [
-        count * BLOCK_SIZE
-        for count, window in zip(num_blocks, windows, strict=True)
-        if window is None or count < window_blocks(window)  # A whole window serves any length.
-    ]
-    context = min([capacity.max_model_len, *limits])
+    context = paging.longest_context(capacity.max_model_len)
     if context < capacity.max_model_len:
         logger.warning(
             "the context is lowered from %d to %d tokens, which is all that the KV cache holds",
@@ -197,6 +154,34 @@ def _fit_context(capacity: Capacity, num_blocks: list[int], windows: list[int | 
             context,
         )
     return replace(capacity, max_model_len=context)
+
+
+def _divide(
+    config: ServerConfig, model: Model, capacity: Capacity, available: int, sizes: Sizes
+) -> Paging:
+    """Returns the pages that the flags ask for, or explains why they do not fit."""
+    paging = divide_memory(available, sizes)
+    if tokens := config.kv_cache_tokens:
+        if model.device.type != "cuda":  # A CPU's budget is only a default for the KV cache.
+            available += tokens // BLOCK_SIZE * sum(sizes.blocks)
+        paging = pages_for_tokens(tokens, available, capacity.rows, sizes)
+        if model.device.type == "cuda" and paging.nbytes > available:
+            most = max((available - 3 * sizes.state) // sum(sizes.blocks) - 1, 0) * BLOCK_SIZE
+            raise StartupError(
+                f"--kv-cache-tokens {tokens} is more than the {most} or so that fit in "
+                f"{config.gpu_memory_utilization} of {model.device} (--gpu-memory-utilization)"
+            )
+    if all(group.blocks for group in paging.groups):
+        return paging
+    if config.kv_cache_memory_bytes:
+        raise StartupError(
+            f"--kv-cache-memory-bytes {config.kv_cache_memory_bytes} is too little for any request"
+        )
+    raise StartupError(
+        f"no memory is left for the KV cache in {config.gpu_memory_utilization} of "
+        f"{model.device}; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or "
+        "--max-num-seqs"
+    )
 
 
 def _min_over_ranks(model: Model, number: int) -> int:

@@ -1,4 +1,4 @@
-"""Stages the writes that put a newly admitted request, and later its KV blocks, into a row.
+"""Stages the writes that put a newly admitted request into a row.
 
 Rows are reused without being cleared. So `admit` writes every count and flag of the row, and any
 data that it leaves from the previous request lies beyond a count or behind a flag.
@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from headrace.ipc.worker_messages import Admission, NewBlocks
+from headrace.ipc.worker_messages import Admission
 from headrace.kernels.state import RowState
 from headrace.worker.state.staging import Staging
 
@@ -47,15 +47,6 @@ def admit(admission: Admission, rows: RowState, staging: Staging) -> None:
         staging.write_many(rows.bias_tokens, row, list(sampling.logit_bias))
         staging.write_many(rows.bias_values, row, list(sampling.logit_bias.values()))
     _write_bans(admission, rows, staging)
-
-
-def add_blocks(new: NewBlocks, rows: RowState, staging: Staging) -> None:
-    """Writes newly allocated KV blocks into a row's block table."""
-    table = rows.block_tables[new.group]
-    if len(new.blocks) == 1:  # The usual case for a decode, for which `write` is quicker.
-        staging.write(table, new.row, new.blocks[0], new.first)
-    else:
-        staging.write_many(table, new.row, new.blocks, new.first)
 
 
 def _count_tokens(tokens: np.ndarray, prompt_length: int) -> np.ndarray:

@@ -56,9 +56,15 @@ class Arena:
     """The buffer (`words`) and its views: `rows` lasts, while each step rewrites `step_inputs`."""
 
     def __init__(
-        self, capacity: Capacity, vocab_size: int, num_groups: int, device: torch.device
+        self,
+        capacity: Capacity,
+        vocab_size: int,
+        num_groups: int,
+        device: torch.device,
+        draft_groups: int = 0,
     ) -> None:
         rows, slots = capacity.rows + 1, capacity.batch_slots  # Row 0 is for padding.
+        table_width = _aligned(blocks_for(capacity.max_model_len))
         shapes: dict[str, tuple[int, ...]] = {field.name: (rows,) for field in fields(RowState)}
         shapes |= {
             "tokens": (rows, capacity.max_model_len),
@@ -69,7 +75,7 @@ class Arena:
             "bias_values": (rows, MAX_LOGIT_BIAS),
             "ban_bounds": (rows, MAX_BANS + 1),
             "ban_tokens": (rows, MAX_BAN_TOKENS),
-            "block_tables": (num_groups, rows, _aligned(blocks_for(capacity.max_model_len))),
+            "block_tables": (num_groups + draft_groups, rows, table_width),
             # One vector for each field of `Layout`. Only speculation needs the last two.
             "step_inputs": (8 if capacity.drafting_tokens else 6, _aligned(slots)),
             "draft_kv_length": (rows,),
@@ -97,7 +103,9 @@ class Arena:
         """What a draft model or a draft head uses in place of `rows.kv_length`."""
         self.pictures = PictureInputs(*views.pop("pictures"))
         block_tables = tuple(views.pop("block_tables"))
-        self.rows = RowState(block_tables=block_tables, **views)
+        self.draft_tables = block_tables[num_groups:]
+        """The block tables of its own cache groups, whose blocks lie beside the target's."""
+        self.rows = RowState(block_tables=block_tables[:num_groups], **views)
 
         # Padding must have no mask, no penalty and no logprobs, and for these that is not zero.
         self.samples.masks.fill_(-1)

@@ -1,7 +1,7 @@
-"""Allocates the paged KV cache, and the recurrent state of any Gated DeltaNet layers.
+"""Gives the shapes of the paged KV cache and of the recurrent state, and holds the layers' views.
 
-The scheduler decides which request uses which block and snapshot; this module only holds the
-memory. None of it is initialized, so on a CPU a page takes memory only once it has been used.
+Both start with room for padding alone, which is enough to warm up. Start-up then binds them to
+their real memory, in `cache_memory.py`, before it captures any graph.
 """
 
 import math
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from headrace.checkpoint.model_config import Attention, DeltaNetConfig, ModelConfig
 from headrace.config.limits import BLOCK_SIZE
-from headrace.ipc.worker_messages import CacheGroup
 from headrace.kernels.state import (
     MAX_PENDING_UPDATES,
     PENDING_UPDATE_EXTRA,
@@ -26,34 +25,38 @@ _Shape = tuple[int, ...]
 class KvCache:
     """A pool of KV blocks for each cache group, which is a set of layers that attend alike.
 
-    A block id stands for the same 16 tokens in every layer of its group. Each pool has an extra
-    block 0, which absorbs the writes of padding.
+    A block-table entry stands for the same 16 tokens in every layer of its group. Entry 0 absorbs
+    the writes of padding.
     """
 
-    def __init__(
-        self, model: ModelConfig, num_blocks: list[int], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.groups: list[CacheGroup] = []
-        self.pools: list[Tensor] = []
+    def __init__(self, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self._layer_indices: dict[Attention, list[int]] = {group: [] for group in model.groups}
+        for index, layer in enumerate(model.layers):
+            if layer.attention and layer.kv_from is None:
+                self._layer_indices[layer.attention].append(index)
+        pools = []
+        for group, indices in self._layer_indices.items():
+            shape = (
+                len(indices),
+                group.cached_tensors,
+                1,
+                group.kv_heads,
+                BLOCK_SIZE,
+                group.head_dim,
+            )
+            pools.append(torch.empty(shape, device=device, dtype=dtype))
+        self.bind(pools)
+
+    def bind(self, pools: list[Tensor]) -> None:
+        """Replaces the pools by others that differ only in their number of blocks."""
+        self.pools = pools
         """For each group, [layers, cached_tensors, blocks, kv_heads, BLOCK_SIZE, head_dim]."""
-        self.block_bytes: list[int] = []
-        """For each group, the memory that one block takes over all of the group's layers."""
-        self.layers: dict[int, LayerCache] = {}
+        self.layers = {
+            index: layer_cache(group, tensors)
+            for (group, indices), pool in zip(self._layer_indices.items(), pools, strict=True)
+            for index, tensors in zip(indices, pool, strict=True)
+        }
         """Views of the pools by layer index, for the layers that store keys and values."""
-        for group, count in zip(model.groups, num_blocks, strict=True):
-            layer_indices = [
-                index
-                for index, layer in enumerate(model.layers)
-                if layer.attention == group and layer.kv_from is None
-            ]
-            block_shape = group.kv_heads, BLOCK_SIZE, group.head_dim
-            shape = len(layer_indices), group.cached_tensors, count + 1, *block_shape
-            pool = torch.empty(shape, device=device, dtype=dtype)
-            self.groups.append(CacheGroup(group.window, count))
-            self.pools.append(pool)
-            self.block_bytes.append(pool.nbytes // (count + 1))
-            for position, index in enumerate(layer_indices):
-                self.layers[index] = layer_cache(group, pool[position])
 
 
 def layer_cache(group: Attention, tensors: Tensor) -> LayerCache:
@@ -66,8 +69,8 @@ def layer_cache(group: Attention, tensors: Tensor) -> LayerCache:
 class StatePool:
     """The conv state and recurrent state of all Gated DeltaNet layers, in float32.
 
-    An entry holds one sequence's state for every layer, so a snapshot is a single copy. Entries 0
-    to `rows` belong to the rows. The prefix cache's snapshots follow, and are numbered from 1.
+    An entry holds one sequence's state for every layer, so a snapshot is a single copy. Row r's
+    state is entry r, and a snapshot may be in any entry that no running request has.
     """
 
     def __init__(self, model: ModelConfig, device: torch.device, draft_slots: int = 0) -> None:
@@ -79,15 +82,19 @@ class StatePool:
         self._shapes = _state_shapes(model.delta) if model.delta and self._layer_indices else []
         self._drafts: list[Tensor] = []
         if model.delta and self._shapes and draft_slots:
-            _, self._drafts = self._new_entries(draft_slots, _draft_shapes(model.delta))
-        self.allocate(rows=0, snapshots=0)
+            shapes = _draft_shapes(model.delta)
+            self._drafts = self._split(self._new_entries(draft_slots, shapes), shapes)
+        self.allocate(rows=0)
 
-    def allocate(self, rows: int, snapshots: int) -> None:
-        """Replaces the entries of the rows and the snapshots."""
-        self._rows = rows
-        self.snapshots = snapshots
-        self._entries, views = self._new_entries(1 + rows + snapshots, self._shapes)
-        self.entry_bytes = self._entries[0].nbytes
+    def allocate(self, rows: int) -> None:
+        """Gives the rows memory of their own, outside the pages that the target's caches share."""
+        self.bind(self._new_entries(1 + rows, self._shapes))
+
+    def bind(self, entries: Tensor) -> None:
+        """Replaces the entries by [count, entry_bytes / 4], which may have any stride."""
+        self._entries = entries
+        views = self._split(entries, self._shapes) if self._shapes else []
+        self.entry_bytes = entries[0].nbytes
         """The size of one entry, which is zero if the model has no recurrent layers."""
         self.stacked = DeltaNetState(*views, *self._drafts) if views else None
         """The state of all layers, along a first dimension. It is None if there are no layers."""
@@ -95,20 +102,27 @@ class StatePool:
         if stacked := self.stacked:
             self.layers = {index: stacked.layer(n) for n, index in enumerate(self._layer_indices)}
 
-    def _new_entries(self, count: int, shapes: list[_Shape]) -> tuple[Tensor, list[Tensor]]:
-        """Returns `count` entries, and a view [layers, count, *shape] for each of their parts."""
-        sizes = [-(-math.prod(shape) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for shape in shapes]
-        entries = torch.empty(count, len(self._layer_indices), sum(sizes), device=self._device)
-        parts = zip(entries.transpose(0, 1).split(sizes, 2), shapes, strict=True)
-        return entries, [part[..., : math.prod(shape)].unflatten(2, shape) for part, shape in parts]
+    def _new_entries(self, count: int, shapes: list[_Shape]) -> Tensor:
+        floats = len(self._layer_indices) * sum(map(_aligned_size, shapes))
+        return torch.empty(count, floats, device=self._device)
+
+    def _split(self, entries: Tensor, shapes: list[_Shape]) -> list[Tensor]:
+        """Returns a view [layers, entries, *shape] for each part of the entries."""
+        by_layer = entries.unflatten(1, (len(self._layer_indices), -1)).transpose(0, 1)
+        parts = zip(by_layer.split(list(map(_aligned_size, shapes)), 2), shapes, strict=True)
+        return [part[..., : math.prod(shape)].unflatten(2, shape) for part, shape in parts]
 
     def restore(self, row: int, snapshot: int) -> None:
         """Copies a snapshot into a row's state."""
-        self._entries[row].copy_(self._entries[self._rows + snapshot])
+        self._entries[row].copy_(self._entries[snapshot])
 
     def save(self, row: int, snapshot: int) -> None:
         """Copies a row's state into a snapshot."""
-        self._entries[self._rows + snapshot].copy_(self._entries[row])
+        self._entries[snapshot].copy_(self._entries[row])
+
+
+def _aligned_size(shape: _Shape) -> int:
+    return -(-math.prod(shape) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT
 
 
 def _state_shapes(delta: DeltaNetConfig) -> list[_Shape]:

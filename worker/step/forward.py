@@ -54,7 +54,7 @@ class ForwardPass:
         draft_slots: int = 0,
         pictures: PictureInputs | None = None,
     ) -> None:
-        """Sets up the pass, with a placeholder KV cache that `allocate` later replaces.
+        """Sets up the pass, with a placeholder KV cache that start-up later replaces.
 
         `decode_sizes` lists the token counts for which graphs of decode-only steps are captured.
         `prefill_sizes` does the same for steps that include a prefill. The pass also keeps the
@@ -63,7 +63,7 @@ class ForwardPass:
         """
         self.model = model
         self._rows, self._order, self._adapters = rows, order, adapters
-        self._kv_dtype = model.dtype if config.kv_cache_dtype == "auto" else FP8
+        kv_dtype = model.dtype if config.kv_cache_dtype == "auto" else FP8
         self._groups = model.config.groups
         self._vision, self._pictures = model.config.vision, pictures
         shape = max(decode_sizes + prefill_sizes), model.config.hidden_size
@@ -75,7 +75,7 @@ class ForwardPass:
             for group in self._groups
         }
         self.states = StatePool(model.config, model.device, draft_slots)
-        self.allocate([0] * len(self._groups))  # Enough to warm up; start-up sizes the real cache.
+        self.cache = KvCache(model.config, model.device, kv_dtype)
         self.hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         """This holds the spans' embeddings before a pass, and the final hidden states after it."""
         self.deepstack = self.hidden.new_zeros(
@@ -106,12 +106,6 @@ class ForwardPass:
             if sizes
         }
         """The graphs are keyed by the kind of step and by whether it applies LoRA."""
-
-    def allocate(self, num_blocks: list[int], rows: int = 0, snapshots: int = 0) -> None:
-        """Replaces the KV cache and the recurrent state. Call it before capturing any graph."""
-        config, device = self.model.config, self.model.device
-        self.cache = KvCache(config, num_blocks, device, self._kv_dtype)
-        self.states.allocate(rows, snapshots)
 
     def run(
         self, tokens: int, prefills: bool = False, lora: bool = False, all_tokens: bool = False

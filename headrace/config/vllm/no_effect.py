@@ -48,9 +48,9 @@ NO_EFFECT = (
         "To size the KV cache, use `--kv-cache-memory-bytes`", variables="VLLM_CPU_KVCACHE_SPACE"
     ),
     _rule(
-        "Headrace keeps the weights and the KV cache on the device, and offloads nothing",
+        "Headrace keeps the weights on the device, and has its own way to offload the KV cache",
         values="cpu_offload_gb offload_backend offload_group_size offload_num_in_group "
-        "offload_prefetch_step kv_offloading_size kv_offloading_backend "
+        "offload_prefetch_step kv_offloading_backend "
         "max_num_inflight_kv_loads max_async_kv_loads_per_step",
         lists="cpu_offload_params offload_params",
     ),

@@ -55,6 +55,10 @@ def test_the_schedulers_numbers_have_vllms_names(scrape):
         "vllm:prompt_tokens_total": STATS["prompt_tokens"],
         "vllm:prefix_cache_queries_total": STATS["prompt_tokens"],
         "vllm:prefix_cache_hits_total": STATS["cached_tokens"],
+        "headrace:host_cache_hits_total": STATS["host_cached_tokens"],
+        "headrace:device_cache_hits_total": STATS["cached_tokens"] - STATS["host_cached_tokens"],
+        "headrace:host_cache_used_bytes": STATS["host_bytes_used"],
+        "headrace:host_cache_limit_bytes": STATS["host_bytes_total"],
         "vllm:num_preemptions_total": STATS["preemptions"],
     }
     assert {sample.name: sample.value for sample in samples}.items() >= expected.items()

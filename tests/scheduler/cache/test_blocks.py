@@ -1,4 +1,4 @@
-"""Tests the block pool's reference counts and eviction order, and the cache's reported size."""
+"""Tests the one budget: reference counts, the order of eviction, and the blocks' places."""
 
 import tracemalloc
 from collections import Counter
@@ -7,76 +7,98 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from headrace.ipc.worker_messages import CacheGroup
-from headrace.scheduler.cache.blocks import BlockPool
+from headrace.scheduler.cache.blocks import Blocks
 from headrace.scheduler.cache.kv_cache import KvCacheManager
+from tests.scheduler.fake_worker import worker_ready
 
-SIZE = 5
+PAGES, PER_PAGE = 4, (3, 2, 1)  # The last pool is the snapshots.
 block_hashes = st.sampled_from([bytes([number]) for number in range(7)])
 
 
 class Pool(RuleBasedStateMachine):
-    """Compares a `BlockPool` with a simple model of which blocks are held and which are cached."""
+    """Compares `Blocks` with a simple model of which blocks are held, cached, and where."""
 
     def __init__(self):
         super().__init__()
-        self.pool = BlockPool(SIZE)
-        self.held = Counter()
-        self.cached = {}
-        self.released = []  # Every block ever used, by the time of its last release.
+        groups = [(None, 99, count) for count in PER_PAGE[:2]]
+        self.moves = []
+        self.blocks = Blocks(worker_ready(groups, seqs=1, snapshots=99, pages=PAGES), self.moves)
+        self.held, self.free_rows = Counter(), [3, 2, 1]
+        self.idle = []  # By the time of their last release.
+        self.memory = {}  # By pool and place.
 
-    @precondition(lambda self: len(self.held) < SIZE)
+    def fits(self, pool=None, rows=0):
+        counts = Counter([pool, *(block.pool for block in self.held)])
+        pages = sum(-(-counts[pool] // count) for pool, count in enumerate(PER_PAGE))
+        fits = pages + rows + 3 - len(self.free_rows) <= PAGES
+        assert self.blocks.fits([pool == each for each in range(3)], rows) == fits
+        return fits
+
+    def follow_evictions_and_moves(self):
+        evicted = [block for block in self.idle if block.hash is None]
+        assert evicted == self.idle[: len(evicted)]
+        del self.idle[: len(evicted)]
+        for move in self.moves:
+            for source, target in zip(move.sources, move.targets, strict=True):
+                self.memory[move.pool, target] = self.memory[move.pool, source]
+        self.moves.clear()
+
+    @rule(pool=st.sampled_from([0, 0, 1, 1, 2]))
+    def allocate(self, pool):
+        if self.fits(pool):
+            block = self.blocks.allocate(pool)
+            self.follow_evictions_and_moves()
+            self.memory[pool, block.place] = block
+            self.held[block] += 1
+
+    @precondition(lambda self: self.free_rows)
     @rule()
-    def allocate(self):
-        unheld = [block for block in self.released if block not in self.held]
-        freed = [block for block in unheld if block not in self.cached.values()]
-        block = self.pool.allocate()
-        if freed:
-            assert block in freed
-        elif len(self.released) < SIZE:
-            assert block == len(self.released) + 1
-            self.released.append(block)
-        else:
-            assert block == unheld[0]
-        self.cached = {
-            block_hash: kept for block_hash, kept in self.cached.items() if kept != block
-        }
-        self.held[block] += 1
+    def claim_row(self):
+        if self.fits(rows=1):
+            self.blocks.claim_row(self.free_rows)
+            self.follow_evictions_and_moves()
+
+    @rule(row=st.integers(1, 3))
+    def release_row(self, row):
+        if row not in self.free_rows:
+            self.blocks.release_row(row)
+            self.free_rows.append(row)
 
     @precondition(lambda self: self.held)
-    @rule(data=st.data())
-    def release(self, data):
-        block = data.draw(st.sampled_from(sorted(self.held)))
-        self.pool.release([block])
+    @rule(data=st.data(), block_hash=st.none() | block_hashes)
+    def publish_and_release(self, data, block_hash):
+        block = data.draw(st.sampled_from(list(self.held)))
+        if block_hash and not block.hash:
+            duplicate = self.blocks.cached[block.pool].get(block_hash)
+            self.blocks.publish(block, block_hash)
+            self.idle = [each for each in self.idle if each is not duplicate]
+            winner = duplicate if duplicate in self.held else block
+            assert self.blocks.cached[block.pool][block_hash] is winner
+        self.blocks.release([block])
         self.held -= Counter([block])
-        self.released.remove(block)
-        self.released.append(block)
+        if block.hash and block not in self.held:
+            self.idle.append(block)
 
-    @precondition(lambda self: self.held.keys() - self.cached.values())
-    @rule(data=st.data(), block_hash=block_hashes)
-    def publish(self, data, block_hash):
-        block = data.draw(st.sampled_from(sorted(self.held.keys() - self.cached.values())))
-        self.pool.publish(block, block_hash)
-        if self.cached.get(block_hash) not in self.held:
-            self.cached[block_hash] = block
-
-    @precondition(lambda self: self.cached)
-    @rule(data=st.data())
-    def share(self, data):
-        block = data.draw(st.sampled_from(sorted(self.cached.values())))
-        self.pool.share([block])
-        self.held[block] += 1
-
-    @rule(block_hash=block_hashes)
-    def invalidate(self, block_hash):
-        self.pool.invalidate(block_hash)
-        self.cached.pop(block_hash, None)
+    @precondition(lambda self: any(self.blocks.cached))
+    @rule(data=st.data(), action=st.sampled_from(["share", "share", "unpublish"]))
+    def use_a_cached_block(self, data, action):
+        cached = [block for pool in self.blocks.cached for block in pool.values()]
+        block = data.draw(st.sampled_from(cached))
+        self.idle = [each for each in self.idle if each is not block]
+        if action == "share":
+            self.blocks.share([block])
+            self.held[block] += 1
+        else:
+            self.blocks.unpublish(block)
 
     @invariant()
-    def agrees(self):
-        assert self.pool.cached == self.cached
-        assert (self.pool.used, self.pool.available) == (len(self.held), SIZE - len(self.held))
-        assert {block for block in self.released if self.pool.is_held(block)} == set(self.held)
+    def each_block_is_in_its_place_and_each_page_has_one_use(self):
+        uses = {row: "row" for row in (1, 2, 3) if row not in self.free_rows}
+        for block in [*self.held, *self.idle]:
+            assert self.memory[block.pool, block.place] is block
+            assert block.holders == self.held[block]
+            assert uses.setdefault(block.place // PER_PAGE[block.pool], block.pool) == block.pool
+        assert set(uses) <= set(range(1, PAGES + 1))
 
 
 TestPool = Pool.TestCase
@@ -86,15 +108,15 @@ TestPool.settings = settings(deadline=None, derandomize=True, database=None, sta
 def test_a_huge_pool_costs_nothing_until_it_is_used():
     tracemalloc.start()
     try:
-        pool = BlockPool(10_000_000)
+        blocks = Blocks(worker_ready([(None, 10_000_000)]), [])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert pool.available == 10_000_000
+    assert blocks.most_that_fit([1], 10**9) == 10_000_000
     assert peak < 100_000
 
 
 def test_the_caches_size_is_that_of_the_full_attention_groups():
-    sliding, full = CacheGroup(window=20, blocks=4), CacheGroup(window=None, blocks=50)
-    assert KvCacheManager([sliding, full], 100).tokens == 800
-    assert KvCacheManager([sliding], 100).tokens == 64
+    sliding, full = (20, 4), (None, 50)
+    assert KvCacheManager(worker_ready([sliding, full])).tokens == 800
+    assert KvCacheManager(worker_ready([sliding])).tokens == 64

@@ -98,11 +98,11 @@ def test_a_draft_models_state_comes_out_of_the_cache_memory(hybrid):
     budget = 40 * state_bytes
     flags = {"kv_cache_tokens": None, "kv_cache_memory_bytes": budget, "max_num_seqs": 32}
     engine = Engine(folder, speculative=folder, num_speculative_tokens=1, **flags)
-    passes = engine.runner.forward, engine.runner.drafter.forward
-    entries = [each.states.stacked.conv_state.shape[1] for each in passes]
-    assert entries[1] == 10 + 3  # Two states for each of ten slots fill half of the memory.
-    kv_bytes = sum(pool.nbytes for each in passes for pool in each.cache.pools)
-    assert budget - state_bytes < sum(entries) * state_bytes + kv_bytes <= budget
+    draft_entries = engine.runner.drafter.forward.states.stacked.conv_state.shape[1]
+    assert draft_entries == 10 + 3  # The draft's states for ten slots fill a quarter of the memory.
+    memory = engine.runner.memory
+    used = draft_entries * state_bytes + memory.buffer.nbytes
+    assert budget - memory.paging.page_bytes < used <= budget
 
 
 def test_a_hybrid_cannot_draft_for_a_model_that_keeps_only_a_window(hybrid, tmp_path):

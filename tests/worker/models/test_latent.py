@@ -37,7 +37,8 @@ def scores(engine):
 
 def test_a_token_takes_only_its_latent_vector_and_rotary_key(folder):
     cache = Engine(folder).runner.forward.cache
-    assert cache.block_bytes == [2 * 16 * (40 + 8) * 4]  # layers, tokens, numbers and their bytes
+    block_bytes = [pool[:, :, 0].nbytes for pool in cache.pools]
+    assert block_bytes == [2 * 16 * (40 + 8) * 4]  # layers, tokens, numbers and their bytes
 
 
 def test_two_ranks_match_transformers(folder):

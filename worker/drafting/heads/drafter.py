@@ -3,7 +3,7 @@
 After every step, the head stores its keys and values for that step's tokens, and each row keeps the
 state of its last accepted token. Before a step with drafts, the head runs once for each depth.
 
-The head's KV pools use the target's block ids, so a prefix hit in the target is one in the head.
+The head's KV is a part of the target's blocks, so a prefix hit in the target is one in the head.
 The head's entry at position i depends on token i + 1. The last entry of a hit may therefore have
 been computed with another request's next token, which can cost a draft but never changes a reply.
 """
@@ -45,15 +45,15 @@ class HeadDrafter:
     ) -> None:
         self.head, self.target, self.arena = head, target, arena
         window = largest_window(target.model.config)
-        self.group = [group.window for group in target.cache.groups].index(window)
-        """The index of the target's cache group whose block ids the head uses."""
+        self.group = [group.window for group in target.model.config.groups].index(window)
+        """The index of the target's cache group whose blocks the head uses."""
         tokens = arena.rows.tokens
-        self._kv_dtype = head.dtype if config.kv_cache_dtype == "auto" else FP8
+        kv_dtype = head.dtype if config.kv_cache_dtype == "auto" else FP8
         self.cos_sin = {
             group: rope_table(group.rope, group.rope_dim, tokens.shape[1], head.device)
             for group in head.config.groups
         }
-        self.allocate(0)
+        self.cache = KvCache(head.config, head.device, kv_dtype)
         self.states = head.empty(len(tokens), head.state_size).zero_()
         """For each row, the state from which the head makes its next draft."""
 
@@ -70,17 +70,6 @@ class HeadDrafter:
         self.graphs = [self.extending, self.drafting]
         self._max_drafts: dict[int, int] = {}  # By row.
         self.pass_seconds: list[float] = []  # The time of one pass, by its number of rows.
-
-    @property
-    def block_bytes(self) -> int:
-        """The memory that the head adds to each block of the target's `group`."""
-        return sum(self.cache.block_bytes)
-
-    def allocate(self, num_blocks: int) -> None:
-        """Allocates the head's KV cache, with as many blocks as the target's `group`."""
-        config = self.head.config
-        blocks = [num_blocks] * len(config.groups)
-        self.cache = KvCache(config, blocks, self.head.device, self._kv_dtype)
 
     def admit(self, admission: Admission) -> None:
         # The head needs the embedding of each token of the prompt, and so its id.
@@ -116,10 +105,10 @@ class HeadDrafter:
     def context(self, batch: Batch, attends: bool = True) -> ForwardContext:
         """Plans a pass of the head. Unless it `attends`, the pass can only store its KV."""
         ops, config = self.head.ops, self.head.config
-        table = self.rows.block_tables[self.group]
+        tables = dict(zip(config.groups, self.arena.draft_tables, strict=True))
         attend = {
             group: ops.plan_attention(
-                batch, table, group.window, group.heads, layer_cache(group, pool[0])
+                batch, tables[group], group.window, group.heads, layer_cache(group, pool[0])
             )
             for group, pool in zip(config.groups, self.cache.pools, strict=True)
             if attends
@@ -128,7 +117,7 @@ class HeadDrafter:
         return ForwardContext(
             ops=ops,
             batch=batch,
-            block_tables=dict.fromkeys(config.groups, table),
+            block_tables=tables,
             cos_sin=self.cos_sin,
             attend=attend,
             cache=self.cache,
