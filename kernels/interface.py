@@ -320,7 +320,13 @@ class Ops(Protocol):
         """
 
     def plan_attention(
-        self, batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+        self,
+        batch: Batch,
+        block_table: Tensor,
+        window: int | None,
+        heads: int,
+        cache: LayerCache,
+        cap: float | None = None,
     ) -> AttentionFn:
         """Returns the step's causal attention function for the layers of one cache group.
 
@@ -328,7 +334,8 @@ class Ops(Protocol):
         that many positions, its own included. `heads` counts the query heads, and `cache` is any
         one layer's cache: all of the group's have the same shape and type.
 
-        With `batch.lookahead`, a prefill's token also attends to that many tokens after it.
+        With `batch.lookahead`, a prefill's token also attends to that many tokens after it. With a
+        `cap`, which latent attention cannot have, each score becomes `cap * tanh(score / cap)`.
         """
 
     # Latent attention runs in its absorbed form: the queries are taken into the space of the latent

@@ -75,6 +75,8 @@ class Attention(Struct, frozen=True):
     """This is false only in a DFlash head, where the tokens of a block may all see each other."""
     latent: LatentConfig | None = None
     """With this, there is one KV head. Its key is the latent vector and then the rotary key."""
+    score_cap: float | None = None
+    """If this is set, each scaled score becomes `score_cap * tanh(score / score_cap)`."""
 
     @property
     def cached_tensors(self) -> int:

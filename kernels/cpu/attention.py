@@ -19,8 +19,9 @@ from torch import Tensor
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.cpu.layers import operand_dtype
+from headrace.kernels.cpu.pointwise import soft_cap
 from headrace.kernels.cpu.runtime.compiler import jit
-from headrace.kernels.cpu.runtime.launching import empty, launch
+from headrace.kernels.cpu.runtime.launching import empty, float_arg, launch
 from headrace.kernels.cpu.runtime.packing import PANEL
 from headrace.kernels.cpu.runtime.target import ACCUMULATORS
 from headrace.kernels.cpu.runtime.tiles import TILE_TOKENS, matmul_tile
@@ -117,13 +118,16 @@ def _score_keys(
 
 
 @jit
-def _online_softmax(scores, state, start, stop, first, end):
+def _online_softmax(scores, state, start, stop, first, end, cap):
     """Turns one query's `scores[start:stop]` into unnormalized softmax weights, in place.
 
     The query attends only to the columns from `first` to `end`, and the others get weight zero.
     `state` [2] is its running maximum and its total weight, and both are updated. Returns the
-    factor by which its earlier accumulated values must be rescaled.
+    factor by which its earlier accumulated values must be rescaled. `cap` is [1] or None.
     """
+    if cap is not None:
+        for column in range(start, stop, LANES):
+            store(scores, column, LANES, soft_cap(load(scores, column, LANES), cap[0]))
     maxima = splat(state[0])
     for column in range(start, stop, LANES):
         values = load(scores, column, LANES)
@@ -244,6 +248,7 @@ def _attend_packed(
     first_visible_end,  # the column of the chunk just past the run's first token
     lookback,  # how many positions a token attends to, at most
     least_end,  # every query sees the columns up to this one, even those after its own
+    cap,  # [1], or None
 ):
     """Adds one packed chunk to the attention of the `count` queries from `first_query` on."""
     end = min(max(first_visible_end + (first_query + count - 1) // group, least_end), _CHUNK)
@@ -261,7 +266,7 @@ def _attend_packed(
         )
         rescales[index] = _online_softmax(
             at(scores, index * _CHUNK), state, 0, _CHUNK, visible_end - lookback,
-            max(visible_end, least_end),
+            max(visible_end, least_end), cap,
         )  # fmt: skip
     for dim in range(0, padded_dim, PANEL):
         panel = at(panels, (head_dim + dim) * _CHUNK)
@@ -310,6 +315,7 @@ def _attend(
     head_dim,
     value_dim,  # less than head_dim in a latent cache
     window,  # zero for no sliding window
+    cap,  # [1]: the soft cap on the scores; or None
 ):
     """One task computes attention for one KV head and one run of tokens.
 
@@ -373,7 +379,7 @@ def _attend(
                 _attend_packed(
                     acc, states, queries, panels, scores, rescales, sums,
                     min(count - tile, TILE_TOKENS), head_dim, padded_dim, group, tile,
-                    position + 1 - chunk_start, lookback, least_end - chunk_start,
+                    position + 1 - chunk_start, lookback, least_end - chunk_start, cap,
                 )  # fmt: skip
             continue
         for tile in range(0, count, _QUERIES):  # Read the KV blocks in place.
@@ -392,7 +398,7 @@ def _attend(
                 rescales[index] = _online_softmax(
                     at(scores, index * _CHUNK), at(states, 2 * (tile + index)),
                     first // LANES * LANES - chunk_start, end - chunk_start, visible_end - lookback,
-                    max(visible_end, least_end - chunk_start),
+                    max(visible_end, least_end - chunk_start), cap,
                 )  # fmt: skip
             tile_start = at(acc, tile * padded_dim)
             _accumulate_values(
@@ -412,7 +418,12 @@ def _attend(
 
 
 def plan_attention(
-    batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+    batch: Batch,
+    block_table: Tensor,
+    window: int | None,
+    heads: int,
+    cache: LayerCache,
+    cap: float | None = None,
 ) -> AttentionFn:
     _, kv_heads, _, head_dim = cache.keys.shape
     value_dim = cache.values.shape[3]
@@ -425,6 +436,7 @@ def plan_attention(
             _attend, len(q), kv_heads, 1, q, cache.keys, cache.values, sinks, out, batch.positions,
             batch.token_rows, batch.lookahead, block_table, q.stride(0), block_table.stride(0),
             kv_heads, heads // kv_heads, head_dim, value_dim, window or 0,
+            float_arg(cap) if cap else None,
         )  # fmt: skip
         return out
 

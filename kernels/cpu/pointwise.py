@@ -116,15 +116,17 @@ def gate(gates: Tensor, values: Tensor, activation: Activation, dtype: torch.dty
     return out
 
 
-def _cap_logits(sample, samples, logits, cap, vocab):
-    """One task soft-caps one sample of `logits` [samples, vocab] in place. `cap` is [1].
+@jit
+def soft_cap(x, cap):
+    """Returns `cap * tanh(x / cap)`, by way of tanh(y) = 2 * (sigmoid(2 * y) - 0.5)."""
+    return (sigmoid(x * splat(2 / cap)) - splat(0.5)) * splat(2 * cap)
 
-    It uses tanh(x) = 2 * (sigmoid(2 * x) - 0.5).
-    """
+
+def _cap_logits(sample, samples, logits, cap, vocab):
+    """One task soft-caps one sample of `logits` [samples, vocab] in place. `cap` is [1]."""
     for token in range(0, vocab, LANES):
         offset, count = sample * vocab + token, vocab - token
-        half = sigmoid(load(logits, offset, count) * splat(2 / cap[0])) - splat(0.5)
-        store(logits, offset, count, half * splat(2 * cap[0]))
+        store(logits, offset, count, soft_cap(load(logits, offset, count), cap[0]))
 
 
 def cap_logits(logits: Tensor, cap: float) -> None:

@@ -117,7 +117,12 @@ def _decode_tiling(prefill_tiling: prefill.Tiling, queries_per_kv: int) -> prefi
 
 
 def plan_attention(
-    batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+    batch: Batch,
+    block_table: Tensor,
+    window: int | None,
+    heads: int,
+    cache: LayerCache,
+    cap: float | None = None,
 ) -> AttentionFn:
     """Plans attention that launches the prefill kernel twice: for decodes, then for prefills."""
     cache = latent.split_heads(cache, heads)
@@ -133,7 +138,7 @@ def plan_attention(
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         cache = latent.split_heads(cache, heads)
         out = q.new_empty(len(q), heads, cache.values.shape[3])
-        args = q, cache, out, batch, block_table, window or 0, work.seq_lens
+        args = q, cache, out, batch, block_table, window or 0, cap, work.seq_lens
         prefill.attend(
             *args, work.decode_ends, decode_tiling, sinks, invariant=True, num_programs=max_decodes
         )

@@ -85,7 +85,12 @@ class _SlotPlan:
 
 
 def plan_attention(
-    batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+    batch: Batch,
+    block_table: Tensor,
+    window: int | None,
+    heads: int,
+    cache: LayerCache,
+    cap: float | None = None,
 ) -> AttentionFn:
     _, kv_heads, block_size, head_dim = cache.keys.shape
     group = heads // kv_heads
@@ -133,11 +138,22 @@ def plan_attention(
                 mask[..., -1] = sinks.view(kv_heads, group).repeat(1, folded.shape[2] // group)
                 if plan.mask is not None:
                     mask[..., :-1].masked_fill_(~plan.mask, -torch.inf)
+            if cap:
+                mask = _capping_mask(folded, k, cap, mask)
             attended = scaled_dot_product_attention(folded, k, v, mask)
             out[plan.tokens] = attended[0].unflatten(1, (-1, group)).transpose(0, 1)
         return out.flatten(1)
 
     return attend
+
+
+def _capping_mask(q: Tensor, k: Tensor, cap: float, mask: Tensor | None) -> Tensor:
+    """Returns an additive mask that applies `mask`, and turns each score into its capped value."""
+    scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+    change: Tensor = (cap * (scores / cap).tanh() - scores).to(q.dtype)
+    if mask is None:
+        return change
+    return change.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else change + mask
 
 
 # The steps before and after latent attention.

@@ -106,6 +106,7 @@ FAMILIES = {
     "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
     "minimax_m2": ("minimax_m2", {"num_local_experts": 5, "num_experts_per_tok": 2} | HALF_ROTARY),
     "qwen3_next": ("qwen3_next", SHARING_HYBRID | {"mlp_only_layers": [0]}),
+    "gemma2": ("gemma2", GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0}),
     "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
     "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0, "head_dim": ...} | HALF_ROTARY),
     "olmo3": ("olmo3", SLIDING | {"rope_scaling": YARN, "rope_theta": 5e5}),

@@ -160,6 +160,7 @@ class ForwardPass:
                 group.window,
                 group.heads,
                 layer_cache(group, pool[0]),
+                group.score_cap,
             )
             for (group, table), pool in zip(block_tables.items(), self.cache.pools, strict=True)
         }

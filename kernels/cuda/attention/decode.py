@@ -123,6 +123,7 @@ def _decode(
     HEAD_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,  # `LayerCache.rope_dim`: keys are this much wider than HEAD_DIM
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
+    CAP: tl.constexpr,  # the soft cap on the scaled scores, or None
     BLOCK_M: tl.constexpr,  # queries per tile: QUERIES_PER_KV for each member, padded
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     BLOCK_N: tl.constexpr,  # KV positions per tile
@@ -192,7 +193,7 @@ def _decode(
             acc, m_i, l_i = attend_range(
                 empty_state(BLOCK_M, BLOCK_D), q_tile, positions,
                 (k_cache, v_cache, row_blocks, kv_head), start, end, window_start, qk_scale,
-                KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=members is None,
+                KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=members is None, CAP=CAP,
             )  # fmt: skip
         acc /= l_i[:, None]
         is_complete = (start <= window_start) & (end == seq_len) if members is None else False
@@ -217,6 +218,7 @@ def attend(
     batch: Batch,
     block_table: Tensor,
     window: int,
+    cap: float | None,
     schedule: Schedule,
     sinks: Tensor | None = None,
 ) -> Partials:
@@ -235,7 +237,7 @@ def attend(
         _decode, (kv_heads, num_splits), q, cache.keys, cache.values, sinks, out, outputs, lse,
         block_table, batch.order.rows, schedule.seq_lens, schedule.tile_ends, schedule.members,
         num_slots, q.stride(0), block_table.stride(0), qk_scale, len(schedule.seq_lens), group_size,
-        kv_heads, num_heads // kv_heads, head_dim, cache.rope_dim, window, tiling.block_m, block_d,
-        tiling.block_n, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        kv_heads, num_heads // kv_heads, head_dim, cache.rope_dim, window, cap, tiling.block_m,
+        block_d, tiling.block_n, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     return Partials(outputs, lse, schedule.tile_ends, num_splits, group_size)

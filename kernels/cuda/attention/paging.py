@@ -44,6 +44,7 @@ def attend_range(
     BLOCK_N: tl.constexpr,  # KV positions per iteration
     MASKED: tl.constexpr,  # False only if the range is whole tiles that every query may see
     lookahead=None,  # [BLOCK_M]: how many later positions each query sees too
+    CAP: tl.constexpr = None,  # the soft cap on the scaled scores
 ):
     """Attends to the KV positions from `start` to `end`, and returns the updated state.
 
@@ -69,6 +70,10 @@ def attend_range(
         mask = in_range[:, None] if q.shape[1] == HEAD_DIM else in_range[:, None] & (dim < HEAD_DIM)
         k = tl.load(k_cache + offsets, mask, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP is not None:
+            # tanh(x) = 1 - 2 / (exp(2x) + 1). The FMA is explicit, as in `add_sinks`.
+            limit = CAP * _LOG2_E / qk_scale
+            scores = tl.fma(1 / (tl.exp2(scores * (qk_scale * 2 / CAP)) + 1), -2 * limit, limit)
         if MASKED:
             distance = q_positions[:, None] - position[None, :]
             visible = distance >= 0 if lookahead is None else distance >= -lookahead[:, None]

@@ -96,7 +96,12 @@ def count_work(
 
 
 def plan_attention(
-    batch: Batch, block_table: Tensor, window: int | None, heads: int, cache: LayerCache
+    batch: Batch,
+    block_table: Tensor,
+    window: int | None,
+    heads: int,
+    cache: LayerCache,
+    cap: float | None = None,
 ) -> AttentionFn:
     """Finds shared prefixes and counts tiles. Returns the function that attends in one layer."""
     num_tokens = len(batch.positions)
@@ -112,7 +117,7 @@ def plan_attention(
         groups = find_cascade_groups(
             batch.order, batch.positions, block_table, group_size, cascade_tiling.block_n
         )
-    use_hopper = batch.has_prefills and hopper.supports(cache, window)
+    use_hopper = batch.has_prefills and not cap and hopper.supports(cache, window)
     block_m = hopper_plan.BLOCK_M.value if use_hopper else prefill_tiling.block_m
     work = count_work(batch, groups, queries_per_kv, window, decode_tiling.block_n, block_m)
     items = None
@@ -136,7 +141,7 @@ def plan_attention(
     def attend(q: Tensor, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         cache = latent.split_heads(cache, heads)
         out = q.new_empty(len(q), heads, cache.values.shape[3])
-        args = q, cache, out, batch, block_table, window or 0
+        args = q, cache, out, batch, block_table, window or 0, cap
         shared = decode.attend(*args, cascade_schedule) if cascade_schedule else None
         own = decode.attend(*args, own_schedule, sinks)
         # With one KV head, a few long decodes have so many splits that each head needs a program.

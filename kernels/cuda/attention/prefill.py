@@ -77,6 +77,7 @@ def _prefill(
     HEAD_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,  # `LayerCache.rope_dim`: keys are this much wider than HEAD_DIM
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
+    CAP: tl.constexpr,  # the soft cap on the scaled scores, or None
     BLOCK_M: tl.constexpr,  # queries per tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     BLOCK_N: tl.constexpr,  # KV positions per iteration
@@ -152,15 +153,16 @@ def _prefill(
                 state = attend_range(
                     state, q_tile, positions, cache, window_start // BLOCK_N * BLOCK_N, full_start,
                     window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
+                    CAP=CAP,
                 )  # fmt: skip
             state = attend_range(
                 state, q_tile, positions, cache, full_start, full_end,
-                window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=False,
+                window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=False, CAP=CAP,
             )  # fmt: skip
             acc, m_i, l_i = attend_range(
                 state, q_tile, positions, cache, full_end, end,
                 window_start, qk_scale, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_N, MASKED=True,
-                lookahead=ahead,
+                lookahead=ahead, CAP=CAP,
             )  # fmt: skip
             if INVARIANT:
                 l_i = tl.max(l_i, 1)  # The columns are all equal.
@@ -179,6 +181,7 @@ def attend(
     batch: Batch,
     block_table: Tensor,
     window: int,
+    cap: float | None,
     seq_lens: Tensor,
     tile_ends: Tensor,
     tiling: Tiling,
@@ -202,6 +205,6 @@ def attend(
         _prefill, (kv_heads, num_programs), q, cache.keys, cache.values, sinks, out, block_table,
         order.rows, order.query_lens, batch.slot_ends, batch.lookahead, seq_lens, tile_ends,
         q.stride(0), block_table.stride(0), qk_scale, len(seq_lens), kv_heads, queries_per_kv,
-        head_dim, cache.rope_dim, window, tiling.block_m, block_d, tiling.block_n, invariant,
+        head_dim, cache.rope_dim, window, cap, tiling.block_m, block_d, tiling.block_n, invariant,
         only_two_way, num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip

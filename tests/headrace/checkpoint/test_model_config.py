@@ -23,7 +23,7 @@ from tests.support.checkpoints import copy_model, smol_folder
             {"model_type": "gemma3_text", "architectures": None, "attn_logit_softcapping": 50},
             "attn_logit_softcapping 50",
         ),
-        ({"model_type": "gemma2", "architectures": None, "hidden_size": 1152}, "gemma2.*softcap"),
+        ({"model_type": "vaultgemma", "architectures": None, "hidden_size": 1152}, "softcap"),
         ({"model_type": "minicpm3", "architectures": None}, "minicpm3.*latent attention"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"rope_type": "axial"}}, "rope_type 'axial'"),

@@ -11,6 +11,7 @@ from headrace.kernels.state import LayerCache, Norm, QueryScale
 from tests.support.paged import paged_step, random_sinks, two_way_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
 
+invariant = pytest.importorskip("headrace.kernels.cuda.invariant")
 find_cascade_groups = cuda.attention.shared_prefix.find_cascade_groups
 
 # Heads, KV heads, head size and window.
@@ -200,3 +201,16 @@ def test_joint_qk_norm(dtype, average):
     reference.joint_qk_norm(expected, *norms, average)
     cuda.joint_qk_norm(qkv, *norms, average)
     assert_close(qkv, expected)
+
+
+@pytest.mark.parametrize("ops", [cuda, invariant], ids=["usual", "invariant"])
+def test_capped_scores(ops):
+    torch.manual_seed(0)
+    dtype, head_dim = (torch.bfloat16, 256) if ON_GPU else (torch.float32, 16)
+    for window in (None, 70):
+        batch, table, cache = paged_step([140, 3], [(20, 150)], 2, head_dim, window, dtype)
+        q = 3 * randn(len(batch.positions), 4, head_dim, dtype=dtype)
+        upcast, tokens = LayerCache(cache.keys.float(), cache.values.float()), batch.slot_ends[-1]
+        expected = reference.plan_attention(batch, table, window, 4, upcast, 2.0)(q.float(), upcast)
+        got = ops.plan_attention(batch, table, window, 4, cache, 2.0)(q, cache)
+        assert_close(got[:tokens], expected[:tokens])

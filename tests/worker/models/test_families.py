@@ -137,7 +137,7 @@ def test_the_fp8_flags_cost_no_more_than_their_rounding(name, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("gemma2", {}, "its attention takes softcap"),
+        ("vaultgemma", {}, "its attention takes softcap"),
         ("granite_swa", {}, "its attention takes s_aux"),
         ("lfm2", {"full_attn_idxs": [1]}, "it has conv layers"),
         ("roberta", {"is_decoder": True, "pad_token_id": 0}, "it gives other logits"),

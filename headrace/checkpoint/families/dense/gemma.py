@@ -25,7 +25,7 @@ def _describe_gemma3(settings: Settings) -> Fields:
         decoder.describe_layer(_with_rope_of(layer_type, settings), layer_type)
         for layer_type in _layer_types(settings)
     ]
-    fields = decoder.describe_decoder(settings, layers) | _describe_shared(settings)
+    fields = decoder.describe_decoder(settings, layers) | describe_shared(settings)
     scale = settings["query_pre_attn_scalar"] ** -0.5
     return fields | {"zero_centered_norms": True, "attention_scale": scale}
 
@@ -38,7 +38,7 @@ def _describe_gemma4(settings: Settings) -> Fields:
     fields = decoder.describe_decoder(settings, layers)
     if settings.get("enable_moe_block"):
         fields["experts"] = decoder.describe_experts(settings, top_k_setting="top_k_experts")
-    fields |= _describe_shared(settings)
+    fields |= describe_shared(settings)
     per_layer_size = settings["hidden_size_per_layer_input"] or 0
     if per_layer_size and settings["vocab_size_per_layer_input"] != settings["vocab_size"]:
         raise StartupError("a vocab_size_per_layer_input other than vocab_size is not supported")
@@ -51,8 +51,8 @@ def _describe_gemma4(settings: Settings) -> Fields:
     }
 
 
-def _describe_shared(settings: Settings) -> Fields:
-    """Returns the fields that Gemma 3 and Gemma 4 set alike."""
+def describe_shared(settings: Settings) -> Fields:
+    """Returns the fields that the generations of Gemma set alike."""
     return decoder.describe_attention_bias(settings) | {
         "layout": _LAYOUT,
         "output_norms": True,
