@@ -304,6 +304,9 @@ class Experts:
     # The number of equal groups of adjacent experts, and how many of them a token chooses within.
     # A group's score is its best expert's, or with `choice_bias` the sum of its best two.
     groups: tuple[int, int] | None = None
+    # Under expert parallelism, the stacks and the adapters have only these of the router's experts.
+    # A token's other experts then add nothing to its result.
+    held: range | None = None
 
 
 @dataclass(frozen=True)

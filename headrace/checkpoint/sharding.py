@@ -23,6 +23,15 @@ class Shard:
     model: ModelConfig
     rank: int = 0
     ranks: int = 1
+    expert_parallel: bool = False
+
+    @property
+    def held_experts(self) -> range | None:
+        """The routed experts that this rank holds whole, or None if it has a slice of each."""
+        experts = self.model.experts
+        if not (self.expert_parallel and experts and 1 < self.ranks <= experts.count):
+            return None
+        return range(experts.count)[self.span(experts.count)]
 
     @property
     def local(self) -> ModelConfig:

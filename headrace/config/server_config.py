@@ -630,6 +630,16 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             docs="scaling.md",
         ),
     ] = 1
+    enable_expert_parallel: Annotated[
+        bool,
+        Flag(
+            Group.PARALLELISM,
+            "Give each GPU of `--tensor-parallel-size` some of the experts whole, instead of a "
+            "slice of each.",
+            short="-ep",
+            docs="scaling.md#expert-parallelism",
+        ),
+    ] = False
     data_parallel_size: Annotated[
         int,
         Meta(ge=1, le=256),

@@ -64,8 +64,13 @@ def _route(
     normalized,
     groups,  # This and the next are `Experts.groups`, or zero.
     top_groups,
+    first_held,  # This and the next are the start and the length of `Experts.held`.
+    num_held,
 ):
-    """One task picks one token's top-k experts, and computes their routing weights."""
+    """One task picks one token's top-k experts, and computes their routing weights.
+
+    The ids are indices into the stacks. An expert that is not held gets `num_held`, and no weight.
+    """
     merits, shares = stack_alloc(num_experts), stack_alloc(num_experts)
     taken, pairs = stack_alloc(num_experts), range(token * top_k, (token + 1) * top_k)
     for expert in range(num_experts):
@@ -91,6 +96,9 @@ def _route(
         weights[pair] = shares[expert_ids[pair]] / (chosen_total if normalized else total)
         if expert_scales is not None:
             weights[pair] *= expert_scales[expert_ids[pair]]
+        expert_ids[pair] -= first_held
+        if not 0 <= expert_ids[pair] < num_held:
+            expert_ids[pair], weights[pair] = num_held, 0
 
 
 def _sort(
@@ -197,6 +205,8 @@ def _sum_choices(
     for column in range(0, hidden_size, LANES):
         total = splat(0)
         for pair in range(token * top_k, (token + 1) * top_k):
+            if weights[pair] == 0:  # Its result may never have been computed.
+                continue
             result = load(results, sorted_index[pair] * hidden_size + column, hidden_size - column)
             total = fma(result, splat(weights[pair]), total)
         store(out, token * hidden_size + column, hidden_size - column, total)
@@ -214,14 +224,14 @@ def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> M
         panels = weight.shape[1]
         out = empty(len(x), out_features)
         launch(
-            _grouped_matmul, tokens, count * -(-panels // _PANELS_PER_TASK), ALL_TOKENS, x, weight,
-            matrices.scales, matrices.bias, out, starts, x.shape[1], out_features, panels,
+            _grouped_matmul, tokens, len(weight) * -(-panels // _PANELS_PER_TASK), ALL_TOKENS, x,
+            weight, matrices.scales, matrices.bias, out, starts, x.shape[1], out_features, panels,
             weight.stride(1), PREFETCH_BYTES // weight.itemsize, tile_address(matrices),
         )  # fmt: skip
         return out
 
     def moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        top_k, hidden_size = experts.top_k, x.shape[1]
+        top_k, hidden_size, held = experts.top_k, x.shape[1], experts.held or range(count)
 
         def new_operand(columns: int) -> Tensor:
             dtype = operand_dtype(experts.down.weight.dtype)
@@ -240,6 +250,7 @@ def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> M
         launch(
             _route, tokens, 1, 1, scores, experts.router_bias, experts.choice_bias, experts.gains,
             expert_ids, weights, count, top_k, experts.normalized, *(experts.groups or (0, 0)),
+            held.start, len(held),
         )  # fmt: skip
         launch(_sort, tokens, 1, ALL_TOKENS, expert_ids, starts, sorted_index, count, top_k)
         inputs = new_operand(hidden_size)

@@ -138,6 +138,7 @@ def _apply_expert_lora(
     out_features,
     first_module,
     fused,  # how many modules the stack fuses
+    num_held,  # the experts in the stack; a pair with this id is another rank's
 ):
     """One task adds the adapter of one pair of token and expert to each module."""
     lora_index, shrunk = lora_indices[token_rows[pair // top_k]], stack_alloc(max_rank + 1)
@@ -145,7 +146,7 @@ def _apply_expert_lora(
     for module in range(fused):
         entry = at(table, 3 * (lora_index * modules + first_module + module))
         rank = entry[0]
-        if rank:
+        if rank and expert_ids[pair] < num_held:
             lora_a = at(adapter, entry[1] * LORA_UNIT + expert_ids[pair] * rank * in_features)
             lora_b = at(adapter, entry[2] * LORA_UNIT + expert_ids[pair] * rank * out_features)
             module_out = at(out, (index * fused + module) * out_features)
@@ -168,5 +169,5 @@ def apply_expert_lora(
     launch(
         _apply_expert_lora, tokens, top_k, 1, x, out, expert_ids, sorted_index, batch.token_rows,
         lora.indices, weights, table, weights.stride(0), table.shape[1], lora.adapters.max_rank,
-        top_k, x.stride(0), x.shape[1], sizes[0], stack.first_module, len(sizes),
+        top_k, x.stride(0), x.shape[1], sizes[0], stack.first_module, len(sizes), len(stack.weight),
     )  # fmt: skip

@@ -25,7 +25,11 @@ def _moe(
 ) -> Tensor:
     top_experts, weights = _route(scores, experts)
     out = torch.zeros_like(x, dtype=torch.float32)
+    held = experts.held or range(scores.shape[1])
+    top_experts = top_experts - held.start
     for expert in top_experts.unique().tolist():
+        if not 0 <= expert < len(held):
+            continue
         tokens, choices = torch.where(top_experts == expert)
         apply_lora = None
         if lora:

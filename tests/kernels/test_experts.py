@@ -85,11 +85,12 @@ def compare(
     torch.manual_seed(0)
     # With FP8 weights, a token is split into two FP8 terms, which hold fewer bits than float16.
     slack = 2 if storage and dtype == torch.float16 else 1
-    up = stacks(ops, (count, 2 * size, hidden), dtype, storage, clamped)
-    down = stacks(ops, (count, hidden, size), dtype, storage, clamped)
+    held = len(router.get("held") or range(count))
+    up = stacks(ops, (held, 2 * size, hidden), dtype, storage, clamped)
+    down = stacks(ops, (held, hidden, size), dtype, storage, clamped)
     lora = baseline_lora = None
     if adapted:
-        lora, baseline_lora = random_adapters(dtype, count, hidden, size)
+        lora, baseline_lora = random_adapters(dtype, held, hidden, size)
         up = [replace(each, first_module=1, output_sizes=(size, size)) for each in up]
         down = [replace(each, first_module=3, output_sizes=(hidden,)) for each in down]
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
@@ -162,3 +163,8 @@ def test_routers_with_a_sigmoid_or_groups(ops, sigmoid, groups, normalized):
     torch.manual_seed(1)
     router = {"choice_bias": randn(15) / 4 if sigmoid else None, "groups": groups}
     compare(ops, torch.float32, 15, 4, 32, 16, sizes=(1, 3), normalized=normalized, **router)
+
+
+@pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cuda, cpu], ids=lambda ops: ops.__name__)
+def test_a_rank_runs_only_the_experts_that_it_holds(ops):
+    compare(ops, torch.float32, 7, 3, 32, 16, sizes=(1, 4), adapted=True, held=range(2, 5))

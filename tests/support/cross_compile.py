@@ -149,7 +149,21 @@ def compile_switches():
         cuda.joint_qk_norm(qkv, *norms, average=lambda squares: squares)
         scale = QueryScale(1.0, 0.1, 8192)
         cuda.rope_and_store(qkv, None, torch.ones(4, 128), batch, integers, None, scale)
-        route(torch.zeros(4, 256), experts, PairLists(integers[0], integers))
+        route(
+            torch.zeros(4, 256),
+            replace(experts, held=range(32, 64)),
+            PairLists(integers[0], integers),
+        )
+
+
+def compile_capped():
+    """Compiles attention with a soft cap, at Gemma 2's sizes."""
+    ints = partial(torch.zeros, dtype=torch.int32)
+    batch = Batch(SlotOrder(ints(1), ints(1), ints(1)), True, ints(1), ints(2), ints(2), ints(2))
+    cache = LayerCache(*torch.zeros(2, 1, 8, 16, 256, dtype=torch.bfloat16))
+    with compiling():
+        attend = cuda.plan_attention(batch, ints(2, 16), None, 16, cache, cap=50.0)
+        attend(cache.keys[0, :2], cache)
 
 
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
@@ -171,6 +185,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_packed()
     compile_latent()
     compile_switches()
+    compile_capped()
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

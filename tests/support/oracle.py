@@ -40,6 +40,8 @@ def load_oracle(folder, dtype=torch.float32):
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation="eager"
     )
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default, SDPA, leaves the cap out.
     return model.to(DEVICE).eval()
 
 

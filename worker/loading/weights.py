@@ -127,10 +127,19 @@ class Weights:
         output_sizes = tuple(part.out_features for part in parts)
         return replace(linear, first_module=first_module, output_sizes=output_sizes)
 
-    def linear_stack(self, matrices: list[tuple[WeightSlice, ...]], biased: bool = False) -> Linear:
-        """Allocates a stack of matrices of one shape, each fused from its parts, for experts."""
+    def linear_stack(
+        self,
+        matrices: list[tuple[WeightSlice, ...]],
+        biased: bool = False,
+        held: range | None = None,
+    ) -> Linear:
+        """Allocates a stack of matrices of one shape, each fused from its parts, for experts.
+
+        The checkpoint must have all of `matrices`, even if the stack is to have only those `held`.
+        """
         found = [self._find(parts) for parts in matrices]
-        return self._allocate(found, (len(matrices),), biased)
+        found = found[held.start : held.stop] if held else found
+        return self._allocate(found, (len(found),), biased)
 
     def unquantized_linear(self, *parts: WeightSlice) -> Linear:
         """Allocates a small fused matrix that is never quantized, such as a router."""

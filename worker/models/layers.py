@@ -6,6 +6,7 @@ with the sublayer's output in `stream.x`, already summed over the tensor-paralle
 """
 
 import math
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from headrace.checkpoint.families.layout import MlpNames
 from headrace.checkpoint.families.projections import mlp_module, mlp_shapes
+from headrace.checkpoint.sharding import Shard
 from headrace.kernels.state import Norm
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
@@ -75,6 +77,12 @@ class LayerBuilder:
         """
         norm = self.weights.norm(module, self.config.hidden_size, scale)
         return replace(norm, eps=norm.eps / self.config.residual_scale**2)
+
+    def unsplit(self) -> "LayerBuilder":
+        """Returns a builder whose slices are whole matrices."""
+        builder = copy(self)
+        builder.shard = Shard(self.config)
+        return builder
 
     def mlp_span(self, size: int) -> slice:
         """Returns this rank's slice of an intermediate size, which cuts no quantized group short.

@@ -55,7 +55,7 @@ class SparseMlp:
 
 
 class RoutedExperts:
-    """A layer's router and experts. Each rank holds a slice of every expert, as it does of an MLP.
+    """A layer's router and experts. Each rank holds a slice of every expert, or some of them whole.
 
     The methods take the experts' input `x` and the hidden state `h`, and return this rank's share.
     """
@@ -95,6 +95,7 @@ class RoutedExperts:
             ClampedSwiglu(*config.clamped_swiglu) if config.clamped_swiglu else None,
             choice_bias,
             config.groups,
+            builder.shard.held_experts,
         )
 
     def __call__(
@@ -128,11 +129,14 @@ def _load_stacks(builder: LayerBuilder, index: int) -> tuple[Linear, Linear]:
     weights, config = builder.weights, builder.config.experts
     assert config is not None
     prefix = f"model.layers.{index}.{builder.config.layout.experts}"
+    held = builder.shard.held_experts or range(config.count)
+    if builder.shard.held_experts:
+        builder = builder.unsplit()
     experts = [_stored_slices(builder, prefix, expert) for expert in range(config.count)]
-    gate_up = weights.linear_stack([tuple(parts[:-1]) for parts in experts], config.biased)
-    down = weights.linear_stack([tuple(parts[-1:]) for parts in experts], config.biased)
+    gate_up = weights.linear_stack([tuple(parts[:-1]) for parts in experts], config.biased, held)
+    down = weights.linear_stack([tuple(parts[-1:]) for parts in experts], config.biased, held)
     *gate_up_parts, down_part = (
-        part._replace(in_stack=(0, config.count))
+        part._replace(in_stack=(held.start, len(held)))
         for part in builder.mlp_slices(moe_module(index), config.size, MlpNames())
     )
     return weights.adaptable(gate_up, *gate_up_parts), weights.adaptable(down, down_part)

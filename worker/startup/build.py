@@ -136,7 +136,9 @@ class _ModelLoader:
             from headrace.worker.models.fallback import FallbackModel
 
             return FallbackModel(model, ops, device, dtype, self._max_model_len)
-        shard = Shard(model, ranks.rank, ranks.world_size) if ranks else Shard(model)
+        shard = Shard(model)
+        if ranks:
+            shard = Shard(model, ranks.rank, ranks.world_size, self._config.enable_expert_parallel)
         weights = self._open(shard)
         if device.type == "cuda":
             warmup.reserve_segment(weights.min_bytes // shard.ranks)

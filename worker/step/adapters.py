@@ -107,9 +107,13 @@ def _copy_slice(module: LoraModule, part: WeightSlice, lora_a: Tensor, lora_b: T
     out_features, in_features = part.shape
     own_a = _to_tensor(module.lora_a).view(-1, module.rank, in_features)[..., part.in_channels]
     own_b = _to_tensor(module.lora_b).view(-1, out_features, module.rank)[:, part.out_channels]
-    experts = slice(module.first_expert, module.first_expert + len(own_a))
-    lora_a[experts, : module.rank] = own_a
-    lora_b[experts, : module.rank] = (own_b.float() * module.scale).mT
+    # For a stack, `in_stack` has the first of the experts that this rank holds.
+    offset = module.first_expert - (part.in_stack[0] if part.in_stack else 0)
+    start, end = max(offset, 0), min(offset + len(own_a), len(lora_a))
+    if start < end:
+        own = slice(start - offset, end - offset)
+        lora_a[start:end, : module.rank] = own_a[own]
+        lora_b[start:end, : module.rank] = (own_b[own].float() * module.scale).mT
 
 
 def _to_tensor(matrix: LoraMatrix) -> Tensor:

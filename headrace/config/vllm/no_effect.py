@@ -62,10 +62,9 @@ NO_EFFECT = (
         lists="ignore_patterns",
     ),
     _rule(
-        "Headrace splits each expert between the GPUs of `--tensor-parallel-size`, and each "
+        "Headrace places the experts once, on the GPUs of `--tensor-parallel-size`, and each "
         "replica of `--data-parallel-size` holds the whole model",
-        switches="enable_expert_parallel enable_ep_weight_filter enable_eplb enable_elastic_ep "
-        "enable_dbo",
+        switches="enable_ep_weight_filter enable_eplb enable_elastic_ep enable_dbo",
         values="all2all_backend eplb_config expert_placement_strategy elastic_ep_max_dp_size "
         "ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule",
     ),

@@ -43,7 +43,8 @@ REFUSED = (
         variables="VLLM_SERVER_DEV_MODE",
     ),
     _rule(
-        "Headrace splits a model between GPUs only with `--tensor-parallel-size`; use that",
+        "Headrace splits a model between GPUs only with `--tensor-parallel-size`; multiply that by "
+        "this size instead, and for a model with experts consider `--enable-expert-parallel`",
         values="pipeline_parallel_size prefill_context_parallel_size",
         unless=("1",),
     ),

@@ -21,7 +21,6 @@ SHORT_FORMS = {
     "-dpn": "data_parallel_rank",
     "-dpp": "data_parallel_rpc_port",
     "-dpr": "data_parallel_start_rank",
-    "-ep": "enable_expert_parallel",
     "-n": "nnodes",
     "-O": "optimization_level",
     "-pcp": "prefill_context_parallel_size",

@@ -82,11 +82,12 @@ def _gather(
     out,  # [rows, in_features]
     stride,
     in_features,
+    matrices,
 ):
     """One task copies one row's features in the order of that row's matrix."""
     matrix = 0
     if starts is not None:
-        while starts[matrix + 1] <= row:
+        while matrix + 1 < matrices and starts[matrix + 1] <= row:
             matrix += 1
     source, columns = at(x, row * stride), at(order, matrix * in_features)
     for column in range(in_features):
@@ -147,7 +148,8 @@ def round_inputs(
     tasks = rows // rows_per_token, rows_per_token, 1
     if matrix.order is not None:
         in_order = empty(rows, in_features)
-        launch(_gather, *tasks, x, matrix.order, starts, in_order, x.stride(0), in_features)
+        sizes = x.stride(0), in_features, matrix.order.numel() // in_features
+        launch(_gather, *tasks, x, matrix.order, starts, in_order, *sizes)
         x = in_order
     groups = in_features // storage.group_size
     out = empty(rows, matrix.terms * (groups * HEADER + in_features // 2), dtype=torch.int32)

@@ -3,7 +3,7 @@
 A "pair" is a token with one of its top-k experts, and has the index `token * top_k + choice`.
 `routing.py` sorts the pairs into one list for each expert, in any order, for the grouped matmuls in
 `expert_gemm.py`. In a step of one token, `expert_matvec.py` takes their place, unless the weights
-are in a `GroupFormat` or the step has adapters.
+are in a `GroupFormat`, the step has adapters, or other ranks hold some of the experts.
 """
 
 import torch
@@ -27,6 +27,7 @@ def _sum_experts(
     topk_weights,  # [tokens, TOP_K]
     out,  # [tokens, HIDDEN_SIZE]
     pair_counts,  # [PADDED_EXPERTS]: the first program clears it for the next layer
+    SKIPS: tl.constexpr,  # whether an output whose weight is zero may never have been written
     TOP_K: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
@@ -41,7 +42,10 @@ def _sum_experts(
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         output = tl.load(expert_outputs + pair * HIDDEN_SIZE + column, column < HIDDEN_SIZE, 0.0)
-        acc += output.to(tl.float32) * tl.load(topk_weights + pair)
+        weight = tl.load(topk_weights + pair)
+        if SKIPS:
+            output = tl.where(weight == 0, 0.0, output)
+        acc += output.to(tl.float32) * weight
     tl.store(out + token * HIDDEN_SIZE + column, acc, column < HIDDEN_SIZE)
     if token + tl.program_id(1) == 0:
         tl.store(pair_counts + tl.arange(0, PADDED_EXPERTS), 0)
@@ -63,7 +67,7 @@ def plan_experts(
     def moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
         top_k, hidden_size = experts.top_k, x.shape[1]
         packed = experts.gate_up.grouped or experts.down.grouped
-        use_lists = num_tokens > 1 or invariant or packed or lora
+        use_lists = num_tokens > 1 or invariant or packed or lora or experts.held
         topk_ids, topk_weights = route(scores, experts, lists if use_lists else None)
 
         def multiply(x: Tensor, stack: Linear, gating: Gating | None) -> Tensor:
@@ -80,7 +84,7 @@ def plan_experts(
         out = torch.empty_like(x)
         launch_early(
             _sum_experts, (num_tokens, triton.cdiv(hidden_size, 512)), expert_outputs, topk_weights,
-            out, lists.counts, top_k, padded_experts, hidden_size, 512,
+            out, lists.counts, bool(experts.held), top_k, padded_experts, hidden_size, 512,
         )  # fmt: skip
         return out
 

@@ -54,6 +54,7 @@ def _route(
     RENORMALIZE: tl.constexpr,  # whether a token's top-k weights are rescaled to add up to one
     GROUPS: tl.constexpr,  # an `Experts.groups`, or None
     PADDED_GROUP: tl.constexpr,  # the experts in a group, or None
+    HELD: tl.constexpr,  # the bounds of `Experts.held`, or None
     TOP_K: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -61,7 +62,8 @@ def _route(
 ):
     """Picks each token's top-k experts, and appends the pairs to those experts' lists.
 
-    Each program takes one token. Ties go to the expert with the lower index.
+    Each program takes one token. Ties go to the expert with the lower index. A pair whose
+    expert is not HELD joins no list, and gets the id 0 and the weight 0.
     """
     token = tl.program_id(0)
     expert = tl.arange(0, PADDED_EXPERTS)
@@ -91,8 +93,12 @@ def _route(
         remaining = tl.where(best, _TAKEN, remaining)
     chosen = rank >= 0
     pair = token * TOP_K + rank
+    listed, in_stack = chosen, expert
+    if HELD is not None:
+        listed = chosen & (expert >= HELD[0]) & (expert < HELD[1])
+        in_stack = tl.where(listed, expert - HELD[0], 0)
     if pair_counts is not None:
-        list_index = tl.atomic_add(pair_counts + expert, 1, chosen, sem="relaxed")
+        list_index = tl.atomic_add(pair_counts + in_stack, 1, listed, sem="relaxed")
     if choice_bias is None:
         weight = tl.exp(score - tl.max(score))
         weight /= tl.sum(tl.where(chosen, weight, 0.0) if RENORMALIZE else weight)
@@ -102,10 +108,12 @@ def _route(
             weight /= tl.sum(tl.where(chosen, weight, 0.0)) + _MIN_WEIGHT_SUM
     if expert_scales is not None:
         weight *= tl.load(expert_scales + expert, chosen, other=0.0)
+    if HELD is not None:
+        weight = tl.where(listed, weight, 0.0)
     tl.store(topk_weights + pair, weight, chosen)
-    tl.store(topk_ids + pair, expert, chosen)
+    tl.store(topk_ids + pair, in_stack, chosen)
     if pair_counts is not None:
-        tl.store(sorted_pairs + expert * tl.num_programs(0) + list_index, pair, chosen)
+        tl.store(sorted_pairs + in_stack * tl.num_programs(0) + list_index, pair, listed)
 
 
 def route(scores: Tensor, experts: Experts, lists: PairLists | None) -> tuple[Tensor, Tensor]:
@@ -117,9 +125,10 @@ def route(scores: Tensor, experts: Experts, lists: PairLists | None) -> tuple[Te
     if groups := experts.groups:
         padded_group = triton.next_power_of_2(num_experts // groups[0])
         padded_experts = triton.next_power_of_2(groups[0]) * padded_group
+    held = experts.held and (experts.held.start, experts.held.stop)
     launch_early(
         _route, (num_tokens,), scores, experts.router_bias, experts.choice_bias, experts.gains,
         *(lists or (None, None)), topk_ids, topk_weights, experts.normalized, groups, padded_group,
-        experts.top_k, num_experts, padded_experts, num_warps=1,
+        held, experts.top_k, num_experts, padded_experts, num_warps=1,
     )  # fmt: skip
     return topk_ids, topk_weights

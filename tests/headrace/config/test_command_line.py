@@ -43,8 +43,8 @@ def error(line, **environ):
         ),
         (
             "--trust-remote-code -tp 4 --mm-encoder-tp-mode data --enable-expert-parallel",
-            {"tensor_parallel_size": 4, "trust_remote_code": True},
-            "--enable-expert-parallel --mm-encoder-tp-mode",
+            {"tensor_parallel_size": 4, "trust_remote_code": True, "enable_expert_parallel": True},
+            "--mm-encoder-tp-mode",
         ),
         (
             """--async-scheduling --limit-mm-per-prompt '{"image":0,"video":{"count":0}}' """

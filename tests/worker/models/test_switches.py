@@ -11,10 +11,15 @@ from headrace import SamplingParams, StartupError
 from headrace.checkpoint.families.table import FAMILIES
 from headrace.checkpoint.model_files import resolve_model
 from headrace.config.server_config import ServerConfig
-from tests.support.adapters import STACKS, adapted_oracle, make_adapter
+from tests.support.adapters import (
+    STACKS,
+    adapted_oracle,
+    make_adapter,
+    make_separate_experts_adapter,
+)
 from tests.support.checkpoints import SMALL, copy_model, save_seeded, seeded_checkpoint
 from tests.support.engine import Engine
-from tests.support.families import VOCAB, YARN, family_checkpoint
+from tests.support.families import VOCAB, YARN, family_checkpoint, gpt_oss_in_mxfp4
 from tests.support.oracle import DEVICE, assert_completion_agrees, load_oracle
 from tests.support.quantized import quantized_checkpoint, save_copy, write_awq, write_static_fp8
 from tests.support.threaded_ranks import two_rank_engine
@@ -50,7 +55,27 @@ def test_two_ranks_run_a_quantized_checkpoint_with_an_adapter(name, tmp_path):
         assert_agrees(engine, adapted_oracle(twin, adapter), adapter="pet")
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "olmo3", "granitemoe"])
+@on_the_cpu
+@pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss", "mixtral"])
+def test_two_ranks_may_hold_whole_experts(name, tmp_path):
+    folder = twin = family_checkpoint(tmp_path / "base", name)
+    if name == "gpt_oss":
+        folder, twin = gpt_oss_in_mxfp4(tmp_path)
+    if name == "mixtral":
+        adapter = make_separate_experts_adapter(twin, tmp_path / "pet")
+    else:
+        options = {"target_modules": [], "target_parameters": STACKS}
+        adapter = make_adapter(twin, tmp_path / "pet", strength=0.3, r=3, **options)
+    flags = {"lora_modules": {"pet": adapter}, "enable_expert_parallel": True}
+    with two_rank_engine(folder, **flags) as engine:
+        assert_agrees(engine, adapted_oracle(twin, adapter), adapter="pet")
+        model = engine.runner.model
+    down = next(part for part in model.modules if part.module.endswith("moe.down_proj"))
+    assert down.in_stack == (0, model.config.experts.count // 2)
+    assert down.in_features == model.config.experts.size
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "olmo3", "granitemoe", "gemma2"])
 def test_drafts_and_chunks_change_no_deterministic_result(name, tmp_path):
     folder, params = (
         family_checkpoint(tmp_path, name),
