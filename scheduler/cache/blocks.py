@@ -46,12 +46,19 @@ class Blocks:
 
     def fits(self, needs: Sequence[int], rows: int = 0, keeping: int = HELD) -> bool:
         """Returns whether more blocks and rows fit, if the queues up to `keeping` lose nothing."""
-        pages = self._row_pages + rows * self._recurrent
-        for pool, counts in enumerate(self._counts):
-            count = sum(counts[: keeping + 1]) + needs[pool]
-            if count > self.sizes[pool]:
+        pools = enumerate(self._counts)
+        totals = [sum(counts[: keeping + 1]) + needs[pool] for pool, counts in pools]
+        return self._holds(totals, self._row_pages + rows * self._recurrent)
+
+    def fits_alone(self, needs: Sequence[int]) -> bool:
+        """Returns whether one row and its blocks would fit if there were no others."""
+        return self._holds(needs, self._recurrent)
+
+    def _holds(self, counts: Sequence[int], pages: int) -> bool:
+        for count, size, per_page in zip(counts, self.sizes, self._per_page, strict=False):
+            if count > size:
                 return False
-            pages += -(-count // self._per_page[pool])
+            pages += -(-count // per_page)
         return pages <= self._num_pages
 
     def most_that_fit(self, needs: Sequence[int], limit: int) -> int:

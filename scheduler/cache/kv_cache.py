@@ -89,7 +89,7 @@ class KvCacheManager:
     def can_hold(self, length: int, chunk: int = 1) -> bool:
         """Returns whether a request fits alone, if some `chunk` of it cannot be split."""
         needs = [group.blocks_needed(length, chunk) for group in self.groups]
-        return self.blocks.fits([*needs, 1], rows=1)
+        return self.blocks.fits_alone([*needs, 1])
 
     def has_room(self, count: int) -> bool:
         """Returns whether every group can allocate this many more blocks."""
