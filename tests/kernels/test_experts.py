@@ -167,4 +167,4 @@ def test_routers_with_a_sigmoid_or_groups(ops, sigmoid, groups, normalized):
 
 @pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cuda, cpu], ids=lambda ops: ops.__name__)
 def test_a_rank_runs_only_the_experts_that_it_holds(ops):
-    compare(ops, torch.float32, 7, 3, 32, 16, sizes=(1, 4), adapted=True, held=range(2, 5))
+    compare(ops, torch.float32, 7, 5, 32, 16, sizes=(1, 3), adapted=True, held=range(2, 5))

@@ -102,7 +102,11 @@ def error(line, **environ):
             {"enable_prefix_caching": False, "generation_config": "vllm"},
             "--enforce-eager",
         ),
-        ("-O3 -cc.mode=3 -ep -pp 1 --cudagraph-capture-sizes 1 2 4", {}, "--optimization-level"),
+        (
+            "-O3 -cc.mode=3 -ep -pp 1 --cudagraph-capture-sizes 1 2 4",
+            {"enable_expert_parallel": True},
+            "--optimization-level",
+        ),
         (
             "--max_model_len=25.6k --kv-cache-memory 2G",
             {"max_model_len": 25600, "kv_cache_memory_bytes": 2 << 30},
