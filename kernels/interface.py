@@ -55,6 +55,24 @@ class AttentionFn(Protocol):
         """
 
 
+class OneTokenFn(Protocol):
+    def __call__(
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, ...],
+        cos_sin: Tensor,
+        batch: Batch,
+        block_table: Tensor,
+        cache: LayerCache,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Runs `rope_and_store` and then attention, for a batch of one token.
+
+        The head size is a power of two, from 16 up.
+        """
+
+
 LoraFn = Callable[..., Tensor]
 """`apply_lora(x, out, linear, gated)` adds each token's LoRA adapter to the result of a matmul.
 
@@ -337,6 +355,10 @@ class Ops(Protocol):
         With `batch.lookahead`, a prefill's token also attends to that many tokens after it. With a
         `cap`, which latent attention cannot have, each score becomes `cap * tanh(score / cap)`.
         """
+
+    @property
+    def attend_one_token(self) -> OneTokenFn | None:
+        """The fused function, or None if the backend has nothing faster than the two ops."""
 
     # Latent attention runs in its absorbed form: the queries are taken into the space of the latent
     # vectors, `plan_attention`'s function attends to those, and its result is taken out again.

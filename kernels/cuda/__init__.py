@@ -10,6 +10,7 @@ size is rounded up to a power of two, as `tl.arange` requires. `launching.py` ex
 """
 
 from headrace.kernels.cuda.attention.joint_norm import joint_qk_norm
+from headrace.kernels.cuda.attention.one_token import attend_one_token
 from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
 from headrace.kernels.cuda.delta.commit import commit_drafts
@@ -54,6 +55,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "attend_one_token",
     "ban_padding",
     "bias_and_ban",
     "cap_logits",

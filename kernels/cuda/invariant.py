@@ -28,6 +28,7 @@ from headrace.kernels.state import Batch, LayerCache, Linear, Norm
 
 _MAX_SPLIT_K = 4
 
+attend_one_token = None
 plan_delta = plan_invariant_delta
 plan_experts = partial(experts.plan_experts, invariant=True)
 plan_lora = partial(lora.plan_lora, invariant=True)

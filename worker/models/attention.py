@@ -109,6 +109,12 @@ class SelfAttention:
             if config.v_norm:
                 self._head_norms += (Norm(torch.ones_like(q_norm.weight), q_norm.eps),)
 
+        self._can_fuse = (
+            self._has_own_kv
+            and head_dim in (16, 32, 64, 128, 256, 512)
+            and not (self._joint_norms or self._query_scale or group.score_cap)
+        )
+
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
         stream.x, stream.residual = ctx.ops.norm_linear(
             stream.x, stream.residual, self.norm, self.qkv_proj, ctx.apply_lora
@@ -134,8 +140,18 @@ class SelfAttention:
 
     def attend(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """Takes the output of `qkv_proj`, stores its keys and values, and attends."""
-        q = self.rope_and_store(ctx, x)
-        output = ctx.attend[self._group](q, ctx.cache.layers[self._kv_layer], self._sinks)
+        group, cache, fused = (
+            self._group,
+            ctx.cache.layers[self._kv_layer],
+            ctx.ops.attend_one_token,
+        )
+        if fused and self._can_fuse and len(x) == 1:
+            output = fused(
+                x[:, : x.shape[1] - self._gate_size], self._head_norms, ctx.cos_sin[group],
+                ctx.batch, ctx.block_tables[group], cache, group.window, self._sinks,
+            )  # fmt: skip
+        else:
+            output = ctx.attend[group](self.rope_and_store(ctx, x), cache, self._sinks)
         if self._gate_size:
             return ctx.ops.gate(x[:, -self._gate_size :], output, "sigmoid", self._dtype)
         return output

@@ -9,7 +9,16 @@ import torch
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.state import LayerCache, Norm, QueryScale
 from tests.support.paged import paged_step, random_sinks, two_way_step
-from tests.support.twins import DEVICE, ON_GPU, assert_close, cuda, each_dtype, randn, reference
+from tests.support.twins import (
+    DEVICE,
+    ON_GPU,
+    assert_close,
+    cuda,
+    each_dtype,
+    integers,
+    randn,
+    reference,
+)
 
 invariant = pytest.importorskip("headrace.kernels.cuda.invariant")
 find_cascade_groups = cuda.attention.shared_prefix.find_cascade_groups
@@ -214,3 +223,53 @@ def test_capped_scores(ops):
         expected = reference.plan_attention(batch, table, window, 4, upcast, 2.0)(q.float(), upcast)
         got = ops.plan_attention(batch, table, window, 4, cache, 2.0)(q, cache)
         assert_close(got[:tokens], expected[:tokens])
+
+
+HALF = torch.bfloat16 if ON_GPU else torch.float16
+# Heads, KV heads, head size, window, the number of norms, and whether there are sinks.
+ONE_TOKEN = [(4, 2, 16, None, 2, False), (7, 1, 32, 100, 3, True), (2, 2, 16, 1, 0, False)]
+if ON_GPU:
+    ONE_TOKEN += [(32, 8, 128, None, 0, False), (24, 4, 256, None, 2, False)]
+    ONE_TOKEN += [(64, 8, 64, 128, 0, True), (16, 2, 512, None, 3, False)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8"), [(torch.float32, False), (HALF, False), (HALF, True)], ids=str
+)
+@pytest.mark.parametrize("model", ONE_TOKEN, ids=str)
+def test_one_token_with_fused_rope(dtype, fp8, model):
+    if fp8 and not ON_GPU:
+        pytest.skip("the interpreter rounds to FP8 wrongly")
+    heads, kv_heads, head_dim, window, num_norms, has_sinks = model
+    torch.manual_seed(0)
+    weights = [*randn(2, head_dim, dtype=dtype), torch.ones(head_dim, dtype=dtype, device=DEVICE)]
+    sinks = random_sinks(heads, dtype) if has_sinks else None
+    for length in [1, 2, 65, 129, 900, *([20011] if ON_GPU else [])]:
+        batch, table, cache = paged_step([length], [], kv_heads, head_dim, window, dtype)
+        offsets = integers([3]) if num_norms else None
+        batch = replace(
+            batch,
+            positions=batch.positions[:1],
+            token_rows=batch.token_rows[:1],
+            rope_offsets=offsets,
+        )
+        stored = torch.stack([cache.keys, cache.values])
+        stored[:, table[1, (length - 1) // BLOCK_SIZE], :, (length - 1) % BLOCK_SIZE] = torch.nan
+        stored = stored.to(torch.float8_e4m3fn if fp8 else dtype)
+        qkv = randn(1, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
+        cos_sin = randn(length + 3, head_dim)
+        norms = tuple(Norm(weight, 0.1) for weight in weights[:num_norms])
+
+        wanted = stored.to(torch.float32, copy=True)
+        wide_norms = tuple(Norm(norm.weight.float(), norm.eps) for norm in norms)
+        q = reference.rope_and_store(
+            qkv.float(), wide_norms, cos_sin, batch, table, LayerCache(*wanted)
+        )
+        got = cuda.attend_one_token(
+            qkv, norms, cos_sin, batch, table, LayerCache(*stored), window, sinks
+        )
+        tolerance = {"rtol": 0.13 if fp8 else 0.01, "atol": 0.01, "equal_nan": True}
+        torch.testing.assert_close(stored.float(), wanted, **tolerance)
+        q, upcast = q.to(dtype).float(), LayerCache(*stored.float())
+        expected = reference.plan_attention(batch, table, window, heads, upcast)(q, upcast, sinks)
+        assert_close(got.view(heads, -1), expected.view(heads, -1))
