@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
+from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import Linear, Norm
 
 
@@ -113,6 +113,10 @@ def _choose_tiling(linear: Linear) -> tuple[int, int, int]:
     """Returns BLOCK_N, BLOCK_K and the number of warps."""
     num_channels, in_features = linear.weight.shape
     block_k = min(triton.next_power_of_2(in_features), 4096 if in_features <= 4096 else 2048)
+    # If a small matrix fits in one wave of programs, all of it loads behind the kernels before it.
+    one_wave = max(triton.next_power_of_2(triton.cdiv(num_channels, 4 * gpu().num_sms)), 4)
+    if num_channels >= 1024 and in_features <= block_k and one_wave * block_k <= 16384:
+        return one_wave, block_k, 8 if one_wave * block_k > 8192 else 4
     block_n = 2 if block_k == 4096 or num_channels < 2048 else 4
     return block_n, block_k, 4
 
