@@ -2,13 +2,10 @@
 
 `prefill.py` leaves the tensor cores idle during the softmax. This kernel is written in Gluon,
 Triton's lower-level language, in which a matmul can run in the background and warps can have
-different jobs. One producer warpgroup copies KV tiles into a ring of buffers in shared memory. Two
-consumer warpgroups each take half of a query tile, and compute the softmax of one KV tile while the
-tensor cores multiply the previous one by its values.
-
-Each buffer has two barriers: "full" completes when its copy has landed, and "free" when both
-consumers have finished with it. All three warpgroups count KV tiles alike, so tile number `n` is in
-buffer `n % _STAGES`, and the barriers' phase is the parity of `n // _STAGES`.
+different jobs. One producer warp copies KV tiles into shared memory (see `hopper_ring.py`). Two
+consumer warpgroups each take half of a query tile. Each starts the scores of one KV tile together
+with the previous tile's product with its values, so the tensor cores have work while the other
+consumer computes its softmax.
 
 Triton's interpreter cannot run Gluon, so only a GPU tests this file's results.
 """
@@ -20,7 +17,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
@@ -28,17 +24,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from headrace.kernels.cuda.attention import hopper_plan
-from headrace.kernels.cuda.attention.hopper_plan import BLOCK_M, load_tile
-from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, MIN_SCORE, add_sinks, kv_offset
+from headrace.kernels.cuda.attention.hopper_plan import BLOCK_M, count_turns, find_item
+from headrace.kernels.cuda.attention.hopper_ring import (
+    SHARED_LAYOUT,
+    STAGES,
+    describe,
+    new_barriers,
+    produce,
+    wait_until_full,
+)
+from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
 from headrace.kernels.state import LayerCache
 
-_STAGES = gl.constexpr(2)
 _ROWS = gl.constexpr(64)  # queries per consumer
 # Each thread of a warpgroup moves 16 bytes at a time between global and shared memory.
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-# Triton 3.6 has only the second name, and Triton 3.9 only the first.
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 def supports(cache: LayerCache, window: int | None) -> bool:
@@ -55,79 +56,13 @@ def _mma_layout(columns):
 
 
 @gluon.jit
-def _find_item(counts, tiles, turn, KV_HEADS: gl.constexpr):
-    """Returns this program's item in a turn: its index, KV head, KV range and tile's description.
-
-    Items are sorted from long to short, so every other turn deals them out backwards. The range is
-    empty if there is no such item, or if its tile has fewer splits.
-    """
-    num_splits = gl.load(counts + 1)
-    num_items = gl.load(counts) * num_splits * KV_HEADS
-    seat = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-    item = turn * gl.num_programs(0) + seat
-    # Reorder the items so that half of the programs read the same KV head at once, and share it in
-    # L2. The items after the last whole round of heads keep their order.
-    run = gl.num_programs(0) // 2
-    in_run = item < num_items // (run * KV_HEADS) * (run * KV_HEADS)
-    tile_and_split = item // (run * KV_HEADS) * run + item % run
-    item = gl.where(in_run, tile_and_split * KV_HEADS + item // run % KV_HEADS, item)
-    tile = load_tile(tiles, gl.minimum(item, num_items - 1) // (num_splits * KV_HEADS))
-    _, _, _, _, _, kv_end, split_len = tile
-    start = item // KV_HEADS % num_splits * split_len
-    end = gl.where(item < num_items, gl.minimum(start + split_len, kv_end), 0)
-    return item, item % KV_HEADS, start, end, tile
-
-
-@gluon.jit
-def _count_turns(counts, KV_HEADS: gl.constexpr):
-    """Returns the most items that any program takes."""
-    return gl.cdiv(gl.load(counts) * gl.load(counts + 1) * KV_HEADS, gl.num_programs(0))
-
-
-@gluon.jit
-def _produce(
-    k_cache, v_cache, block_table, table_stride, counts, tiles, ring, KV_HEADS: gl.constexpr
-):
-    """Copies the KV of this program's items into the ring, as fast as its buffers come free."""
-    keys, values, k_full, v_full, k_free, v_free = ring
-    BLOCK_N: gl.constexpr = keys.shape[1]
-    HEAD_DIM: gl.constexpr = keys.shape[2]
-    dim = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _COPY_LAYOUT))[None, :]
-    n = 0
-    for turn in range(_count_turns(counts, KV_HEADS)):
-        _, kv_head, start, end, tile = _find_item(counts, tiles, turn, KV_HEADS)
-        row_blocks = block_table + tile[0].to(gl.int64) * table_stride
-        for tile_start in range(start, end, BLOCK_N):
-            position = tile_start + gl.arange(0, BLOCK_N, gl.SliceLayout(1, _COPY_LAYOUT))
-            block = gl.load(row_blocks + position // BLOCK_SIZE, position < end, 0)
-            offsets = kv_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)[:, None] + dim
-            # A masked copy writes zeros. The cache may hold NaN there, which a zero weight would
-            # not cancel.
-            mask = (position < end)[:, None]
-            # In the first lap, this is the phase before the first, which counts as complete.
-            stage, last_phase = n % _STAGES, (n // _STAGES + 1) % 2
-            mbarrier.wait(k_free.index(stage), last_phase)
-            _async_load(keys.index(stage), k_cache + offsets, mask)
-            async_copy.mbarrier_arrive(k_full.index(stage), increment_count=False)
-            mbarrier.wait(v_free.index(stage), last_phase)
-            _async_load(values.index(stage), v_cache + offsets, mask)
-            async_copy.mbarrier_arrive(v_full.index(stage), increment_count=False)
-            n += 1
-
-
-@gluon.jit
-def _wait_until_full(barriers, n):
-    mbarrier.wait(barriers.index(n % _STAGES), n // _STAGES % 2)
-
-
-@gluon.jit
 def _start_scores(q_tile, ring, n):
     """Starts `q @ k.T` for KV tile `n`."""
     keys, _, k_full, _, _, _ = ring
     BLOCK_N: gl.constexpr = keys.shape[1]
-    _wait_until_full(k_full, n)
+    wait_until_full(k_full, n)
     unused = gl.zeros([_ROWS, BLOCK_N], gl.float32, _mma_layout(BLOCK_N))
-    k = keys.index(n % _STAGES).permute((1, 0))
+    k = keys.index(n % STAGES).permute((1, 0))
     return warpgroup_mma(q_tile, k, unused, use_acc=False, is_async=True)
 
 
@@ -135,8 +70,8 @@ def _start_scores(q_tile, ring, n):
 def _start_values(p, acc, ring, n):
     """Starts `acc += p @ v` for KV tile `n`."""
     _, values, _, v_full, _, _ = ring
-    _wait_until_full(v_full, n)
-    return warpgroup_mma(p, values.index(n % _STAGES), acc, is_async=True)
+    wait_until_full(v_full, n)
+    return warpgroup_mma(p, values.index(n % STAGES), acc, is_async=True)
 
 
 @gluon.jit
@@ -156,25 +91,61 @@ def _scale_rows(acc, factors):
     return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
 
 
+@gluon.constexpr_function
+def _rescale_assembly(count):
+    """Returns PTX that multiplies a thread's `count` sums by their factors, and its constraints.
+
+    The sums alternate in pairs between two rows, so factors 0 and 2 stand for all.
+    """
+    factor = [f"${2 * count + i}" for i in range(count)]
+    products = " ".join(f"mul.f32 ${i}, ${i}, {factor[i]};" for i in range(count))
+    changed = f"setp.neu.f32 p, {factor[0]}, 1.0; setp.neu.or.f32 p, {factor[2]}, 1.0, p;"
+    skip = "vote.sync.any.pred p, p, -1; @!p bra.uni DONE;"
+    constraints = ["=f"] * count + [str(i) for i in range(count)] + ["f"] * count
+    return f"{{ .reg .pred p; {changed} {skip} {products} DONE: }}", ",".join(constraints)
+
+
+@gluon.jit
+def _rescale(acc, alpha):
+    """Runs `_scale_rows`, unless all of a warp's factors are 1.
+
+    In a long context they nearly always are. Gluon cannot branch for one warp, so this is assembly.
+    """
+    COUNT: gl.constexpr = acc.shape[1] // 2
+    ASSEMBLY: gl.constexpr = _rescale_assembly(COUNT)
+    factors = gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout))[:, None]
+    return gl.inline_asm_elementwise(
+        ASSEMBLY[0], ASSEMBLY[1], [acc, factors], gl.float32, is_pure=False, pack=COUNT
+    )
+
+
 @gluon.jit
 def _as_left_operand(p, acc, dtype: gl.constexpr):
-    """Rounds `p` to the cache's type, ready to be multiplied into `acc`. No data moves."""
-    return gl.convert_layout(p.to(dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
+    """Rounds `p` to the cache's type, ready to be multiplied into `acc`. No data moves.
+
+    The compiler would put off a plain conversion until the next scores need `p`'s registers too.
+    """
+    TYPE: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
+    p = gl.inline_asm_elementwise(
+        "cvt.rn." + TYPE + ".f32 $0, $2, $1;", "=r,r,r", [p], dtype.value, is_pure=False, pack=2
+    )
+    return gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
 def _advance(state, q_tile, ring, n, qk_scale, tile_start, q_positions, MASKED: gl.constexpr):
-    """Computes the softmax of KV tile `n`, while the tensor cores add tile `n - 1` to `acc`."""
+    """Computes the softmax of KV tile `n`, and adds tile `n - 1` to `acc`."""
     acc, last_p, m_i, l_i = state
     _, _, _, _, k_free, v_free = ring
+    last_p = _as_left_operand(last_p, acc, q_tile.dtype)
     scores = _start_scores(q_tile, ring, n)
     acc = _start_values(last_p, acc, ring, n - 1)
     scores = warpgroup_mma_wait(1, deps=[scores])
-    mbarrier.arrive(k_free.index(n % _STAGES))
+    mbarrier.arrive(k_free.index(n % STAGES))
     p, m_i, l_i, alpha = _softmax(scores, m_i, l_i, qk_scale, tile_start, q_positions, MASKED)
     acc, last_p = warpgroup_mma_wait(0, deps=[acc, last_p])
-    mbarrier.arrive(v_free.index((n - 1) % _STAGES))
-    return _scale_rows(acc, alpha), _as_left_operand(p, acc, q_tile.dtype), m_i, l_i
+    mbarrier.arrive(v_free.index((n - 1) % STAGES))
+    return _rescale(acc, alpha), p, m_i, l_i
 
 
 @gluon.jit
@@ -189,11 +160,10 @@ def _attend_item(q_tile, ring, n, qk_scale, start, end, first_position, q_positi
     # Queries stay in registers if there is room, which spares shared memory's bandwidth.
     q = q_tile.load(gl.DotOperandLayout(0, _mma_layout(BLOCK_N), 2)) if HEAD_DIM <= 128 else q_tile
     scores = warpgroup_mma_wait(0, deps=[_start_scores(q, ring, n)])
-    mbarrier.arrive(k_free.index(n % _STAGES))
+    mbarrier.arrive(k_free.index(n % STAGES))
     m_i = gl.full([_ROWS], MIN_SCORE, gl.float32, q_positions.type.layout)
     p, m_i, l_i, _ = _softmax(scores, m_i, gl.zeros_like(m_i), qk_scale, start, q_positions, True)
-    acc = gl.zeros([_ROWS, HEAD_DIM], gl.float32, _mma_layout(HEAD_DIM))
-    state = acc, _as_left_operand(p, acc, q_tile.dtype), m_i, l_i
+    state = gl.zeros([_ROWS, HEAD_DIM], gl.float32, _mma_layout(HEAD_DIM)), p, m_i, l_i
 
     # Every query sees the tiles before `full_end` whole. The rest are on the causal diagonal.
     full_end = gl.maximum(gl.minimum(first_position + 1, end) // BLOCK_N * BLOCK_N, start + BLOCK_N)
@@ -205,8 +175,9 @@ def _attend_item(q_tile, ring, n, qk_scale, start, end, first_position, q_positi
         state = _advance(state, q, ring, n, qk_scale, tile_start, q_positions, True)
 
     acc, p, m_i, l_i = state
+    p = _as_left_operand(p, acc, q_tile.dtype)
     acc, p = warpgroup_mma_wait(0, deps=[_start_values(p, acc, ring, n), p])
-    mbarrier.arrive(v_free.index(n % _STAGES))
+    mbarrier.arrive(v_free.index(n % STAGES))
     l_i = gl.where(l_i == 0, 1.0, l_i)  # A query that lies before this split has seen nothing.
     return _scale_rows(acc, 1 / l_i), m_i + gl.log2(l_i), n + 1
 
@@ -231,8 +202,8 @@ def _consume(
     SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, _mma_layout(ring[0].shape[1]))
     dim = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _COPY_LAYOUT))[None, :]
     n = 0
-    for turn in range(_count_turns(counts, KV_HEADS)):
-        item, kv_head, start, end, tile = _find_item(counts, tiles, turn, KV_HEADS)
+    for turn in range(count_turns(counts, KV_HEADS)):
+        item, kv_head, start, end, tile = find_item(counts, tiles, turn, KV_HEADS)
         _, first_token, first_query, num_queries, context_len, kv_end, split_len = tile
         if start < end:
             first_query += FIRST_ROW
@@ -267,20 +238,13 @@ def _consume(
                 gl.store(out_ptrs, q_tile.load(_COPY_LAYOUT), query < num_queries)
 
 
-@gluon.jit
-def _new_barriers(ARRIVALS: gl.constexpr):
-    """Returns a barrier for each buffer of the ring, which completes after this many arrivals."""
-    barriers = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
-
-
 @gluon.jit(do_not_specialize=["table_stride"])
 def _hopper_prefill(
     q,  # [tokens, heads, HEAD_DIM]
     k_cache,  # [blocks, KV_HEADS, BLOCK_SIZE, HEAD_DIM], with this step's keys already stored
     v_cache,  # as `k_cache`
+    k_boxes,  # This and the next describe the same caches to TMA.
+    v_boxes,
     sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
     partial_outputs,  # This and the next come from `hopper_plan.new_partials`.
@@ -302,13 +266,12 @@ def _hopper_prefill(
     The grid is (SMs,). One program takes one item in each turn, until none are left.
     """
     dtype: gl.constexpr = q.dtype.element_ty
-    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
-    first_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], layout)
-    second_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], layout)
-    keys = gl.allocate_shared_memory(dtype, [_STAGES, BLOCK_N, HEAD_DIM], layout)
-    values = gl.allocate_shared_memory(dtype, [_STAGES, BLOCK_N, HEAD_DIM], layout)
-    # Each of the producer's 128 threads arrives at a "full" barrier, and each consumer at "free".
-    ring = keys, values, _new_barriers(128), _new_barriers(128), _new_barriers(2), _new_barriers(2)
+    first_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], SHARED_LAYOUT)
+    second_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], SHARED_LAYOUT)
+    keys = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
+    values = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
+    # The producer arrives at a "full" barrier, and each of the two consumers at "free".
+    ring = keys, values, new_barriers(1), new_barriers(1), new_barriers(2), new_barriers(2)
     tensors = q, out, partial_outputs, partial_lse
     wait_for_inputs(USE_PDL)
     gl.warp_specialize(
@@ -317,10 +280,10 @@ def _hopper_prefill(
                         KV_HEADS, QUERIES_PER_KV)),
             (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, second_q, _ROWS,
                         KV_HEADS, QUERIES_PER_KV)),
-            (_produce, (k_cache, v_cache, block_table, table_stride, counts, tiles, ring,
-                        KV_HEADS)),
+            (produce, ((k_boxes, k_cache), (v_boxes, v_cache), block_table, table_stride, counts,
+                        tiles, ring, KV_HEADS, QUERIES_PER_KV)),
         ],
-        [4, 4],  # the warps of the second and third job
+        [4, 1],  # the warps of the second and third job
         [232, 40],  # their registers per thread; the first job gets the 232 that are left
     )  # fmt: skip
 
@@ -340,8 +303,9 @@ def attend(
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     block_n = 128 if head_dim <= 128 else 64
     launch_early(
-        _hopper_prefill, (gpu().num_sms,), q, cache.keys, cache.values, sinks, out, *partials,
-        block_table, plan.counts, plan.tiles, q.stride(0), block_table.stride(0), qk_scale,
-        kv_heads, num_heads // kv_heads, head_dim, block_n, num_warps=4, maxnreg=168,
+        _hopper_prefill, (gpu().num_sms,), q, cache.keys, cache.values, describe(cache.keys),
+        describe(cache.values), sinks, out, *partials, block_table, plan.counts, plan.tiles,
+        q.stride(0), block_table.stride(0), qk_scale, kv_heads, num_heads // kv_heads, head_dim,
+        block_n, num_warps=4, maxnreg=168,
     )  # fmt: skip
     hopper_plan.merge_splits(plan, partials, sinks, out, kv_heads)

@@ -12,6 +12,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks
 from headrace.kernels.cuda.launching import gpu, launch, launch_early, wait_for_inputs
@@ -104,6 +106,36 @@ def load_tile(tiles, tile):
         tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3),
         tl.load(fields + 4), tl.load(fields + 5), tl.load(fields + 6),
     )  # fmt: skip
+
+
+@gluon.jit
+def find_item(counts, tiles, turn, KV_HEADS: gl.constexpr):
+    """Returns this program's item in a turn: its index, KV head, KV range and tile's description.
+
+    Items are sorted from long to short, so every other turn deals them out backwards. The range is
+    empty if there is no such item, or if its tile has fewer splits.
+    """
+    num_splits = gl.load(counts + 1)
+    num_items = gl.load(counts) * num_splits * KV_HEADS
+    seat = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    item = turn * gl.num_programs(0) + seat
+    # Reorder the items so that half of the programs read the same KV head at once, and share it in
+    # L2. The items after the last whole round of heads keep their order.
+    run = gl.num_programs(0) // 2
+    in_run = item < num_items // (run * KV_HEADS) * (run * KV_HEADS)
+    tile_and_split = item // (run * KV_HEADS) * run + item % run
+    item = gl.where(in_run, tile_and_split * KV_HEADS + item // run % KV_HEADS, item)
+    tile = load_tile(tiles, gl.minimum(item, num_items - 1) // (num_splits * KV_HEADS))
+    _, _, _, _, _, kv_end, split_len = tile
+    start = item // KV_HEADS % num_splits * split_len
+    end = gl.where(item < num_items, gl.minimum(start + split_len, kv_end), 0)
+    return item, item % KV_HEADS, start, end, tile
+
+
+@gluon.jit
+def count_turns(counts, KV_HEADS: gl.constexpr):
+    """Returns the most items that any program takes."""
+    return gl.cdiv(gl.load(counts) * gl.load(counts + 1) * KV_HEADS, gl.num_programs(0))
 
 
 def plan_items(
