@@ -47,7 +47,7 @@ from headrace.kernels.cpu.runtime.vectors import (
 )
 from headrace.kernels.state import Linear
 
-HEADER = 2
+SCALE_WORD, OFFSET_WORD, HEADER = 0, 1, 2
 # The matmul reads an FP4 code as twice its value plus this, which is a whole number from 0 to 24.
 FP4_ZERO = 12
 _ZERO_CODES = {"int4": 8, "int8": 128, "nvfp4": FP4_ZERO, "mxfp4": FP4_ZERO}
@@ -107,9 +107,12 @@ def _round_term(values, term, group_size, zero_code, halved):
         rounded = _store_rounded(at(term, HEADER + column // 2), exact * inverse)
         store(values, column, LANES, fma(rounded, splat(-scale), exact))
         sums = sums + rounded
-    total = reduce_sum(sums)  # It is exact, or else NaN.
-    term[0] = _bits(scale * (0.5 if halved else 1) + 0 * total)
-    term[1] = 0 if math.isnan(total) else -zero_code * int(total)
+    total = reduce_sum(sums)  # It is exact, or NaN if a value is not finite.
+    if math.isnan(total):
+        term[SCALE_WORD], term[OFFSET_WORD] = _bits(total), 0
+    else:
+        term[SCALE_WORD] = _bits(scale * (0.5 if halved else 1))
+        term[OFFSET_WORD] = -zero_code * int(total)
 
 
 def _round(
@@ -129,8 +132,8 @@ def _round(
     for group in range(groups):
         for column in range(0, group_size, LANES):
             store(values, column, LANES, load(x, row * stride + group * group_size + column, LANES))
-        for term in range((row * groups + group) * terms, (row * groups + group + 1) * terms):
-            target = at(out, term * (HEADER + group_size // 2))
+        for term in range(terms):
+            target = at(out, ((row * groups + group) * terms + term) * (HEADER + group_size // 2))
             _round_term(values, target, group_size, zero_code, halved)
 
 

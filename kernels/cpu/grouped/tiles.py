@@ -3,8 +3,10 @@
 It stands in for `matmul_tile` in `runtime/tiles.py`. Each format's loop is compiled on first use as
 a function of its own, which the matmul kernels call by its address, so they serve every format.
 
-A group's products are summed exactly, in int32, and then scaled and added to a float32 sum. Groups
-are added in the same order whatever tile a token is in, so results do not depend on the batch.
+A group's products are summed exactly, in int32, and then scaled and added to a float32 sum. The sum
+is at most 128 * 255 * 32,767, or half of int32's range. Groups are added in the same order whatever
+tile a token is in, so results do not depend on the batch.
+
 `b` is always an llvmlite IR builder.
 """
 
@@ -19,7 +21,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from headrace.kernels.cpu.grouped.inputs import FP4_ZERO, HEADER
+from headrace.kernels.cpu.grouped.inputs import FP4_ZERO, HEADER, OFFSET_WORD, SCALE_WORD
 from headrace.kernels.cpu.grouped.packing import GroupedLinear, group_offsets
 from headrace.kernels.cpu.runtime.compiler import compile_kernel
 from headrace.kernels.cpu.runtime.packing import PANEL
@@ -106,7 +108,10 @@ def _from_fp4(b: Any, codes: Any) -> Any:
 
 
 def _unpack(b: Any, codes: Any, storage: GroupFormat) -> Iterator[Any]:
-    """Yields a vector of int16 pairs for every two input features in a vector of words."""
+    """Yields a vector of int16 pairs for every two input features in a vector of words.
+
+    One shift and mask takes bytes 0 and 2 of a word, or 1 and 3, so those features make the pairs.
+    """
     if storage.codes == "int4":
         for shift in (0, 8, 4, 12):
             yield b.and_(b.lshr(codes, _SHORTS(shift)), _SHORTS(15))
@@ -145,7 +150,11 @@ def _load_scales(b: Any, pointer: Any, dtype: torch.dtype) -> Any:
 def _emit_loop(
     b: Any, storage: GroupFormat, terms: int, arguments: list[Any], tokens: int, halves: list[int]
 ) -> None:
-    """Emits the loop over the inputs' terms for `tokens` tokens and those `halves` of the panel."""
+    """Emits the loop over the inputs' terms for `tokens` tokens and those `halves` of the panel.
+
+    `arguments` are those of `_tile`. For each token and half, `sums` has one term's integer sums in
+    registers, and `totals` points at the float32 sums in `out`.
+    """
     out, x, x_stride, _, panel, prefetch_from, prefetch_step = arguments
     panel, prefetch_from = (b.bitcast(each, I8.as_pointer()) for each in (panel, prefetch_from))
     scales_at, zero_points_at, group_bytes = group_offsets(storage)
@@ -159,6 +168,7 @@ def _emit_loop(
         emit_store(b, total, constant(FLOATS, 0.0))
 
     with cgutils.for_range(b, b.udiv(x_stride, I64(input_words))) as term:
+        # All the terms of a group read the same weights.
         start = b.mul(b.udiv(term.index, I64(terms)), I64(group_bytes))
         inputs = b.gep(x, [b.mul(term.index, I64(input_words))])
 
@@ -170,6 +180,7 @@ def _emit_loop(
             return broadcast(b, emit_load(b, word, kind))
 
         def prefetch(line: Any) -> None:
+            """Prefetches this tile's share for one of the group's cache lines."""
             before = b.udiv(b.mul(start, prefetch_step), I64(_LINE))
             emit_prefetch(b, b.gep(prefetch_from, [b.add(before, b.mul(line, prefetch_step))]))
 
@@ -178,12 +189,13 @@ def _emit_loop(
                 prefetch(I64(line))
         # Each sum starts from what the zero point takes away, so codes are multiplied as they are.
         for token, half in outputs:
-            offset = input_word(token, I64(1))
+            offset = input_word(token, I64(OFFSET_WORD))
             if storage.zero_points:
                 pointer = weights_at(I64(zero_points_at + half * LANES))
                 zero_points = emit_load(b, pointer, ir.VectorType(I8, LANES))
                 offset = b.mul(offset, b.zext(zero_points, WORDS))
             b.store(offset, sums[token, half])
+        # Add the products. A cache line holds one word of codes for each channel of a half.
         with cgutils.for_range(b, I64(scales_at // (4 * PANEL))) as word:
             for half in halves:
                 prefetch(line := b.add(b.shl(word.index, I64(1)), I64(half)))
@@ -194,13 +206,14 @@ def _emit_loop(
                         values = b.bitcast(input_word(token, column), _SHORTS)
                         cell = sums[token, half]
                         b.store(_add_dot(b, b.load(cell), weights, values), cell)
+        # Apply the weights' scales and the term's, and add the result to the totals.
         for half in halves:
             pointer = weights_at(I64(scales_at + half * LANES * storage.scale_dtype.itemsize))
             scales = _load_scales(b, pointer, storage.scale_dtype)
             for token in range(tokens):
                 scaled = b.fmul(b.sitofp(b.load(sums[token, half]), FLOATS), scales)
                 total = emit_load(b, totals[token, half], FLOATS)
-                total = emit_fma(b, scaled, input_word(token, I64(0), F32), total)
+                total = emit_fma(b, scaled, input_word(token, I64(SCALE_WORD), F32), total)
                 emit_store(b, totals[token, half], total)
 
 

@@ -10,7 +10,7 @@ import torch
 from headrace.kernels import cpu, reference
 from headrace.kernels.cpu.grouped import tiles
 from headrace.kernels.reference.grouped import dequantize_groups
-from headrace.kernels.state import FP8, Experts, GroupedWeights, GroupFormat, Norm
+from headrace.kernels.state import FP8, GROUP_SIZES, Experts, GroupedWeights, GroupFormat, Norm
 from tests.kernels.test_lora import make_adapters
 from tests.support.grouped import FORMATS, load_twins, random_lines
 from tests.support.twins import DEVICE, ON_GPU, assert_close, integers
@@ -54,6 +54,15 @@ def test_products_are_right_for_extreme_codes_scales_and_inputs(storage):
     weights = dequantize_groups(lines).double()
     error = cpu.logits(x, loaded(lines)) - x.double() @ weights.T
     assert (error.abs() <= 1e-6 * x.double().abs() @ weights.abs().T).all()
+
+
+def test_the_largest_integer_sums_do_not_overflow():
+    storage = GroupFormat("int8", size := max(GROUP_SIZES), torch.float32, zero_points=True)
+    extremes = torch.tensor([[255], [0]], dtype=torch.uint8)
+    lines = GroupedWeights(storage, extremes.repeat(1, size), torch.ones(2, 1), extremes.flip(0))
+    signs = torch.tensor([[1.0], [-1.0]])
+    products = cpu.logits(signs.repeat(1, size), loaded(lines, torch.bfloat16))
+    assert_close(products, 255 * size * signs * signs.T)
 
 
 @each_format
