@@ -18,8 +18,11 @@ _FIXED_SETTINGS: dict[str, tuple[object, ...]] = {
 
 
 def is_native(config_json: Settings) -> bool:
-    """Whether Headrace implements this model's family. The other functions here require that."""
-    return _model_type(config_json) in FAMILIES
+    """Whether Headrace implements this model. The other functions here require that."""
+    family = FAMILIES.get(_model_type(config_json))
+    return family is not None and (
+        not family.falls_back or family.implements_activation(config_json)
+    )
 
 
 def check_settings(config_json: Settings) -> None:
@@ -36,12 +39,9 @@ def check_settings(config_json: Settings) -> None:
     if named and not any(architecture in named for architecture in supported):
         raise StartupError(f"the architecture {named[0]} is not supported; {supported[0]} is")
 
-    activation = settings.get(family.activation_setting, family.activations[0])
-    if activation not in family.activations:
-        raise StartupError(
-            f"{family.activation_setting} {activation!r} is not supported; "
-            f"only {family.activations[0]} is"
-        )
+    if not family.implements_activation(settings):
+        name, implemented = family.activation_setting, family.activations[0]
+        raise StartupError(f"{name} {settings[name]!r} is not supported; only {implemented} is")
     if settings.get("dual_chunk_attention_config") or settings.get("is_causal") is False:
         raise StartupError("dual_chunk_attention_config and is_causal=false are not supported")
     for name, allowed in _FIXED_SETTINGS.items():

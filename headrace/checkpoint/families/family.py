@@ -28,3 +28,8 @@ class Family:
     """This setting names the MLP's activation function."""
     activations: tuple[str, ...] = ("silu", "swish")
     """These are the names of the one activation function that the family's layers implement."""
+    falls_back: bool = False
+    """Whether a model with another activation function goes to the transformers fallback."""
+
+    def implements_activation(self, settings: Settings) -> bool:
+        return settings.get(self.activation_setting, self.activations[0]) in self.activations

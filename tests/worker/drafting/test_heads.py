@@ -64,6 +64,7 @@ def test_eagle3_in_its_original_layout(llama, eagle3):
     ("family", "taps", "switches"),
     [
         ("gemma4", [0, 3, 4], {"norm_before_residual": True, "norm_before_fc": True}),
+        ("granite", [0, 1], {"norm_before_residual": False}),
         (
             "qwen3_moe",
             [1, 2],

@@ -4,13 +4,16 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from peft import LoraConfig
+from safetensors.torch import load_file, save, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from headrace import SamplingParams, StartupError
-from headrace.checkpoint.families.table import FAMILIES
+from headrace import PromptEmbeds, SamplingParams, StartupError
+from headrace.checkpoint.adapter_config import WEIGHTS
+from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.model_files import resolve_model
 from headrace.config.server_config import ServerConfig
+from headrace.frontend.inputs.adapter_reader import read_adapter
 from tests.support.adapters import (
     STACKS,
     adapted_oracle,
@@ -107,9 +110,9 @@ def test_a_familys_siblings_match_transformers(model_type, settings, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["phi3", "granite"])
-def test_the_fallback_applies_a_window_and_multipliers(name, tmp_path, monkeypatch):
-    monkeypatch.delitem(FAMILIES, name)
-    folder = family_checkpoint(tmp_path, name, head_dim=...)
+def test_another_activation_goes_to_the_fallback(name, tmp_path):
+    """These also show that the fallback applies a sliding window and Granite's multipliers."""
+    folder = family_checkpoint(tmp_path, name, head_dim=..., hidden_act="gelu")
     engine = Engine(folder)
     assert not engine.runner.model.config.native
     assert_agrees(engine, load_oracle(folder))
@@ -158,3 +161,21 @@ def test_max_model_len_chooses_longropes_scaling(tmp_path):
     config = {"rope_parameters": rope | {"long_factor": [1.0]}}
     with pytest.raises(StartupError, match="long_factor must have 4 numbers"):
         Engine(copy_model(folder, tmp_path / "wrong", config=config))
+
+
+def test_granite_multiplies_prompt_embeddings_as_it_does_tokens(tmp_path):
+    folder = family_checkpoint(tmp_path, "granite")
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    prompts = [PromptEmbeds(save({"embeds": table[PROMPT]})), PROMPT]
+    first, second = Engine(folder).generate(prompts, SamplingParams(temperature=0, max_tokens=8))
+    assert first.token_ids == second.token_ids
+
+
+def test_an_adapter_may_have_the_older_name_for_granites_router(tmp_path):
+    folder, pet = family_checkpoint(tmp_path / "base", "granitemoe"), tmp_path / "pet"
+    LoraConfig(r=2, target_modules=["layer"], layers_to_transform=[1]).save_pretrained(pet)
+    router = "base_model.model.model.layers.1.block_sparse_moe.router.layer"
+    shapes = {f"{router}.lora_A.weight": (2, 64), f"{router}.lora_B.weight": (8, 2)}
+    save_file({name: torch.ones(shape) for name, shape in shapes.items()}, pet / WEIGHTS)
+    [module] = read_adapter(pet, read_model_config(folder), 8, 8).modules
+    assert module.name == "model.layers.1.moe.router"

@@ -36,6 +36,7 @@ def trimmed_sizes(monkeypatch):
     [
         ("qwen3_5_moe", {"layer_types": ["linear_attention"] * 2 + ["full_attention"]}),
         ("gemma4", {}),
+        ("olmo3", {}),
     ],
 )
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def _describe_moe(settings: Settings) -> Fields:
 
 _DEFAULTS: Settings = {"max_position_embeddings": 2048}
 FAMILIES = {
-    "granite": Family("Granite", _DEFAULTS, _describe_dense),
-    "granitemoe": Family("GraniteMoe", _DEFAULTS, _describe_moe),
-    "granitemoeshared": Family("GraniteMoeShared", _DEFAULTS, _describe_moe),
+    "granite": Family("Granite", _DEFAULTS, _describe_dense, falls_back=True),
+    "granitemoe": Family("GraniteMoe", _DEFAULTS, _describe_moe, falls_back=True),
+    "granitemoeshared": Family("GraniteMoeShared", _DEFAULTS, _describe_moe, falls_back=True),
 }

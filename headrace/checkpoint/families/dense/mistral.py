@@ -56,8 +56,8 @@ _MINISTRAL3_DEFAULTS = _DEFAULTS | {
 }
 _TEXT_MODELS = {
     "mistral": Family("Mistral", _DEFAULTS, _describe),
-    "ministral": Family("Ministral", _DEFAULTS, _describe),
-    "ministral3": Family("Ministral3", _MINISTRAL3_DEFAULTS, _describe_ministral3),
+    "ministral": Family("Ministral", _DEFAULTS, _describe, falls_back=True),
+    "ministral3": Family("Ministral3", _MINISTRAL3_DEFAULTS, _describe_ministral3, falls_back=True),
 }
 FAMILIES = _TEXT_MODELS | {
     "mistral3_text": Family("Mistral3", {"tie_word_embeddings": True}, _describe_mistral3)

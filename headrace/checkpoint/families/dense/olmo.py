@@ -30,6 +30,6 @@ def _describe(settings: Settings, layers: list[Fields]) -> Fields:
 _DEFAULTS: Settings = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 _OLMO3_DEFAULTS = _DEFAULTS | {"rope_theta": 5e5, "sliding_window": 4096}
 FAMILIES = {
-    "olmo2": Family("Olmo2", _DEFAULTS, _describe_olmo2),
-    "olmo3": Family("Olmo3", _OLMO3_DEFAULTS, _describe_olmo3),
+    "olmo2": Family("Olmo2", _DEFAULTS, _describe_olmo2, falls_back=True),
+    "olmo3": Family("Olmo3", _OLMO3_DEFAULTS, _describe_olmo3, falls_back=True),
 }

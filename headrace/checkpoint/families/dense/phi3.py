@@ -26,4 +26,4 @@ _DEFAULTS: Settings = {
     "original_max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,
 }
-FAMILIES = {"phi3": Family("Phi3", _DEFAULTS, _describe)}
+FAMILIES = {"phi3": Family("Phi3", _DEFAULTS, _describe, falls_back=True)}

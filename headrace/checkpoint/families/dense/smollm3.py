@@ -30,4 +30,4 @@ _DEFAULTS: Settings = {
     "sliding_window": None,
     "tie_word_embeddings": True,
 }
-FAMILIES = {"smollm3": Family("SmolLM3", _DEFAULTS, _describe)}
+FAMILIES = {"smollm3": Family("SmolLM3", _DEFAULTS, _describe, falls_back=True)}

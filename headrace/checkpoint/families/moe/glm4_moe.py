@@ -28,4 +28,4 @@ _DEFAULTS: Settings = {
     "norm_topk_prob": True,
     "num_nextn_predict_layers": 1,
 }
-FAMILIES = {"glm4_moe": Family("Glm4Moe", _DEFAULTS, _describe)}
+FAMILIES = {"glm4_moe": Family("Glm4Moe", _DEFAULTS, _describe, falls_back=True)}

@@ -38,4 +38,4 @@ _DEFAULTS: Settings = {
     "head_dim": 128,
     "rope_theta": 5e6,
 }
-FAMILIES = {"minimax_m2": Family("MiniMaxM2", _DEFAULTS, _describe)}
+FAMILIES = {"minimax_m2": Family("MiniMaxM2", _DEFAULTS, _describe, falls_back=True)}
