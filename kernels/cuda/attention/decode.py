@@ -135,6 +135,7 @@ def _decode(
     split touches one after another, and writes an output or a partial result for each.
     """
     NUM_HEADS: tl.constexpr = KV_HEADS * QUERIES_PER_KV
+    KEY_DIM: tl.constexpr = HEAD_DIM + ROPE_DIM
     kv_head, split = tl.program_id(0), tl.program_id(1)
     ends = tl.load(tile_ends + tl.arange(0, PADDED_SLOTS))
     num_tiles = tl.load(tile_ends + PADDED_SLOTS - 1)
@@ -145,7 +146,7 @@ def _decode(
     query, dim = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     member = query // QUERIES_PER_KV
     head = kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV
-    if USE_PDL and members is None and HEAD_DIM % 16 == 0 and not ROPE_DIM:  # noqa: SIM102
+    if USE_PDL and members is None and KEY_DIM % 16 == 0:  # noqa: SIM102
         if tile < split_end:
             # Prefetch the first tile while the previous kernel still computes the queries. Half of
             # the lanes fetch keys, and the other half values.
@@ -157,9 +158,13 @@ def _decode(
             table_index = row * table_stride + position // BLOCK_SIZE
             visible = (position >= first_visible(seq_len, WINDOW)) & (position < seq_len)
             block = tl.load(block_table + table_index, visible, other=0)
-            offsets = kv_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)
-            kv_ptrs = tl.where(lane < BLOCK_N, k_cache, v_cache) + offsets
-            prefetch(kv_ptrs, tl.where(visible, HEAD_DIM, 0))
+            if ROPE_DIM:
+                k_ptrs = k_cache + kv_offset(block, 0, position, 1, KEY_DIM)
+                prefetch(k_ptrs, tl.where(visible & (lane < BLOCK_N), KEY_DIM, 0))
+            else:
+                offsets = kv_offset(block, kv_head, position, KV_HEADS, HEAD_DIM)
+                kv_ptrs = tl.where(lane < BLOCK_N, k_cache, v_cache) + offsets
+                prefetch(kv_ptrs, tl.where(visible, HEAD_DIM, 0))
     if sinks is not None:
         head_sinks = tl.load(sinks + head)
     wait_for_inputs(USE_PDL)
@@ -174,7 +179,7 @@ def _decode(
         else:
             slot = tl.load(members + segment * GROUP_SIZE + member, member < GROUP_SIZE, other=-1)
         mask = (slot >= 0)[:, None] & (dim < HEAD_DIM)
-        q_offsets = slot * q_stride + head * (HEAD_DIM + ROPE_DIM)
+        q_offsets = slot * q_stride + head * KEY_DIM
         if not ROPE_DIM:
             q_tile = tl.load(q + q_offsets[:, None] + dim, mask, other=0.0)
         window_start = first_visible(seq_len, WINDOW)
