@@ -86,7 +86,7 @@ class LatentAttention:
         stream.x = self._all_reduce(ops.linear(stream.x, self._o_proj, ctx.apply_lora))
 
     def keep_last_tokens(self, ctx: ForwardContext, stream: ResidualStream) -> None:
-        """Does what the method of `SelfAttention` does."""
+        """Stores every token's latent vector, and trims `stream` to each slot's last token."""
         assert ctx.last_tokens is not None
         stream.x, stream.residual = self.store_kv(ctx, stream)[ctx.last_tokens.indices], None
 

@@ -88,7 +88,7 @@ def choose_cascade_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
 
 def _latent_tiling(cache: LayerCache, block_m: int) -> Tiling:
     block_n, num_warps = latent.largest_tile(cache)[1], latent.choose_warps(cache, block_m)
-    programs_per_sm = 1 if gpu().is_hopper else 2
+    programs_per_sm = 1 if block_n > 16 else 2  # A larger tile fills shared memory.
     return Tiling(block_m, block_n, programs_per_sm, num_warps, num_stages=2)
 
 

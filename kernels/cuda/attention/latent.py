@@ -17,7 +17,8 @@ def largest_tile(cache: LayerCache) -> tuple[int, int]:
     """Returns the most queries and KV positions whose tiles fit in shared memory together."""
     if cache.keys.itemsize > 2 or cache.values.shape[3] > 512:
         return 16, 16
-    return (64, 64) if gpu().is_hopper else (32, 16)
+    is_like_hopper = gpu().has_large_shared_memory and not gpu().has_tensor_memory
+    return (64, 64) if is_like_hopper else (32, 16)
 
 
 def choose_warps(cache: LayerCache, block_m: int) -> int:
@@ -74,6 +75,7 @@ def _blocks_ahead(row_blocks, start, end, BLOCK_N: tl.constexpr):
 
 @triton.jit
 def _prefetch_blocks(k_cache, blocks, WIDTH: tl.constexpr):
+    """Starts to fetch the blocks from `_blocks_ahead` into L2."""
     prefetch(k_cache + _block_start(blocks, WIDTH), tl.where(blocks > 0, BLOCK_SIZE * WIDTH, 0))
 
 
@@ -130,7 +132,7 @@ def attend_latents(
         # If Triton sees one matmul feed another, it gives each of 8 warps 16 positions, and so
         # computes a tile twice. Scaling each product, and masking in a branch, hide that from it.
         scores = tl.dot(keys.to(q_rope.dtype), q_rope, input_precision="ieee") * qk_scale
-        scores += tl.dot(latents, q_latent, input_precision="ieee") * qk_scale
+        scores = tl.fma(tl.dot(latents, q_latent, input_precision="ieee"), qk_scale, scores)
         if tile_start + BLOCK_N > first_position:
             scores = tl.where(tile_start + index <= q_positions[None, :], scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 0))
