@@ -8,7 +8,7 @@ tensor-core instructions take 64 rows but any 8 columns, so a few heads then nee
 import triton
 import triton.language as tl
 
-from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, MIN_SCORE
+from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, MIN_SCORE, kv_offset
 from headrace.kernels.cuda.launching import gpu, prefetch
 from headrace.kernels.state import LayerCache
 
@@ -39,12 +39,6 @@ def split_heads(cache: LayerCache, heads: int) -> LayerCache:
 
 
 @triton.jit
-def _block_start(block, WIDTH: tl.constexpr):
-    """Returns where a block starts, in int64: a cache can pass 2**31 elements."""
-    return block.to(tl.int64) * (BLOCK_SIZE * WIDTH)
-
-
-@triton.jit
 def _tile_blocks(row_blocks, start, end, BLOCK_N: tl.constexpr):
     """Returns the ids of a tile's blocks as scalars, which take fewer registers than a vector."""
     blocks = ()
@@ -58,10 +52,10 @@ def _tile_blocks(row_blocks, start, end, BLOCK_N: tl.constexpr):
 def _tile_entries(k_cache, blocks, WIDTH: tl.constexpr):
     """Returns a column of pointers to the cache entries of the positions in `blocks`."""
     index = tl.arange(0, len(blocks) * BLOCK_SIZE)[:, None]
-    starts = tl.full(index.shape, 0, tl.int64)
+    block = tl.zeros(index.shape, tl.int32)
     for n in tl.static_range(len(blocks)):
-        starts = tl.where(index // BLOCK_SIZE == n, _block_start(blocks[n], WIDTH), starts)
-    return k_cache + starts + index % BLOCK_SIZE * WIDTH
+        block = tl.where(index // BLOCK_SIZE == n, blocks[n], block)
+    return k_cache + kv_offset(block, 0, index, 1, WIDTH)
 
 
 @triton.jit
@@ -76,7 +70,8 @@ def _blocks_ahead(row_blocks, start, end, BLOCK_N: tl.constexpr):
 @triton.jit
 def _prefetch_blocks(k_cache, blocks, WIDTH: tl.constexpr):
     """Starts to fetch the blocks from `_blocks_ahead` into L2."""
-    prefetch(k_cache + _block_start(blocks, WIDTH), tl.where(blocks > 0, BLOCK_SIZE * WIDTH, 0))
+    size = BLOCK_SIZE * WIDTH
+    prefetch(k_cache + blocks.to(tl.int64) * size, tl.where(blocks > 0, size, 0))
 
 
 @triton.jit
