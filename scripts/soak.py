@@ -1,10 +1,14 @@
 """Looks for memory leaks in a server, and for costs that grow faster than the work.
 
 python scripts/soak.py MODEL [--requests 20000] [--seed 0]
+python scripts/soak.py MODEL --returns 3000 [--kv-offloading-size 0.25]
 
 It first prints each process's memory over many requests. It then prints each process's CPU seconds
 for three kinds of job, at a usual size and at ten times that size. Only the worker's attention
 should grow faster than the job, since it is quadratic in the prompt.
+
+With `--returns`, it instead sends that many turns of conversations that come and go, and together
+outgrow both the KV cache and its tier in host memory. The worker's memory should level off.
 
 The model needs a context of 10,016 tokens. A tiny one shows the server's own work best.
 """
@@ -12,7 +16,7 @@ The model needs a context of 10,016 tokens. A tiny one shows the server's own wo
 import argparse
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import aiohttp
@@ -25,6 +29,8 @@ KV_CACHE_TOKENS = 16384
 STREAMS = 32
 REPORTS = 10
 COST_SECONDS = 2.0  # A job is repeated for this much CPU time, since the kernel counts in ticks.
+TURN_TOKENS = 200
+TURNS = 6
 LETTERS = "etaoinshrdlu"
 
 
@@ -101,6 +107,39 @@ class Soak:
             sizes = (each.memory_info().rss / 2**20 for each in self.processes.values())
             print_row(f"{requests // REPORTS * report:,} requests", *(f"{x:.1f}" for x in sizes))
 
+    async def report_returns(self, requests: int) -> None:
+        """Prints the memory and the hits of each tier while ever more conversations take turns."""
+        prompts: list[list[int]] = []
+        params = SamplingParams(max_tokens=2, temperature=0)
+
+        async def stream(queue: Iterator[int]) -> None:
+            for _ in queue:
+                prompt = []
+                if prompts and self.rng.random() < 0.75:  # Recent conversations are likelier.
+                    prompt = prompts.pop(int(len(prompts) * self.rng.random() ** 0.5))
+                prompt = prompt + self.rng.choices(range(3, 256), k=TURN_TOKENS)
+                await self.client.generate([prompt], params, progress=False)
+                if len(prompt) < TURNS * TURN_TOKENS:
+                    prompts.append(prompt)
+
+        print_row("RSS in MiB after", *self.processes, "host MiB", "device hits", "host hits")
+        before = await self.status()
+        for report in range(REPORTS + 1):
+            queue = iter(range(requests // REPORTS if report else 0))
+            await asyncio.gather(*(stream(queue) for _ in range(4)))
+            status = await self.status()
+            asked, cached, loaded = (
+                status[f"{name}_tokens"] - before[f"{name}_tokens"]
+                for name in ("prompt", "cached", "host_cached")
+            )
+            sizes = [each.memory_info().rss for each in self.processes.values()]
+            print_row(
+                f"{requests // REPORTS * report:,} turns",
+                *(f"{size / 2**20:.1f}" for size in [*sizes, status["host_bytes_used"]]),
+                *(f"{hits / max(asked, 1):.0%}" for hits in (cached - loaded, loaded)),
+            )
+            before = status
+
     async def send_long_prompt(self, tokens: int) -> None:
         params = SamplingParams(max_tokens=1, truncate_prompt_tokens=tokens)
         await self.client.generate(self.text(tokens // 2), params, progress=False)
@@ -144,12 +183,15 @@ class Soak:
 
 
 def print_row(label: str, *cells: str) -> None:
-    print(label.ljust(24), *(cell.rjust(10) for cell in cells), flush=True)
+    print(label.ljust(24), *(cell.rjust(11) for cell in cells), flush=True)
 
 
 async def soak(args: argparse.Namespace) -> None:
     # On one thread, no CPU time goes to threads that spin while they wait.
-    with launch(args.model, kv_cache_tokens=KV_CACHE_TOKENS, threads=1) as cluster:
+    host = args.kv_offloading_size if args.returns else 0
+    with launch(
+        args.model, kv_cache_tokens=KV_CACHE_TOKENS, kv_offloading_size=host, threads=1
+    ) as cluster:
         async with (
             aiohttp.ClientSession(cluster.url, raise_for_status=True) as http,
             AsyncClient(cluster.socket, timeout=60) as client,
@@ -157,6 +199,8 @@ async def soak(args: argparse.Namespace) -> None:
             run = Soak(client, http, args.seed)
             listed = (await run.status())["processes"]
             run.processes = {each["role"]: psutil.Process(each["pid"]) for each in listed}
+            if args.returns:
+                return await run.report_returns(args.returns)
             await run.report_memory(args.requests)
             await run.report_costs()
 
@@ -165,6 +209,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder or a name on the hub")
     parser.add_argument("--requests", type=int, default=20000)
+    parser.add_argument("--returns", type=int, default=0, metavar="TURNS")
+    parser.add_argument("--kv-offloading-size", type=float, default=0.25, metavar="GIB")
     parser.add_argument("--seed", type=int, default=0)
     asyncio.run(soak(parser.parse_args()))
 
