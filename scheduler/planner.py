@@ -77,6 +77,8 @@ class Planner:
         self._pictures = PicturePlanner(worker.tower) if worker.tower else None
         # The head of the queue, if it did not fit in the KV cache and nothing has made room since.
         self._blocked_head: Request | None = None
+        # A request that loads its prefix a second time, as those that passed it have evicted that.
+        self._reloading: Request | None = None
 
         self._free_rows = list(range(worker.rows, 0, -1))
         # Requests that have left the slot table, each with the value of `_steps` that frees it.
@@ -95,7 +97,7 @@ class Planner:
         while (step := self._try_plan()) is None:
             # When blocks run out, the steps and copies in flight end before anyone is preempted.
             # That may free some blocks, and a victim's blocks could not be reused any sooner.
-            if self.in_flight or self.cache.host.copies or not self.slots:
+            if self.in_flight or self.cache.host.is_busy or not self.slots:
                 break
             self._preempt(max(self.by_row.values(), key=_priority_key))
         self.cache.host.store_ahead()
@@ -220,6 +222,8 @@ class Planner:
             slots -= min(len(self._grammars.sitting_out), slots // 4)
         if len(self.slots) >= slots or not self._free_rows or request is self._blocked_head:
             return False
+        if self._reloading and self._reloading.priority_key < request.priority_key:
+            return False
         if self._lora_pool.park(request):
             self.waiting.pop()
             return True
@@ -238,6 +242,9 @@ class Planner:
             return False
         self.waiting.pop()
         if outcome == "loading":
+            request.loads += 1
+            if request.loads > 1:
+                self._reloading = request
             return True
         plan.admissions.append(self._assign_row(request))
         return self._plan_chunk(plan, request, just_admitted=True)
@@ -263,6 +270,7 @@ class Planner:
         if (snapshots := self.cache.snapshots) and self._uses_prefix_cache(request):
             snapshots.admit(request)
         self._grammars.admit(request)
+        request.loads = 0
         return Admission(
             row=request.row,
             tokens=request.tokens[:],
@@ -321,7 +329,9 @@ class Planner:
 
     def copied(self, answer: Copied) -> None:
         """Wakes the requests that waited for a load, or for the room that a store has made."""
-        self.waiting.extend(self.cache.host.copied(answer))
+        self.waiting.extend(woken := self.cache.host.copied(answer))
+        if self._reloading in woken:
+            self._reloading = None
         self._blocked_head = None
 
     def drop(self, request: Request) -> None:

@@ -52,6 +52,8 @@ class Request:
         """The length of the prefix hit at the first admission, or None before that."""
         self.loaded_tokens = 0
         """How much longer the request's latest load from the host made its hit."""
+        self.loads = 0
+        """How many loads it has waited for since it was last admitted."""
         self.is_late = False
         """Whether it is a turn of a conversation that returns too late for the host to keep it."""
         # A resumed request has already sent its prompt logprobs, with its first output.

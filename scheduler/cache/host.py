@@ -107,6 +107,11 @@ class HostTier:
         """About how many tokens of long prefixes the tier can hold, which is for routing."""
         return self.limit // min(self._memory.block_units, default=1) * BLOCK_SIZE
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a copy is under way whose end may let a request get blocks."""
+        return bool(self.incoming or self._blocks.queues[SAVING])
+
     def bytes_of(self, units: int) -> int:
         """Returns the memory of so many units, over all ranks."""
         return units * self._memory.unit_bytes * len(self._rank_sizes)

@@ -24,13 +24,13 @@ class FakeMemory:
     def block(self, pool, place, writing=False):
         """Returns a block's cells. A recurrent state is in the first."""
         page, index = divmod(place, self.per_page[pool])
-        assert 1 <= page <= self.ready.pages
         owner, blocks = self.pages.get(page, (None, None))
         if owner != pool:
-            blocks = {}
+            assert 1 <= page <= self.ready.pages
+            blocks = [["rubbish"] * BLOCK_SIZE for _ in range(self.per_page[pool])]
             if writing:
                 self.pages[page] = pool, blocks
-        return blocks.setdefault(index, ["rubbish"] * BLOCK_SIZE)
+        return blocks[index]
 
     def transfer(self, transfer):
         """Takes a transfer in its turn among the steps."""

@@ -70,11 +70,11 @@ class WatchedSlots(SlotTable):
         return super()._condense(hole, last)
 
 
-def random_worker(rng, snapshots):
+def random_worker(rng, snapshots, returns):
     """Returns random limits, often with barely enough blocks for one request."""
-    context = rng.choice([40, 96, 128, 160])
+    context = rng.choice([96, 128] if returns else [40, 96, 128, 160])
     windows = rng.choice([[None], [None], [0], [None, 0], [0, None], [0, 0, None]])  # 0: a window.
-    groups, is_shared = [], rng.random() < 0.6
+    groups, is_shared = [], rng.random() < (0.9 if returns else 0.5)
     min_pages = 2 * bool(snapshots)
     for window in windows:
         window = None if window is None else rng.choice([2, 15, 16, 17, 18, 33, 50])
@@ -87,7 +87,7 @@ def random_worker(rng, snapshots):
         groups.append((window, blocks, per_page))
     shared = {"pages": min_pages + rng.choice([0, 1, 2, 4, 7, 12])} if is_shared else {}
     block_units = [rng.randint(1, 3) for _ in range(len(groups) + bool(snapshots))]
-    host = HostMemory(rng.choice([9, 40, 150, 999]), 1, block_units, rng.choice([16, 16, 40]))
+    host = HostMemory(rng.choice([20, 60, 150, 999]), 1, block_units, rng.choice([16, 16, 40]))
     seqs = rng.choice([1, 3, 5, 8])
     return worker_ready(
         groups,
@@ -99,19 +99,23 @@ def random_worker(rng, snapshots):
         max_drafts=rng.choice([1, 4, 15]),
         drafting_tokens=0 if snapshots else rng.choice([0, 6, 32]),
         snapshots=snapshots,
-        host=host if rng.random() < 0.6 else None,
+        host=host if returns or rng.random() < 0.4 else None,
         pids=[1234] * rng.choice([1, 2]),
         **shared,
     )
 
 
 class Simulation:
-    """One random run. `run` returns how often each kind of event occurred in it."""
+    """One random run. `run` returns how often each kind of event occurred in it.
 
-    def __init__(self, seed, snapshots=0):
+    With `returns`, there is always a tier on the host, and most requests go on from earlier ones.
+    """
+
+    def __init__(self, seed, snapshots=0, returns=False):
+        self.returns = returns
         self.rng = rng = random.Random(seed)
         self.seen = Counter()
-        self.ready = random_worker(rng, snapshots)
+        self.ready = random_worker(rng, snapshots, returns)
         self.windows = [group.window for group in self.ready.groups]
         self.max_in_flight = rng.choice([1, 2, 2, 3])
         self.prefix_caching = bool(seed % 10)
@@ -178,8 +182,10 @@ class Simulation:
         return not (self.scheduler.in_flight or self.compiling or self.awaited_masks or is_copying)
 
     def run(self):
-        rng, unsent = self.rng, self.rng.randint(4, 24)
+        rng, unsent = self.rng, 30 if self.returns else self.rng.randint(4, 24)
         arrival_rate, abort_rate = rng.choice([0.03, 0.2, 0.9]), rng.choice([0, 0.005, 0.03])
+        if self.returns:
+            arrival_rate = rng.choice([0.02, 0.05, 0.1])
         self.copy_rate, restart_rate = rng.choice([0.1, 0.6]), rng.choice([0, 0, 0.003])
         for _ in range(100_000):
             if rng.random() < restart_rate:
@@ -189,6 +195,9 @@ class Simulation:
                 self.submit()
             if self.submits and rng.random() < abort_rate:
                 self.abort(rng.choice(list(self.submits)))
+            if self.returns and rng.random() < 0.03:
+                for key in sorted(self.loading())[:1]:
+                    self.abort(key)
             if self.compiling and rng.random() < 0.2:
                 self.compile()
             if self.awaited_masks and rng.random() < 0.3:
@@ -197,8 +206,11 @@ class Simulation:
             self.plan()
             self.work()
             if self.results:
+                preemptions, is_copying = self.totals.preemptions, bool(self.memory.copies)
                 self.scheduler.commit(self.results.popleft())
                 self.plan()
+                preempted = self.totals.preemptions - preemptions
+                self.seen["preemptions during a copy"] += is_copying * preempted
             self.receive()
             if self.is_idle():
                 assert not self.unfinished, "the scheduler is idle while requests wait"
@@ -212,17 +224,20 @@ class Simulation:
         seed = len(self.submits)  # Unique, so the worker can tell the requests apart.
         length = rng.choice([rng.randint(1, 20), rng.randint(1, context), 16, 32, 33])
         shared = rng.choice([0, length, length, rng.randint(0, length)])
+        if self.returns:
+            length, shared = rng.randint(56, context - 24), rng.choice([0, 0, 20])
         prefix = rng.choice(self.prefixes)
         prompt = prefix[:shared] + [rng.randrange(VOCAB_SIZE) for _ in range(length - shared)]
-        if self.submits and rng.random() < 0.2:  # The next turn of a conversation.
+        earlier = None
+        if self.submits and rng.random() < (0.7 if self.returns else 0.2):  # A next turn.
             earlier = rng.choice(list(self.submits))
             if not self.submits[earlier].spans:
                 prompt = (self.submits[earlier].prompt + self.expected[earlier][0] + [7])[:context]
         embeds = None
-        if rng.random() < 0.2:
+        if rng.random() < (0.05 if self.returns else 0.2):
             data = b"".join(token.to_bytes(EMBED_BYTES, "little") for token in prompt)
             prompt, embeds = [-1] * len(prompt), Embeds("float32", data)
-        room = context - len(prompt)
+        room = min(context - len(prompt), 20 if self.returns else context)
         sampling = Sampling(
             max_tokens=min(room, rng.choice([0, 1, 2, rng.randint(1, 40), 60, 60, room])),
             seed=seed,
@@ -240,6 +255,9 @@ class Simulation:
             cache_salt=rng.choice([None, None, None, None, "", "pepper"]),
             adapter=rng.choice([None, "a", "a", "b", "c"]) if self.ready.max_loras else None,
         )
+        if self.returns and earlier and rng.random() < 0.8:
+            submit.cache_salt = self.submits[earlier].cache_salt
+            submit.adapter = self.submits[earlier].adapter
         key = FRONTENDS[seed % len(FRONTENDS)], submit.id
         self.expected[key] = reference(submit, self.windows, bool(self.ready.snapshots))
         output = self.expected[key][0]
@@ -270,11 +288,14 @@ class Simulation:
                     self.seen["abandoned masks"] += 1
                     self.worker.late_keys.remove(key)
 
+    def loading(self):
+        copies = self.scheduler.cache.host.copies.values()
+        waiters = (request for copy in copies for request in copy.waiters)
+        return {(request.frontend, request.id) for request in waiters if not request.done}
+
     def abort(self, key):
         self.seen["aborts"] += key in self.unfinished
-        copies = self.scheduler.cache.host.copies.values()
-        loading = {(each.frontend, each.id) for copy in copies for each in copy.waiters}
-        self.seen["aborts during a load"] += key in loading
+        self.seen["aborts during a load"] += key in self.loading()
         self.unfinished.discard(key)
         self.scheduler.abort(key[0], [key[1]])
         self.send_grammar_work()
@@ -304,15 +325,20 @@ class Simulation:
                 for new in step.new_blocks
             )
             for admission in step.admissions:
+                self.seen["salted or adapted loads"] += self.is_private_load(admission)
                 assert admission.row not in named, "a row was reused before it had drained"
                 self.check_admission(admission)
             self.to_worker.append(step)
+
+    def is_private_load(self, admission):
+        request = self.scheduler.planner.by_row[admission.row]
+        return bool(request.loaded_tokens and (request.cache_salt or request.adapter))
 
     def note_transfers(self, transfers):
         self.to_worker += transfers
         for transfer in transfers:
             if isinstance(transfer, Move):
-                self.seen["moves after copies" if transfer.after_copies else "moves"] += 1
+                self.seen["moves"] += 1
             elif isinstance(transfer, Copy):
                 self.seen["stores" if transfer.to_host else "loads"] += 1
 

@@ -14,7 +14,6 @@ import torch
 
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.sharding import Shard
-from headrace.config.limits import BLOCK_SIZE
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
 from headrace.kernels.backends import ops_for
@@ -96,13 +95,13 @@ def start_runner(
         if config.speculative and not config.num_speculative_tokens:
             warmup.calibrate_speculation(runner, capacity.drafting_tokens)
 
-    groups, host = runner.memory.paging.groups, runner.host and runner.host.spec
+    host = runner.host.spec if runner.host else None
     quantization = f" over {config.quantization} weights" if config.quantization else ""
     logger.info(
         "%s in %s with a KV cache of %s tokens (%.2f GiB%s), ready after %.1f s",
         device,
         capacity.dtype + quantization,
-        min(g.blocks for g in [g for g in groups if not g.window] or groups) * BLOCK_SIZE,
+        runner.memory.paging.tokens,
         runner.memory.buffer.nbytes / 2**30,
         f", and up to {host.units * host.unit_bytes / 2**30:.2f} GiB on the host" if host else "",
         time.monotonic() - started,

@@ -144,7 +144,7 @@ class HostCache:
         if (available := self._available()) < nbytes + _LEFT_FREE_BYTES:
             raise OSError(f"only {available / 2**30:.2f} GiB of the host's memory is left")
         mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-        with suppress(OSError):  # Huge pages are quicker to fill and to pin, where there are any.
+        with suppress(OSError, AttributeError):  # Any huge pages are quicker to fill and pin.
             mapping.madvise(mmap.MADV_HUGEPAGE)
         chunk = torch.frombuffer(mapping, dtype=torch.int64)
         # Touching the pages first takes no lock, while pinning takes one that launches need too.

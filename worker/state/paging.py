@@ -50,6 +50,12 @@ class Paging:
     def nbytes(self) -> int:
         return (self.pages + 1) * self.page_bytes  # Page 0 is for padding.
 
+    @property
+    def tokens(self) -> int:
+        """The size that users are told. Windowed groups count only if there are no others."""
+        counted = [group for group in self.groups if not group.window] or self.groups
+        return min(group.blocks for group in counted) * BLOCK_SIZE
+
     def longest_context(self, limit: int) -> int:
         """Returns the most tokens, up to `limit`, that every group can hold for one request."""
         return min([limit] + [

@@ -3,10 +3,12 @@
 import tracemalloc
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from headrace.ipc.worker_messages import Move
 from headrace.scheduler.cache.blocks import Blocks
 from headrace.scheduler.cache.kv_cache import KvCacheManager
 from tests.scheduler.fake_worker import worker_ready
@@ -103,6 +105,20 @@ class Pool(RuleBasedStateMachine):
 
 TestPool = Pool.TestCase
 TestPool.settings = settings(deadline=None, derandomize=True, database=None, stateful_step_count=80)
+
+
+@pytest.mark.parametrize(
+    ("copying", "move"), [([3], ([5], [2], False)), ([3, 5], ([3], [4], True))]
+)
+def test_a_page_that_is_being_copied_is_emptied_last_and_only_after_the_copy(copying, move):
+    moves = []
+    blocks = Blocks(worker_ready([(None, 9, 2), (None, 9, 1)], pages=2), moves)
+    taken = [blocks.allocate(0) for _ in range(4)]
+    blocks.release(taken[::2])  # That leaves one block in each page.
+    for block in taken:
+        block.copy = int(block.place in copying)
+    blocks.allocate(1)
+    assert moves == [Move(0, *move)]
 
 
 def test_a_huge_pool_costs_nothing_until_it_is_used():

@@ -81,6 +81,18 @@ def test_decodes_go_on_while_no_copy_ends():
     assert engine.scheduler.stats().host_cached_tokens == LENGTH  # They shared one load.
 
 
+def test_others_pass_a_request_that_is_loading_but_only_once():
+    engine = with_host(blocks=64, units=300, seqs=1, max_model_len=1024)
+    for number in range(8):
+        engine.hit(conversation(number))
+    returning = engine.add(conversation(0)[:49])
+    # Each of these fills the device, which evicts what has just been loaded.
+    others = [engine.add(prompt(10, 9000 + 100 * number), 1010) for number in range(2)]
+    engine.run()
+    assert engine.admitted()[8:] == [others[0], returning, others[1]]
+    assert engine.outputs[returning][0].cached_tokens == 48
+
+
 def test_a_prefix_that_gave_nan_leaves_the_host_too():
     engine = with_host()
     for number in range(4):

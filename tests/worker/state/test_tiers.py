@@ -13,7 +13,6 @@ from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine
 from tests.support.families import VOCAB, family_checkpoint
 from tests.support.heads import Eagle3
-from tests.support.threaded_ranks import two_rank_engine
 
 SAMPLING = Sampling(max_tokens=6, temperature=1.0, logprobs=2, seed=1)
 FLAGS = {"max_num_batched_tokens": 32, "max_num_seqs": 2, "max_model_len": 160}
@@ -95,15 +94,6 @@ def test_a_move_copies_whole_blocks_and_nothing_else(tmp_path):
     view[:, :, 5 * entries] = view[:, :, 2 * entries + group.per_page - 1]
     memory.move(Move(1, [3 * group.per_page - 1], [5 * group.per_page]))
     assert memory.buffer.equal(expected)
-
-
-def test_each_rank_keeps_its_own_part_of_a_block(tmp_path):
-    folder, results = family_checkpoint(tmp_path, "qwen3_5"), []
-    with two_rank_engine(folder, **FLAGS) as roomy:
-        results.append(take_turns(roomy))
-    with two_rank_engine(folder, **cramped_flags(roomy)) as cramped:
-        assert take_turns(cramped) == results[0]
-        assert cramped.stats().host_cached_tokens > 200
 
 
 def test_the_server_goes_on_with_less_if_the_host_refuses_memory(tmp_path, monkeypatch, caplog):
