@@ -19,7 +19,6 @@ from headrace.kernels.state import (
     Activation,
     Batch,
     DeltaNetState,
-    DeltaNetWeights,
     Experts,
     GroupedWeights,
     GroupFormat,
@@ -29,6 +28,7 @@ from headrace.kernels.state import (
     LoraWeights,
     Norm,
     QueryScale,
+    RecurrentWeights,
     RowAdapters,
     RowState,
     SlotOrder,
@@ -93,13 +93,16 @@ It takes `x` [tokens, hidden_size] and the router's logits [tokens, experts] wit
 returns [tokens, hidden_size]: for each token, the weighted sum of the outputs of its top-k experts.
 """
 
-DeltaNetFn = Callable[[Tensor, Tensor, DeltaNetWeights, DeltaNetState], Tensor]
+DeltaNetFn = Callable[[Tensor, Tensor, RecurrentWeights, DeltaNetState], Tensor]
 """`delta_net(qkvz, ba, weights, state)` runs one Gated DeltaNet layer, without its projections.
 
 `qkvz` [tokens, channels + value_heads * value_dim] holds each token's q, k and v, which are the
 convolution's channels, and then its output gate z. `ba` [tokens, 2 * value_heads] holds b, which
 sets the update's strength, and then a, which sets the decay. The function advances `state` in place
 and returns [tokens, value_heads * value_dim].
+
+With `MambaWeights` it runs a Mamba-2 layer. `qkvz` then has no z and `ba` has no b, and the result
+is still to go through `gated_norm`.
 
 A draft sees the drafts before it, which must be in the same batch, but does not advance its row's
 state until `commit_drafts`. No depth may be negative.
@@ -232,6 +235,15 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Returns the RMSNorm of `x` [tokens, size], and leaves `x` unchanged."""
+
+    def gated_norm(
+        self, x: Tensor, gates: Tensor, norm: Norm, groups: int, variances: Tensor | None = None
+    ) -> Tensor:
+        """Returns the RMSNorm of `x * silu(gates)` [tokens, size], and may overwrite `x`.
+
+        Each of `groups` equal runs of channels is normed alone. `norm` has a float32 weight [size].
+        The float32 `variances` [tokens, groups] receives each group's mean square plus eps.
+        """
 
     def add(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
         """Returns `x + y` [tokens, size], times `factor` [1] if there is one."""
@@ -405,7 +417,7 @@ class Ops(Protocol):
         """
 
     def plan_delta(self, batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
-        """Returns the step's Gated DeltaNet function, for a model of type `dtype`."""
+        """Returns the step's Gated DeltaNet or Mamba-2 function, for a model of type `dtype`."""
 
     def select(self, hidden: Tensor, sources: Tensor) -> Tensor:
         """Returns `hidden[sources]` for `hidden` [tokens, hidden_size] and `sources` [samples]."""

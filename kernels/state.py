@@ -23,7 +23,7 @@ LONGEST_MATCH = 32
 # This is added to the sum that normalizes routing weights, since sigmoids may all round to zero.
 MIN_WEIGHT_SUM = 1e-20
 
-# A Gated DeltaNet may put off this many tokens' updates of its recurrent state.
+# A recurrent layer may put off this many tokens' updates of its recurrent state.
 MAX_PENDING_UPDATES = 4
 # After its key and its delta, an update has the log of its decay, padded to 16 bytes.
 PENDING_UPDATE_EXTRA = 4
@@ -176,7 +176,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class DeltaNetState:
-    """The state that one Gated DeltaNet layer keeps for each row.
+    """The state that one Gated DeltaNet or Mamba-2 layer keeps for each row.
 
     A token at position 0 starts from zeros instead of reading the state, so a reused row needs no
     clearing. The rows' three tensors have the same stride from row to row.
@@ -318,6 +318,26 @@ class DeltaNetWeights:
     decay_rates: Tensor  # [value_heads], negative
     dt_bias: Tensor  # [value_heads]
     norm: Norm  # over each head's output
+
+
+@dataclass(frozen=True)
+class MambaWeights:
+    """The weights of a Mamba-2 layer, other than its projections and its norm.
+
+    Mamba-2 is a Gated DeltaNet without the delta rule's correction. Its C, B and x are q, k and v,
+    its groups are key heads, and its state size is key_dim.
+    """
+
+    conv_weight: Tensor  # [conv_size, channels]
+    conv_bias: Tensor  # [channels]
+    # A token's time step is dt = softplus(a + dt_bias). The state is multiplied by
+    # exp(decay_rate * dt), and then gains outer(k, dt * v).
+    decay_rates: Tensor  # [value_heads], negative
+    dt_bias: Tensor  # [value_heads]
+    skip: Tensor  # [value_heads]: the paper's D. This many times v is added to the output.
+
+
+RecurrentWeights = DeltaNetWeights | MambaWeights
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from headrace.kernels.cpu.controls import (
     mask_logits,
     penalize,
 )
-from headrace.kernels.cpu.delta import commit_drafts, plan_delta
+from headrace.kernels.cpu.delta import commit_drafts, gated_norm, plan_delta
 from headrace.kernels.cpu.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
@@ -60,6 +60,7 @@ __all__ = [
     "expand_values",
     "find_cutoffs",
     "gate",
+    "gated_norm",
     "in_parallel",
     "joint_qk_norm",
     "linear",

@@ -1,4 +1,4 @@
-"""Computes Gated DeltaNet on the CPU, in two kernels: the convolution, then the recurrence.
+"""Computes Gated DeltaNet and Mamba-2 on the CPU: first the convolution, then the recurrence.
 
 `reference/delta.py` has the same maths in plain torch. Both kernels update a row's state token by
 token, so one task takes all of a row's tokens in order, for its own channels or its own head. Tasks
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.drafts import depth_of
 from headrace.kernels.cpu.layers import operand_dtype, silu_gate
-from headrace.kernels.cpu.pointwise import sigmoid
+from headrace.kernels.cpu.pointwise import activation_number, gate_token, sigmoid
 from headrace.kernels.cpu.runtime.compiler import jit
 from headrace.kernels.cpu.runtime.launching import empty, float_arg, launch
 from headrace.kernels.cpu.runtime.vectors import (
@@ -34,11 +34,14 @@ from headrace.kernels.state import (
     REJECTED,
     Batch,
     DeltaNetState,
-    DeltaNetWeights,
+    MambaWeights,
+    Norm,
+    RecurrentWeights,
     RowState,
 )
 
 _CHANNELS_PER_TASK = 256
+_SILU = activation_number("silu")
 
 
 @jit
@@ -56,6 +59,7 @@ def _convolve(
     tokens,
     x,  # [tokens, channels], with `stride` between tokens
     weight,  # [state_length + 1, channels]
+    bias,  # [channels], or None
     conv_state,  # [rows, state_length, channels], with row_stride between rows
     out,  # [tokens, channels]
     positions,  # [tokens]
@@ -79,6 +83,8 @@ def _convolve(
             count = channels - channel
             later = load(x, token * stride + channel, count)
             sums = later * load(weight, state_length * channels + channel, count)
+            if bias is not None:
+                sums = sums + load(bias, channel, count)
             if depth:
                 store(draft_inputs, token * slot_stride + channel, count, later)
             for index in range(state_length - 1, -1, -1):
@@ -108,20 +114,30 @@ def _sum_of_squares(x, size):
 
 @jit
 def _update_size(key_dim, value_dim):
-    """A draft's update holds k, then delta times k's inverse norm, and then the decay."""
+    """A draft's update holds k, then delta times any factor that norms k, and then the decay."""
     return key_dim + value_dim + PENDING_UPDATE_EXTRA
 
 
-def _delta_rule(
+@jit
+def _norm_and_gate(result, z, norm_weight, eps, out, size):
+    """Writes `rms_norm(result) * silu(z)` to `out`, all [size]."""
+    scale = splat(1 / math.sqrt(_sum_of_squares(result, size) / size + eps))
+    for column in range(0, size, LANES):
+        count = size - column
+        normed = load(result, column, count) * scale * load(norm_weight, column, count)
+        store(out, column, count, silu_gate(load(z, column, count), normed))
+
+
+def _recur(
     task,
     tokens,
     qkv,  # [tokens, channels], from `_convolve`
-    z,  # [tokens, heads * value_dim], with z_stride between tokens
-    ba,  # [tokens, 2 * heads], with ba_stride between tokens
+    z,  # [tokens, heads * value_dim], with z_stride between tokens; None in Mamba-2
+    ba,  # [tokens, 2 * heads], or [tokens, heads] in Mamba-2, with ba_stride between tokens
     decay_rates,  # [heads]
     dt_bias,  # [heads]
-    norm_weight,  # [value_dim]
-    eps,  # [1]
+    output_weight,  # the norm's weight [value_dim], or Mamba-2's skip [heads]
+    eps,  # [1]; None in Mamba-2
     recurrent_state,  # [rows, heads, key_dim, value_dim], with row_stride between rows
     out,  # [tokens, heads * value_dim]
     positions,  # [tokens]
@@ -138,7 +154,7 @@ def _delta_rule(
     key_dim,
     value_dim,
 ):
-    """One task runs one head's recurrence over one row's tokens, then norms and gates by z."""
+    """One task runs one head's recurrence over one row's tokens, and writes their outputs."""
     head, first = divmod(task, tokens)
     key_channels, result = (channels - heads * value_dim) // 2, stack_alloc(value_dim)
     state = at(recurrent_state, token_rows[first] * row_stride + head * key_dim * value_dim)
@@ -152,25 +168,34 @@ def _delta_rule(
                 state[index] = 0
         q = at(qkv, token * channels + head // (heads * key_dim // key_channels) * key_dim)
         k, v = at(q, key_channels), at(qkv, token * channels + 2 * key_channels + head * value_dim)
-        q_scale = splat(1 / math.sqrt((_sum_of_squares(q, key_dim) + 1e-6) * key_dim))
-        k_scale = splat(1 / math.sqrt(_sum_of_squares(k, key_dim) + 1e-6))
-        a = ba[token * ba_stride + heads + head] + dt_bias[head]
-        # The inner sum is softplus(a), in a form that cannot overflow.
-        decay = splat(math.exp(decay_rates[head] * (max(a, 0) + math.log1p(math.exp(-abs(a))))))
-        beta = sigmoid(splat(ba[token * ba_stride + head]))
+        a = ba[token * ba_stride + (0 if z is None else heads) + head] + dt_bias[head]
+        dt = max(a, 0) + math.log1p(math.exp(-abs(a)))  # softplus(a), which cannot overflow
+        decay = splat(math.exp(decay_rates[head] * dt))
+        if z is not None:
+            q_scale = splat(1 / math.sqrt((_sum_of_squares(q, key_dim) + 1e-6) * key_dim))
+            k_scale = splat(1 / math.sqrt(_sum_of_squares(k, key_dim) + 1e-6))
+            beta = sigmoid(splat(ba[token * ba_stride + head]))
+        head_out = at(out, (token * heads + head) * value_dim)
         for column in range(0, value_dim, LANES):
             count, recalled, output = value_dim - column, splat(0), splat(0)
-            for key in range(key_dim):
-                recalled = fma(
-                    load(state, key * value_dim + column, count), splat(k[key]), recalled
-                )
-            correction = (load(v, column, count) - recalled * decay * k_scale) * beta * k_scale
+            values = load(v, column, count)
+            if z is None:
+                correction = values * splat(dt)
+            else:
+                for key in range(key_dim):
+                    recalled = fma(
+                        load(state, key * value_dim + column, count), splat(k[key]), recalled
+                    )
+                correction = (values - recalled * decay * k_scale) * beta * k_scale
             for key in range(key_dim):
                 offset = key * value_dim + column
                 updated = fma(correction, splat(k[key]), load(state, offset, count) * decay)
                 store(new_state, offset, count, updated)
                 output = fma(updated, splat(q[key]), output)
-            store(result, column, count, output * q_scale)
+            if z is None:
+                store(head_out, column, count, fma(values, splat(output_weight[head]), output))
+            else:
+                store(result, column, count, output * q_scale)
             if is_draft:
                 store(update, key_dim + column, count, correction)
         if is_draft:
@@ -178,41 +203,83 @@ def _delta_rule(
                 update[key] = k[key]
             store(update, key_dim + value_dim, 1, decay)
         state = new_state
-        scale = splat(1 / math.sqrt(_sum_of_squares(result, value_dim) / value_dim + eps[0]))
-        for column in range(0, value_dim, LANES):
-            count, offset = value_dim - column, head * value_dim + column
-            normed = load(result, column, count) * scale * load(norm_weight, column, count)
-            gated = silu_gate(load(z, token * z_stride + offset, count), normed)
-            store(out, token * heads * value_dim + offset, count, gated)
+        if z is not None:
+            gates = at(z, token * z_stride + head * value_dim)
+            _norm_and_gate(result, gates, output_weight, eps[0], head_out, value_dim)
 
 
 def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     tokens = len(batch.positions)
     places = batch.positions, batch.token_rows, batch.order.depths, batch.order.decodes
 
-    def delta_net(qkvz: Tensor, ba: Tensor, delta: DeltaNetWeights, state: DeltaNetState) -> Tensor:
-        conv_size, channels = delta.conv_weight.shape
+    def delta_net(
+        qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
+    ) -> Tensor:
+        conv_size, channels = weights.conv_weight.shape
         _, heads, key_dim, value_dim = state.recurrent_state.shape
         row_stride = state.recurrent_state.stride(0)
         # Without speculation the kernels touch neither of these, so another tensor stands in.
         inputs = state.conv_state if state.draft_inputs is None else state.draft_inputs
         updates = state.conv_state if state.draft_updates is None else state.draft_updates
+        if isinstance(weights, MambaWeights):
+            bias, z, output_weight, eps = weights.conv_bias, None, weights.skip, None
+            out = empty(tokens, heads * value_dim)
+        else:
+            bias, z, output_weight = None, qkvz[:, channels:], weights.norm.weight
+            eps = float_arg(weights.norm.eps)
+            out = empty(tokens, heads * value_dim, dtype=operand_dtype(dtype))
         qkv = empty(tokens, channels)
         launch(
-            _convolve, tokens, -(-channels // _CHANNELS_PER_TASK), 1, qkvz, delta.conv_weight,
-            state.conv_state, qkv, *places, inputs, inputs.stride(0), qkvz.stride(0), row_stride,
-            channels, conv_size - 1,
+            _convolve, tokens, -(-channels // _CHANNELS_PER_TASK), 1, qkvz, weights.conv_weight,
+            bias, state.conv_state, qkv, *places, inputs, inputs.stride(0), qkvz.stride(0),
+            row_stride, channels, conv_size - 1,
         )  # fmt: skip
-        out = empty(tokens, heads * value_dim, dtype=operand_dtype(dtype))
         launch(
-            _delta_rule, tokens, heads, 1, qkv, qkvz[:, channels:], ba, delta.decay_rates,
-            delta.dt_bias, delta.norm.weight, float_arg(delta.norm.eps), state.recurrent_state, out,
-            *places, updates, updates.stride(0), qkvz.stride(0), ba.stride(0), row_stride, channels,
-            heads, key_dim, value_dim,
+            _recur, tokens, heads, 1, qkv, z, ba, weights.decay_rates, weights.dt_bias,
+            output_weight, eps, state.recurrent_state, out, *places, updates, updates.stride(0),
+            qkvz.stride(0), ba.stride(0), row_stride, channels, heads, key_dim, value_dim,
         )  # fmt: skip
         return out
 
     return delta_net
+
+
+def _gated_norm(
+    task,
+    tokens,
+    x,  # [tokens, groups, size]: overwritten
+    gates,  # [tokens, groups * size], with gate_stride between tokens
+    weight,  # [groups, size]
+    eps,  # [1]
+    out,  # [tokens, groups, size]
+    variances,  # [tokens, groups], output; or None
+    gate_stride,
+    groups,
+    size,
+):
+    """One task gates and norms one group of one token."""
+    token, group = divmod(task, groups)
+    gated, group_gates = at(x, task * size), at(gates, token * gate_stride + group * size)
+    gate_token(group_gates, gated, gated, size, _SILU, 0)
+    variance = _sum_of_squares(gated, size) / size + eps[0]
+    if variances is not None:
+        variances[task] = variance
+    scale = splat(1 / math.sqrt(variance))
+    for column in range(0, size, LANES):
+        count = size - column
+        normed = load(gated, column, count) * scale * load(weight, group * size + column, count)
+        store(out, task * size + column, count, normed)
+
+
+def gated_norm(
+    x: Tensor, gates: Tensor, norm: Norm, groups: int, variances: Tensor | None = None
+) -> Tensor:
+    out = empty(*x.shape, dtype=operand_dtype(norm.dtype))
+    launch(
+        _gated_norm, len(x), groups, 1, x, gates, norm.weight, float_arg(norm.eps), out, variances,
+        gates.stride(0), groups, x.shape[1] // groups,
+    )  # fmt: skip
+    return out
 
 
 def _commit_drafts(

@@ -14,6 +14,7 @@ from headrace.kernels.cuda.attention.one_token import attend_one_token
 from headrace.kernels.cuda.attention.plan import plan_attention
 from headrace.kernels.cuda.attention.rope import rope_and_store
 from headrace.kernels.cuda.delta.commit import commit_drafts
+from headrace.kernels.cuda.delta.gated_norm import gated_norm
 from headrace.kernels.cuda.delta.plan import plan_delta
 from headrace.kernels.cuda.draft_heads import spread_logits, store_states
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
@@ -67,6 +68,7 @@ __all__ = [
     "expand_values",
     "find_cutoffs",
     "gate",
+    "gated_norm",
     "in_parallel",
     "joint_qk_norm",
     "linear",

@@ -4,7 +4,7 @@ A token's result has the same bits whatever else is in its step. Tensor cores ac
 reduced dimension in one order whatever the tile, so tile sizes may follow the batch size. Where a
 reduction is split may not: split-K depends on the weight's shape alone, and attention is never
 split. Decodes and prefills both run the prefill kernel, over KV tiles at fixed positions. A
-Gated DeltaNet takes every token through one recurrence, in order.
+Gated DeltaNet or Mamba-2 layer takes every token through one recurrence, in order.
 """
 
 from dataclasses import replace

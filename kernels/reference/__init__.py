@@ -15,7 +15,7 @@ from headrace.kernels.reference.attention import (
     store_latents,
 )
 from headrace.kernels.reference.controls import ban_padding, bias_and_ban, mask_logits, penalize
-from headrace.kernels.reference.delta import commit_drafts, plan_delta
+from headrace.kernels.reference.delta import commit_drafts, gated_norm, plan_delta
 from headrace.kernels.reference.drafts import match_ngrams, spread_logits, store_drafts
 from headrace.kernels.reference.experts import plan_experts
 from headrace.kernels.reference.grouped import load_grouped, new_grouped
@@ -67,6 +67,7 @@ __all__ = [
     "expand_values",
     "find_cutoffs",
     "gate",
+    "gated_norm",
     "in_parallel",
     "joint_qk_norm",
     "linear",

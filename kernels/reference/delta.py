@@ -1,8 +1,8 @@
-"""Computes Gated DeltaNet, the linear attention of Qwen3.5, one token at a time in plain torch.
+"""Computes Gated DeltaNet and Mamba-2, one token at a time in plain torch.
 
 A token's q, k and v pass through a short causal convolution. Each head's recurrent state then
 decays, is corrected by the delta rule so that k recalls v, and is read with q. The result is normed
-and gated by z.
+and gated by z. Mamba-2 adds each token to the state with no correction, and norms in another op.
 """
 
 import math
@@ -13,7 +13,15 @@ from torch.nn import functional
 
 from headrace.kernels.interface import DeltaNetFn
 from headrace.kernels.reference.layers import rms_norm
-from headrace.kernels.state import REJECTED, Batch, DeltaNetState, DeltaNetWeights, RowState
+from headrace.kernels.state import (
+    REJECTED,
+    Batch,
+    DeltaNetState,
+    MambaWeights,
+    Norm,
+    RecurrentWeights,
+    RowState,
+)
 
 
 def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
@@ -24,11 +32,14 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     order = batch.order
     depths = [] if order.depths is None else order.depths[: int(order.decodes)].tolist()
 
-    def delta_net(qkvz: Tensor, ba: Tensor, delta: DeltaNetWeights, state: DeltaNetState) -> Tensor:
+    def delta_net(
+        qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
+    ) -> Tensor:
         _, heads, _, value_dim = state.recurrent_state.shape
-        inputs, z = qkvz.float().split([delta.conv_weight.shape[1], heads * value_dim], 1)
-        b, a = ba.float().chunk(2, 1)
-        decays = (delta.decay_rates * functional.softplus(a + delta.dt_bias)).exp()
+        inputs, z = qkvz.float().tensor_split([weights.conv_weight.shape[1]], 1)
+        b, a = ba.float().tensor_split([-heads], 1)
+        dt = functional.softplus(a + weights.dt_bias)
+        decays = (weights.decay_rates * dt).exp()
         out = z.new_zeros(len(z), heads, value_dim)
         for token, (row, position) in enumerate(rows_and_positions):
             depth = depths[token] if token < len(depths) else 0
@@ -39,17 +50,35 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
             if position == 0:
                 conv_state.zero_()
                 recurrent_state.zero_()
-            qkv = functional.silu((_shift(conv_state, inputs[token]) * delta.conv_weight).sum(0))
-            out[token], update = _delta_rule(
-                recurrent_state, qkv, decays[token], b[token].sigmoid()
-            )
+            convolved = (_shift(conv_state, inputs[token]) * weights.conv_weight).sum(0)
+            if isinstance(weights, MambaWeights):
+                qkv = functional.silu(convolved + weights.conv_bias)
+                out[token], update = _mamba_rule(
+                    recurrent_state, qkv, decays[token], dt[token], weights.skip
+                )
+            else:
+                out[token], update = _delta_rule(
+                    recurrent_state, functional.silu(convolved), decays[token], b[token].sigmoid()
+                )
             if depth:
                 assert state.draft_inputs is not None and state.draft_updates is not None
                 state.draft_inputs[token] = inputs[token]
                 state.draft_updates[token, :, : update.shape[1]] = update
-        return (rms_norm(out, delta.norm).flatten(1) * functional.silu(z)).to(dtype)
+        if isinstance(weights, MambaWeights):
+            return out.flatten(1).to(dtype)
+        return (rms_norm(out, weights.norm).flatten(1) * functional.silu(z)).to(dtype)
 
     return delta_net
+
+
+def gated_norm(
+    x: Tensor, gates: Tensor, norm: Norm, groups: int, variances: Tensor | None = None
+) -> Tensor:
+    gated = (x.float() * functional.silu(gates.float())).unflatten(1, (groups, -1))
+    variance = gated.square().mean(2) + norm.eps
+    if variances is not None:
+        variances.copy_(variance)
+    return ((gated * variance.rsqrt()[..., None]).flatten(1) * norm.weight).to(norm.dtype)
 
 
 def commit_drafts(
@@ -82,13 +111,29 @@ def _delta_rule(state: Tensor, qkv: Tensor, decay: Tensor, beta: Tensor) -> tupl
     """Updates `state` [heads, key_dim, value_dim] with one token.
 
     Returns the output [heads, value_dim] and the update. `qkv` is [channels], and `decay` and
-    `beta` are [heads]. q and k are L2-normalized, and several value heads may share one key head.
+    `beta` are [heads]. q and k are L2-normalized.
     """
+    q, k, v = _split_heads(qkv, state)
+    q, k = (each * torch.rsqrt(each.square().sum(1, keepdim=True) + 1e-6) for each in (q, k))
+    error = v - (state * decay[:, None, None] * k[..., None]).sum(1)
+    update = torch.cat([k, error * beta[:, None], decay[:, None]], 1)
+    _apply_update(state, update)
+    return torch.sum(state * q[..., None], 1) / math.sqrt(q.shape[1]), update
+
+
+def _mamba_rule(
+    state: Tensor, qkv: Tensor, decay: Tensor, dt: Tensor, skip: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Does for Mamba-2 what `_delta_rule` does. `dt` and `skip` are [heads]."""
+    q, k, v = _split_heads(qkv, state)
+    update = torch.cat([k, v * dt[:, None], decay[:, None]], 1)
+    _apply_update(state, update)
+    return torch.sum(state * q[..., None], 1) + skip[:, None] * v, update
+
+
+def _split_heads(qkv: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns q, k and v for each head of `state`. Several heads may share one q and one k."""
     heads, key_dim, value_dim = state.shape
     qk, v = qkv[: -heads * value_dim].view(2, -1, key_dim), qkv[-heads * value_dim :]
-    qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
-    q, k = qk.repeat_interleave(heads // qk.shape[1], 1)[..., None].unbind()
-    error = v.view(heads, -1) - (state * decay[:, None, None] * k).sum(1)
-    update = torch.cat([k[..., 0], error * beta[:, None], decay[:, None]], 1)
-    _apply_update(state, update)
-    return torch.sum(state * q, 1) / math.sqrt(key_dim), update
+    q, k = qk.repeat_interleave(heads // qk.shape[1], 1)
+    return q, k, v.view(heads, value_dim)

@@ -1,4 +1,4 @@
-"""A Gated DeltaNet's outputs depend neither on rejected drafts nor on how a sequence is cut."""
+"""A recurrent layer's outputs depend neither on rejected drafts nor on how a sequence is cut."""
 
 import random
 from types import SimpleNamespace
@@ -14,11 +14,12 @@ from headrace.worker.state.capacity import Capacity
 from headrace.worker.state.kv_cache import StatePool
 from headrace.worker.state.layout import Layout
 from headrace.worker.state.staging import Staging
-from tests.kernels.test_delta import new_weights
+from tests.kernels.test_delta import MAMBA_SHAPES, new_weights, split_inputs
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integers, randn, reference
 
 # Key heads, value heads, key_dim, value_dim and conv size.
 SHAPES = [(1, 2, 12, 24, 4)] + [(2, 2, 16, 16, 3), (4, 12, 128, 128, 4), (1, 3, 80, 96, 4)] * ON_GPU
+LAYERS = [("delta", shape) for shape in SHAPES] + [("mamba", shape) for shape in MAMBA_SHAPES]
 ROWS, LENGTH, DRAFT_SLOTS = (36, 48, 128) if ON_GPU else (2, 24, 16)
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 
@@ -26,10 +27,10 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 class Sequences:
     """Feeds fixed inputs for each row and position to the last of two layers, step by step."""
 
-    def __init__(self, ops, dtype, shape, inputs):
-        self.ops, self.inputs, self.heads = ops, inputs.to(dtype), shape[1]
+    def __init__(self, ops, dtype, kind, shape, inputs):
+        self.ops, self.inputs = ops, inputs.to(dtype)
         torch.manual_seed(1)
-        self.weights = new_weights(*shape)
+        self.weights = new_weights(kind, *shape)
         fields = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
         delta = DeltaNetConfig(**dict(zip(fields, shape, strict=True)))
         model = SimpleNamespace(delta=delta, layers=[SimpleNamespace(attention=None)] * 2)
@@ -57,9 +58,8 @@ class Sequences:
         kept = torch.tensor(right + [True] * sum(prefills.values()) + [False] * padding)
         x = self.inputs[batch.token_rows, batch.positions]
         x[~kept] = x[~kept].flip(1)
-        gates = 2 * self.heads
         delta_net = self.ops.plan_delta(batch, x.dtype)
-        out = delta_net(x[:, :-gates], x[:, -gates:], self.weights, self.states.layers[1]).cpu()
+        out = delta_net(*split_inputs(x, self.weights), self.weights, self.states.layers[1]).cpu()
         self.outputs[batch.token_rows.cpu()[kept], batch.positions.cpu()[kept]] = out[kept]
         if first_depth:
             return
@@ -119,15 +119,15 @@ else:
     CASES["cpu"] = cpu, torch.float32, True
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("kind", "shape"), LAYERS)
 @pytest.mark.parametrize("case", CASES)
-def test_random_drafts_and_cuts_give_the_outputs_of_one_prefill(case, shape):
+def test_random_drafts_and_cuts_give_the_outputs_of_one_prefill(case, kind, shape):
     ops, dtype, same_bits = CASES[case]
     inputs = random_inputs(shape, dtype)
-    expected = Sequences(reference, torch.float32, shape, inputs).in_one_prefill()
-    whole = Sequences(ops, dtype, shape, inputs).in_one_prefill() if same_bits else None
+    expected = Sequences(reference, torch.float32, kind, shape, inputs).in_one_prefill()
+    whole = Sequences(ops, dtype, kind, shape, inputs).in_one_prefill() if same_bits else None
     for seed in range(1 if ops in (cuda, invariant) and not ON_GPU else 8):
-        got = Sequences(ops, dtype, shape, inputs).in_random_steps(random.Random(seed))
+        got = Sequences(ops, dtype, kind, shape, inputs).in_random_steps(random.Random(seed))
         assert_close(got, expected, slack=4)
         assert whole is None or torch.equal(got, whole)
 
@@ -137,8 +137,8 @@ def test_a_draft_model_computes_drafts_without_the_token_before_them(case):
     """Such a batch follows a prefill, and leaves the state ready for the next prefill."""
     ops, dtype, _ = CASES[case]
     inputs = random_inputs(SHAPES[0], dtype)
-    expected = Sequences(reference, torch.float32, SHAPES[0], inputs).in_one_prefill()[:1]
-    sequences = Sequences(ops, dtype, SHAPES[0], inputs)
+    expected = Sequences(reference, torch.float32, *LAYERS[0], inputs).in_one_prefill()[:1]
+    sequences = Sequences(ops, dtype, *LAYERS[0], inputs)
     for length, end in ((1, 1), (3, 4), (2, 6)):
         sequences.step({}, {1: length})
         sequences.step({1: (4, 4)}, {}, first_depth=1)

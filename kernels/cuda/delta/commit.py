@@ -84,7 +84,7 @@ def _commit_drafts(
     state_strides,  # from layer to layer, and from row to row
     draft_strides,  # from layer to layer, and from slot to slot
     num_samples,
-    SHAPE: tl.constexpr,  # as in `LayerArguments`
+    SHAPE: tl.constexpr,  # from `head_shape`
     CONV_SIZE: tl.constexpr,
     PADDED_SLOTS: tl.constexpr,
     BLOCK_K: tl.constexpr,

@@ -1,22 +1,32 @@
 """Runs a Gated DeltaNet's short causal convolution, fused with SiLU and the L2 norm of q and k.
 
+Mamba-2's convolution has a bias, and no L2 norm.
+
 A prefill's tokens are cut into chunks that run in parallel. Only a slot's first chunk reads and
 writes its row's conv state, so no two programs race for it. For `scan.py`, one kernel convolves
 tokens of every kind and only reads the conv state, which `shift_conv_state` advances afterwards.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.delta.heads import LayerArguments, load_gates, load_head_weights
+from headrace.kernels.cuda.delta.heads import (
+    IS_MAMBA,
+    LayerArguments,
+    load_gates,
+    load_head_weights,
+)
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
-from headrace.kernels.state import Batch, DeltaNetState
+from headrace.kernels.state import Batch, DeltaNetState, MambaWeights, RecurrentWeights
 
 # Each prefill may end in a partly filled chunk. A grid has programs for this many such chunks. If
 # there are more, some programs take several chunks in turn.
 SPARE_CHUNKS = 8
 _CONVOLVED_TOKENS = 8  # per program of `_convolve_tokens`
+_MAX_HEAD_CHANNELS = 128  # per program, where the heads are made up
 
 
 @triton.jit
@@ -55,6 +65,15 @@ def _head_channels(
 
 
 @triton.jit
+def _start_sums(conv_bias, channel, mask, TOKENS: tl.constexpr):
+    """Returns the bias of a head's channels, or zeros if it is None, as [TOKENS, BLOCK_D]."""
+    sums = tl.zeros((TOKENS, channel.shape[1]), tl.float32)
+    if conv_bias is not None:
+        sums += tl.load(conv_bias + channel, mask, other=0.0)
+    return sums
+
+
+@triton.jit
 def _activate(x, head, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr):
     """Applies SiLU to [tokens, BLOCK_D], L2-normalizes q and k, and divides q by sqrt(KEY_DIM)."""
     x *= tl.sigmoid(x)
@@ -68,6 +87,7 @@ def _activate(x, head, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr):
 def _convolve_decodes(
     x,  # `_convolve_prefills` describes the arguments that have no comment here.
     conv_weight,
+    conv_bias,
     conv_state,
     out,
     slot_rows,
@@ -92,7 +112,7 @@ def _convolve_decodes(
     while slot < tl.load(num_decodes):
         state_ptrs = conv_state + tl.load(slot_rows + slot).to(tl.int64) * state_stride + channel
         inputs = ()
-        acc = tl.zeros((1, BLOCK_D), tl.float32)
+        acc = _start_sums(conv_bias, channel, mask, 1)
         for i in tl.static_range(CONV_SIZE - 1):
             inputs += (tl.load(state_ptrs + i * CHANNELS, mask, other=0.0),)
             acc += inputs[i] * tl.load(conv_weight + i * CHANNELS + channel, mask, other=0.0)
@@ -131,6 +151,7 @@ def _load_inputs(
 def _convolve_prefills(
     x,  # [tokens, CHANNELS]: the heads of q, then those of k, then those of v
     conv_weight,  # [CONV_SIZE, CHANNELS]
+    conv_bias,  # [CHANNELS], or None
     conv_state,  # [rows, CONV_SIZE - 1, CHANNELS]: each row's last inputs, updated in place
     out,  # [tokens, CHANNELS]
     slot_rows,  # [slots]: each slot's row
@@ -168,7 +189,7 @@ def _convolve_prefills(
         t = tl.arange(0, CHUNK_SIZE)[:, None]
         x_ptrs = x + first_token * x_stride + channel
         state_ptrs = conv_state + tl.load(slot_rows + slot).to(tl.int64) * state_stride + channel
-        acc = tl.zeros((CHUNK_SIZE, BLOCK_D), tl.float32)
+        acc = _start_sums(conv_bias, channel, mask, CHUNK_SIZE)
         for i in tl.static_range(CONV_SIZE):
             shifted_t = offset + t + (i + 1 - CONV_SIZE)
             inputs = _load_inputs(
@@ -199,6 +220,7 @@ def _convolve_prefills(
 def _convolve_tokens(
     x,  # `_convolve_prefills` and `LayerArguments` describe the arguments that have no comment.
     conv_weight,
+    conv_bias,
     conv_state,
     drafts,  # `DeltaNetState.draft_inputs` and its stride from slot to slot; or None
     ba,
@@ -239,7 +261,7 @@ def _convolve_tokens(
     state_ptrs = conv_state + row.to(tl.int64) * state_stride + channel
     wait_for_inputs(USE_PDL)
 
-    acc = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+    acc = _start_sums(conv_bias, channel, channel_mask, BLOCK_T)
     for i in tl.static_range(CONV_SIZE):
         distance = CONV_SIZE - 1 - i
         is_new = in_batch >= distance
@@ -248,14 +270,15 @@ def _convolve_tokens(
         old = tl.load(state_ptrs + (i + in_batch) * CHANNELS, mask & is_old, other=0.0)
         inputs = tl.where(is_new, new.to(tl.float32), old)
         acc += inputs * tl.load(conv_weight + i * CHANNELS + channel, channel_mask, other=0.0)
-    tl.store(out + token * CHANNELS + channel, _activate(acc, head, KEY_HEADS, SHAPE[2]), mask)
+    NORMED_HEADS: tl.constexpr = 0 if SHAPE[IS_MAMBA] else KEY_HEADS
+    tl.store(out + token * CHANNELS + channel, _activate(acc, head, NORMED_HEADS, SHAPE[2]), mask)
     if drafts is not None:  # `inputs` are now the tokens' own.
         is_draft = tl.load(depths + token, token < tl.load(num_decodes), other=0) > 0
         tl.store(drafts[0] + token * drafts[1] + channel, inputs, mask & is_draft)
     if head >= 2 * KEY_HEADS:
         value_head = head - 2 * KEY_HEADS
         head_weights = load_head_weights(layer, value_head, SHAPE)
-        beta, log_decay = load_gates(ba, token, value_head, head_weights, exists, SHAPE[1])
+        beta, log_decay = load_gates(ba, token, value_head, head_weights, exists, SHAPE)
         gate_ptrs = gates + (token * SHAPE[1] + value_head) * 2
         tl.store(gate_ptrs, beta, exists)
         tl.store(gate_ptrs + 1, log_decay, exists)
@@ -289,28 +312,42 @@ def shift_conv_state(
         tl.store(state_ptr + i * CHANNELS + channel, kept[i], mask)
 
 
+def _bias(weights: RecurrentWeights) -> Tensor | None:
+    return weights.conv_bias if isinstance(weights, MambaWeights) else None
+
+
+def _convolved_heads(weights: RecurrentWeights, arguments: LayerArguments) -> tuple[int, ...]:
+    """Returns the number of heads of q, k and v, and KEY_HEADS, KEY_DIM, VALUE_DIM and BLOCK_D."""
+    if isinstance(weights, MambaWeights):
+        # No head is normed, so all channels can pass as heads of v, of a size with no padding.
+        channels = len(weights.conv_bias)
+        size = math.gcd(channels, _MAX_HEAD_CHANNELS)
+        return channels // size, 0, size, size, size
+    key_heads, value_heads, key_dim, value_dim, *padded_dims, _ = arguments.shape
+    return 2 * key_heads + value_heads, key_heads, key_dim, value_dim, max(padded_dims)
+
+
 def convolve_decodes(
     x: Tensor,
-    conv_weight: Tensor,
+    weights: RecurrentWeights,
     conv_state: Tensor,
     arguments: LayerArguments,
     batch: Batch,
     programs_per_head: int,
 ) -> None:
     """Writes the decodes' part of `arguments.qkv`."""
-    conv_size, channels = conv_weight.shape
-    key_heads, value_heads, key_dim, value_dim, *padded_dims = arguments.shape
+    conv_size, channels = weights.conv_weight.shape
+    heads, *head_sizes, block_d = _convolved_heads(weights, arguments)
     launch_early(
-        _convolve_decodes, (2 * key_heads + value_heads, programs_per_head), x, conv_weight,
+        _convolve_decodes, (heads, programs_per_head), x, weights.conv_weight, _bias(weights),
         conv_state, arguments.qkv, batch.order.rows, batch.order.decodes, x.stride(0),
-        conv_state.stride(0), key_heads, key_dim, value_dim, channels, conv_size, max(padded_dims),
-        num_warps=1,
+        conv_state.stride(0), *head_sizes, channels, conv_size, block_d, num_warps=1,
     )  # fmt: skip
 
 
 def convolve_prefills(
     x: Tensor,
-    conv_weight: Tensor,
+    weights: RecurrentWeights,
     conv_state: Tensor,
     arguments: LayerArguments,
     batch: Batch,
@@ -318,23 +355,22 @@ def convolve_prefills(
     chunk_size: int,
 ) -> None:
     """Writes the prefills' part of `arguments.qkv`. `chunk_ends` counts their chunks by slot."""
-    conv_size, channels = conv_weight.shape
-    key_heads, value_heads, key_dim, value_dim, *padded_dims = arguments.shape
+    conv_size, channels = weights.conv_weight.shape
+    heads, *head_sizes, block_d = _convolved_heads(weights, arguments)
     # With shorter chunks, a slot's second chunk would need the conv state too.
     assert chunk_size >= conv_size - 1
-    grid = 2 * key_heads + value_heads, len(x) // chunk_size + SPARE_CHUNKS
+    grid = heads, len(x) // chunk_size + SPARE_CHUNKS
     launch_early(
-        _convolve_prefills, grid, x, conv_weight, conv_state, arguments.qkv, batch.order.rows,
-        batch.order.query_lens, batch.slot_ends, batch.positions, chunk_ends, x.stride(0),
-        conv_state.stride(0), key_heads, key_dim, value_dim, channels, conv_size,
-        triton.next_power_of_2(conv_size), max(padded_dims), len(chunk_ends), chunk_size,
-        num_warps=8,
+        _convolve_prefills, grid, x, weights.conv_weight, _bias(weights), conv_state, arguments.qkv,
+        batch.order.rows, batch.order.query_lens, batch.slot_ends, batch.positions, chunk_ends,
+        x.stride(0), conv_state.stride(0), *head_sizes, channels, conv_size,
+        triton.next_power_of_2(conv_size), block_d, len(chunk_ends), chunk_size, num_warps=8,
     )  # fmt: skip
 
 
 def convolve_tokens(
     x: Tensor,
-    conv_weight: Tensor,
+    weights: RecurrentWeights,
     state: DeltaNetState,
     arguments: LayerArguments,
     batch: Batch,
@@ -342,12 +378,13 @@ def convolve_tokens(
     gates: Tensor,
 ) -> None:
     """Writes `arguments.qkv` and `gates` for the batch's first `num_tokens` [1] tokens."""
-    key_heads, value_heads, _, _, *padded_dims = arguments.shape
+    key_heads, value_heads, _, _, *padded_dims, _ = arguments.shape
     inputs, order = state.draft_inputs, batch.order
     launch_early(
         _convolve_tokens, (2 * key_heads + value_heads, triton.cdiv(len(x), _CONVOLVED_TOKENS)), x,
-        conv_weight, state.conv_state, None if inputs is None else (inputs, inputs.stride(0)),
-        arguments.ba, arguments.layer, arguments.qkv, gates, batch.token_rows, batch.positions,
-        order.depths, order.decodes, num_tokens, x.stride(0), state.conv_state.stride(0),
-        arguments.shape, len(conv_weight), max(padded_dims), _CONVOLVED_TOKENS,
+        weights.conv_weight, _bias(weights), state.conv_state,
+        None if inputs is None else (inputs, inputs.stride(0)), arguments.ba, arguments.layer,
+        arguments.qkv, gates, batch.token_rows, batch.positions, order.depths, order.decodes,
+        num_tokens, x.stride(0), state.conv_state.stride(0), arguments.shape,
+        len(weights.conv_weight), max(padded_dims), _CONVOLVED_TOKENS,
     )  # fmt: skip

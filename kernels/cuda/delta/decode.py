@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from headrace.kernels.cuda.delta.heads import (
+    IS_MAMBA,
     PENDING,
     LayerArguments,
     key_dims,
@@ -21,14 +22,15 @@ from headrace.kernels.cuda.delta.heads import (
     pending_pointers,
     qk_pointers,
     state_pointers,
+    store_mamba_output,
     store_output,
     value_dims,
 )
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.state import Batch
 
-# A program holds this many rows of a state at a time, so that four programs fit on an SM.
-_BLOCK_K = 32
+# A program holds this many elements of a state at a time, so that four programs fit on an SM.
+_BLOCK_ELEMENTS = 32 * 128
 
 
 @triton.jit
@@ -125,8 +127,9 @@ def _delta_decode(
         unmasked = slot >= 0
         q, k = load_qk(qkv, slot, head, unmasked, SHAPE)
         v = load_v(qkv, slot, head, v_dim, unmasked, SHAPE)
-        gate = load_z(z, slot, head, unmasked, SHAPE)
-        beta, log_decay = load_gates(ba, slot, head, head_weights, unmasked, SHAPE[1])
+        if not SHAPE[IS_MAMBA]:
+            gate = load_z(z, slot, head, unmasked, SHAPE)
+        beta, log_decay = load_gates(ba, slot, head, head_weights, unmasked, SHAPE)
         q, k = q.to(tl.float32), k.to(tl.float32)
         q_ptr, k_ptr = qk_pointers(qkv, slot, head, SHAPE)
         if num_pending == PENDING:
@@ -136,9 +139,12 @@ def _delta_decode(
             q_s = decay * q_s + tl.sum(tl.sum(keys * q, 1)[:, None] * deltas, 0)
             k_s = decay * k_s + tl.sum(tl.sum(keys * k, 1)[:, None] * deltas, 0)
 
-        delta = beta * (v - tl.exp(log_decay) * k_s)
+        delta = beta * (v if SHAPE[IS_MAMBA] else v - tl.exp(log_decay) * k_s)
         output = tl.exp(log_decay) * q_s + tl.sum(q * k) * delta
-        store_output(output[None, :], gate, out, slot, head, head_weights, unmasked, SHAPE)
+        if SHAPE[IS_MAMBA]:
+            store_mamba_output(output[None, :], v, out, slot, head, head_weights, unmasked, SHAPE)
+        else:
+            store_output(output[None, :], gate, out, slot, head, head_weights, unmasked, SHAPE)
         tl.debug_barrier()  # Every thread must have read the old update before it is replaced.
         index = num_pending % PENDING
         key_ptr, delta_ptr, decay_ptr = pending_pointers(states, row, head, index, SHAPE)
@@ -150,8 +156,9 @@ def _delta_decode(
 
 def advance_decodes(arguments: LayerArguments, batch: Batch, programs_per_head: int) -> None:
     """Runs the step's decodes through one layer."""
-    _, value_heads, _, _, padded_key_dim, _ = arguments.shape
+    _, value_heads, _, _, padded_key_dim, padded_value_dim, _ = arguments.shape
+    block_k = min(padded_key_dim, _BLOCK_ELEMENTS // padded_value_dim)
     launch_early(
         _delta_decode, (value_heads, programs_per_head), *arguments, batch.order.rows,
-        batch.positions, batch.order.decodes, min(padded_key_dim, _BLOCK_K), maxnreg=128,
+        batch.positions, batch.order.decodes, block_k, maxnreg=128,
     )  # fmt: skip

@@ -7,6 +7,11 @@ Each value head of each row has a recurrent state S, [key_dim, value_dim]. Every
     S += outer(k, delta)
     output = rms_norm(q @ S) * silu(z)
 
+Mamba-2 differs in two lines. Its beta is the time step dt, and its norm is left to `gated_norm.py`:
+
+    delta = beta * v
+    output = q @ S + skip * v
+
 `LayerArguments` describes the arguments that the kernels share.
 """
 
@@ -20,6 +25,7 @@ from headrace.kernels import state
 
 PENDING = tl.constexpr(state.MAX_PENDING_UPDATES)
 _UPDATE_EXTRA = tl.constexpr(state.PENDING_UPDATE_EXTRA)
+IS_MAMBA = tl.constexpr(6)  # an index into SHAPE
 
 
 class LayerArguments(NamedTuple):
@@ -27,22 +33,25 @@ class LayerArguments(NamedTuple):
 
     qkv: Tensor
     """[tokens, channels]: the convolution's result, with the heads of q, then k, then v."""
-    z: tuple[Tensor, int]
-    """[tokens, value_heads * value_dim]: the output gate."""
+    z: tuple[Tensor, int] | None
+    """[tokens, value_heads * value_dim]: the output gate. It is None in Mamba-2."""
     ba: tuple[Tensor, int]
-    """[tokens, 2 * value_heads]: the inputs of beta and of the decay."""
-    layer: tuple[Tensor, Tensor, Tensor, float]
-    """The decay rates and dt_bias, both [value_heads], and the norm's weight and eps."""
+    """[tokens, 2 * value_heads]: the inputs of beta and of the decay. Mamba-2 has one for both."""
+    layer: tuple[Tensor, Tensor, Tensor, float] | tuple[Tensor, Tensor, Tensor]
+    """The decay rates and dt_bias, and then the norm's weight and eps, or Mamba-2's skip."""
     states: tuple[Tensor, Tensor, int]
     """`DeltaNetState.recurrent_state` and `pending_updates`, and their stride from row to row."""
     out: Tensor
     """[tokens, value_heads * value_dim]."""
     shape: tuple[int, ...]
-    """SHAPE: key_heads, value_heads, key_dim, value_dim, padded key_dim and padded value_dim."""
+    """SHAPE: the six numbers of `head_shape`, and then whether the layer is a Mamba-2."""
 
 
 def head_shape(layer: state.DeltaNetState) -> tuple[int, ...]:
-    """Returns `LayerArguments.shape`, from the state of one layer or of a stack of layers."""
+    """Returns key_heads, value_heads, key_dim, value_dim, padded key_dim and padded value_dim.
+
+    `layer` is the state of one layer or of a stack of layers.
+    """
     *_, value_heads, key_dim, value_dim = layer.recurrent_state.shape
     key_heads = (layer.conv_state.shape[-1] - value_heads * value_dim) // (2 * key_dim)
     padded_dims = (max(triton.next_power_of_2(dim), 16) for dim in (key_dim, value_dim))
@@ -51,26 +60,41 @@ def head_shape(layer: state.DeltaNetState) -> tuple[int, ...]:
 
 @triton.jit
 def load_head_weights(layer, head, SHAPE: tl.constexpr):
-    """Returns one head's decay rate and dt_bias, and the norm's weight [1, value_dim] and eps."""
-    decay_rates, dt_bias, norm_weight, eps = layer
-    v_dim = value_dims(SHAPE)[None, :]
-    weight = tl.load(norm_weight + v_dim, v_dim < SHAPE[3], other=0.0).to(tl.float32)
+    """Returns one head's decay rate and dt_bias, and the norm's weight [1, value_dim] and eps.
+
+    In Mamba-2, the last two are the head's skip and zero.
+    """
+    if SHAPE[IS_MAMBA]:
+        decay_rates, dt_bias, skip = layer
+        weight, eps = tl.load(skip + head), 0.0
+    else:
+        decay_rates, dt_bias, norm_weight, eps = layer
+        v_dim = value_dims(SHAPE)[None, :]
+        weight = tl.load(norm_weight + v_dim, v_dim < SHAPE[3], other=0.0).to(tl.float32)
     return tl.load(decay_rates + head), tl.load(dt_bias + head), weight, eps
 
 
 @triton.jit
-def load_gates(ba, token, head, head_weights, mask, VALUE_HEADS: tl.constexpr):
+def softplus(a):
+    """Returns max(a, 0) + log(1 + e). For a tiny e, 1 + e would round, so a series is used."""
+    e = tl.exp(-tl.abs(a))
+    return tl.maximum(a, 0) + tl.where(e < 1e-3, e - e * e / 2, tl.log(1 + e))
+
+
+@triton.jit
+def load_gates(ba, token, head, head_weights, mask, SHAPE: tl.constexpr):
     """Returns the tokens' beta and the logarithm of their decay. Both are zero where masked."""
     decay_rate, dt_bias, _, _ = head_weights
     ba_ptr, ba_stride = ba
     b = tl.load(ba_ptr + token * ba_stride + head, mask, other=0.0).to(tl.float32)
-    a = tl.load(ba_ptr + token * ba_stride + VALUE_HEADS + head, mask, other=0.0).to(tl.float32)
-    a += dt_bias
-    # softplus(a) = max(a, 0) + log(1 + e). For a tiny e, 1 + e would round, so a series is used.
-    e = tl.exp(-tl.abs(a))
-    softplus = tl.maximum(a, 0) + tl.where(e < 1e-3, e - e * e / 2, tl.log(1 + e))
-    beta = tl.where(mask, tl.sigmoid(b), 0.0)
-    return beta, tl.where(mask, decay_rate * softplus, 0.0)
+    if SHAPE[IS_MAMBA]:
+        dt = softplus(b + dt_bias)
+        beta = dt
+    else:
+        a = tl.load(ba_ptr + token * ba_stride + SHAPE[1] + head, mask, other=0.0).to(tl.float32)
+        dt = softplus(a + dt_bias)
+        beta = tl.sigmoid(b)
+    return tl.where(mask, beta, 0.0), tl.where(mask, decay_rate * dt, 0.0)
 
 
 @triton.jit
@@ -197,3 +221,12 @@ def store_output(output, gate, out, token, head, head_weights, token_mask, SHAPE
     output *= tl.rsqrt(tl.sum(output * output, 1) / VALUE_DIM + eps)[:, None] * norm_weight
     out_ptrs = out + (token * VALUE_HEADS + head) * VALUE_DIM + v_dim
     tl.store(out_ptrs, output * gate * tl.sigmoid(gate), v_dim < tl.where(token_mask, VALUE_DIM, 0))
+
+
+@triton.jit
+def store_mamba_output(output, v, out, token, head, head_weights, token_mask, SHAPE: tl.constexpr):
+    """Stores `output + skip * v`, for tokens as in `store_output`."""
+    _, _, skip, _ = head_weights
+    v_dim = value_dims(SHAPE)[None, :]
+    out_ptrs = out + (token * SHAPE[1] + head) * SHAPE[3] + v_dim
+    tl.store(out_ptrs, output + skip * v, v_dim < tl.where(token_mask, SHAPE[3], 0))

@@ -1,4 +1,4 @@
-"""Plans a step's Gated DeltaNet work once, and launches the kernels of each layer.
+"""Plans a step's Gated DeltaNet or Mamba-2 work once, and launches the kernels of each layer.
 
 Grids depend only on the padded size of the batch, so a CUDA graph can replay them.
 """
@@ -11,11 +11,12 @@ from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.delta.convolution import convolve_decodes, convolve_prefills
 from headrace.kernels.cuda.delta.decode import advance_decodes
 from headrace.kernels.cuda.delta.heads import LayerArguments, head_shape
+from headrace.kernels.cuda.delta.mamba_prefill import advance_mamba_prefills
 from headrace.kernels.cuda.delta.prefill import advance_prefills, choose_chunk_size
 from headrace.kernels.cuda.delta.scan import find_runs, scan
 from headrace.kernels.cuda.streams import run_branches
 from headrace.kernels.interface import DeltaNetFn
-from headrace.kernels.state import Batch, DeltaNetState, DeltaNetWeights
+from headrace.kernels.state import Batch, DeltaNetState, MambaWeights, RecurrentWeights
 
 # A step with prefills may have any number of decodes. Its grids have programs for only this many,
 # which take several in turn, since launching idle programs takes time too.
@@ -23,7 +24,7 @@ _PARALLEL_DECODES = 32
 
 
 def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
-    """Counts the step's chunks, and returns the function that runs one Gated DeltaNet layer."""
+    """Counts the step's chunks, and returns the function that runs one recurrent layer."""
     num_tokens = len(batch.positions)
     decode_programs = min(num_tokens, _PARALLEL_DECODES) if batch.has_prefills else num_tokens
     chunk_size = choose_chunk_size(dtype)
@@ -34,21 +35,24 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     runs = None if batch.order.depths is None else find_runs(batch, with_prefills=False)
 
     def delta_net(
-        qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
+        qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
     ) -> Tensor:
         arguments = _layer_arguments(qkvz, ba, weights, state)
-        convolution = qkvz, weights.conv_weight, state.conv_state, arguments, batch
+        convolution = qkvz, weights, state.conv_state, arguments, batch
 
         def decodes() -> None:
             if runs and _may_have_drafts(num_tokens, state):
-                scan(qkvz, weights.conv_weight, state, arguments, batch, runs)
+                scan(qkvz, weights, state, arguments, batch, runs)
             else:
                 convolve_decodes(*convolution, decode_programs)
                 advance_decodes(arguments, batch, decode_programs)
 
         def prefills() -> None:
             convolve_prefills(*convolution, chunk_ends, chunk_size)
-            advance_prefills(arguments, batch, chunk_ends)
+            if isinstance(weights, MambaWeights):
+                advance_mamba_prefills(arguments, batch)
+            else:
+                advance_prefills(arguments, batch, chunk_ends)
 
         if batch.has_prefills:  # Decodes are bound by memory, and short prefills by latency.
             run_branches(prefills, decodes)
@@ -64,10 +68,10 @@ def plan_invariant_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     runs = find_runs(batch, with_prefills=True)
 
     def delta_net(
-        qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
+        qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
     ) -> Tensor:
         arguments = _layer_arguments(qkvz, ba, weights, state)
-        scan(qkvz, weights.conv_weight, state, arguments, batch, runs)
+        scan(qkvz, weights, state, arguments, batch, runs)
         return arguments.out
 
     return delta_net
@@ -84,16 +88,22 @@ def _may_have_drafts(num_tokens: int, state: DeltaNetState) -> bool:
 
 
 def _layer_arguments(
-    qkvz: Tensor, ba: Tensor, weights: DeltaNetWeights, state: DeltaNetState
+    qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
 ) -> LayerArguments:
     """Allocates a layer's results, and gathers its tensors as the kernels take them."""
     channels = weights.conv_weight.shape[1]
+    _, value_heads, _, value_dim = state.recurrent_state.shape
+    is_mamba, decays = isinstance(weights, MambaWeights), (weights.decay_rates, weights.dt_bias)
     return LayerArguments(
         qkv=qkvz.new_empty(len(qkvz), channels),
-        z=(qkvz[:, channels:], qkvz.stride(0)),
+        z=None if is_mamba else (qkvz[:, channels:], qkvz.stride(0)),
         ba=(ba, ba.stride(0)),
-        layer=(weights.decay_rates, weights.dt_bias, weights.norm.weight, weights.norm.eps),
+        layer=(
+            (*decays, weights.skip)
+            if isinstance(weights, MambaWeights)
+            else (*decays, weights.norm.weight, weights.norm.eps)
+        ),
         states=(state.recurrent_state, state.pending_updates, state.recurrent_state.stride(0)),
-        out=qkvz.new_empty(len(qkvz), qkvz.shape[1] - channels),
-        shape=head_shape(state),
+        out=qkvz.new_empty(len(qkvz), value_heads * value_dim),
+        shape=(*head_shape(state), is_mamba),
     )

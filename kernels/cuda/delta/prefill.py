@@ -76,7 +76,7 @@ def _solve_chunks(
         token = first_token + offset + t
         mask = offset + t < query_len
         q, k = load_qk(qkv, token[:, None], head, mask[:, None], SHAPE)
-        beta, log_decay = load_gates(ba, token, head, head_weights, mask, VALUE_HEADS)
+        beta, log_decay = load_gates(ba, token, head, head_weights, mask, SHAPE)
         log_decay = tl.cumsum(log_decay, 0)
         decay = tl.exp(tl.where(i >= j, log_decay[:, None] - log_decay[None, :], float("-inf")))
         system = tl.dot(k, tl.trans(k), input_precision="ieee") * decay * beta[:, None]
@@ -208,11 +208,19 @@ def choose_chunk_size(dtype: torch.dtype) -> int:
     return 64 if gpu().has_large_shared_memory else 32
 
 
+def tile_prefills(arguments: LayerArguments) -> tuple[tuple[int, int, int], int]:
+    """Returns the grid and BLOCK_V of a kernel that takes prefills through the state."""
+    _, value_heads, _, _, _, padded_value_dim, _ = arguments.shape
+    block_v = min(padded_value_dim, 64)
+    parallel_prefills = min(max(len(arguments.qkv) // 128, 2), _MAX_PARALLEL_PREFILLS)
+    return (padded_value_dim // block_v, value_heads, parallel_prefills), block_v
+
+
 def advance_prefills(arguments: LayerArguments, batch: Batch, chunk_ends: Tensor) -> None:
     """Runs the step's prefills through one layer. `chunk_ends` counts their chunks by slot."""
     qkv, z, ba, layer, states, out, shape = arguments
     order, num_tokens, chunk_size = batch.order, len(qkv), choose_chunk_size(qkv.dtype)
-    _, value_heads, _, _, _, padded_value_dim = shape
+    _, value_heads, *_ = shape
     chunk_matrices = qkv.new_empty(num_tokens, value_heads, 2, chunk_size)
     log_decays = qkv.new_empty(num_tokens, value_heads, dtype=torch.float32)
     launch_early(
@@ -221,13 +229,11 @@ def advance_prefills(arguments: LayerArguments, batch: Batch, chunk_ends: Tensor
         len(chunk_ends), chunk_size, chunk_size.bit_length() - 1,
         "ieee" if qkv.itemsize > 2 else "tf32",
     )  # fmt: skip
-    block_v = min(padded_value_dim, 64)
-    parallel_prefills = min(max(num_tokens // 128, 2), _MAX_PARALLEL_PREFILLS)
+    grid, block_v = tile_prefills(arguments)
     launch_early(
-        _delta_prefill, (padded_value_dim // block_v, value_heads, parallel_prefills), qkv,
-        chunk_matrices, log_decays, states, out, order.rows, order.query_lens, batch.slot_ends,
-        batch.positions, order.decodes, len(order.rows), shape, chunk_size, block_v,
-        num_stages=3 if chunk_size == 64 else 1,
+        _delta_prefill, grid, qkv, chunk_matrices, log_decays, states, out, order.rows,
+        order.query_lens, batch.slot_ends, batch.positions, order.decodes, len(order.rows), shape,
+        chunk_size, block_v, num_stages=3 if chunk_size == 64 else 1,
     )  # fmt: skip
     launch_early(
         _gate_outputs, (value_heads, triton.cdiv(num_tokens, _GATED_TOKENS)), z, layer, out, shape,

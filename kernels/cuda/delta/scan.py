@@ -17,6 +17,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.delta.convolution import convolve_tokens, shift_conv_state
 from headrace.kernels.cuda.delta.heads import (
+    IS_MAMBA,
     PENDING,
     LayerArguments,
     apply_update,
@@ -31,11 +32,12 @@ from headrace.kernels.cuda.delta.heads import (
     pending_pointers,
     qk_pointers,
     state_pointers,
+    store_mamba_output,
     store_output,
     value_dims,
 )
 from headrace.kernels.cuda.launching import launch, launch_early, wait_for_inputs
-from headrace.kernels.state import Batch, DeltaNetState
+from headrace.kernels.state import Batch, DeltaNetState, RecurrentWeights
 
 # A program is one warp with this many value dimensions, so its sums need no shared memory.
 _BLOCK_V = 16
@@ -158,7 +160,9 @@ def _delta_scan(
             # The next token's inputs travel while this one is computed.
             inputs = _load_token(qkv, gates, token + 1, head, k_dim, v_dim, token + 1 < end, SHAPE)
             state *= tl.exp(log_decay)
-            delta = beta * (v - tl.sum(state * k.to(tl.float32)[:, None], 0))
+            if not SHAPE[IS_MAMBA]:
+                v = v - tl.sum(state * k.to(tl.float32)[:, None], 0)
+            delta = beta * v
             state = apply_update(state, k.to(tl.float32), delta)
             output = tl.sum(state * q.to(tl.float32)[:, None], 0)
             tl.store(out + (token * SHAPE[1] + head) * VALUE_DIM + v_dim, output, v_dim < VALUE_DIM)
@@ -200,7 +204,7 @@ def _finish_tokens(
     BLOCK_T: tl.constexpr,  # tokens per program
     USE_PDL: tl.constexpr,
 ):
-    """Norms and gates `out` in place, and stores the key and the decay of each decode's update.
+    """Completes `out` in place, and stores the key and the decay of each decode's update.
 
     The grid is (value heads, tiles of tokens).
     """
@@ -222,10 +226,16 @@ def _finish_tokens(
 
     out_ptrs = out + (token * VALUE_HEADS + head) * VALUE_DIM + v_dim
     output = tl.load(out_ptrs, mask & (v_dim < VALUE_DIM), other=0.0).to(tl.float32)
-    gate = load_z(z, token, head, mask, SHAPE)
+    if SHAPE[IS_MAMBA]:
+        v = load_v(qkv, token, head, v_dim, mask, SHAPE)
+    else:
+        gate = load_z(z, token, head, mask, SHAPE)
     k = load_qk(qkv, token, head, is_decode, SHAPE)[1]
     log_decay = tl.load(gates + (token * VALUE_HEADS + head) * 2 + 1, is_decode, other=0.0)
-    store_output(output, gate, out, token, head, head_weights, mask, SHAPE)
+    if SHAPE[IS_MAMBA]:
+        store_mamba_output(output, v, out, token, head, head_weights, mask, SHAPE)
+    else:
+        store_output(output, gate, out, token, head, head_weights, mask, SHAPE)
     tl.store(update + k_dim, k.to(tl.float32), is_decode & (k_dim < KEY_DIM))
     tl.store(update + KEY_DIM + VALUE_DIM, log_decay, is_decode)
 
@@ -244,7 +254,7 @@ def find_runs(batch: Batch, with_prefills: bool) -> Runs:
 
 def scan(
     x: Tensor,
-    conv_weight: Tensor,
+    weights: RecurrentWeights,
     state: DeltaNetState,
     arguments: LayerArguments,
     batch: Batch,
@@ -252,10 +262,10 @@ def scan(
 ) -> None:
     """Takes the runs through one layer, from the convolution's inputs `x` to `arguments.out`."""
     qkv, z, _, layer, states, out, shape = arguments
-    _, value_heads, _, value_dim, _, _ = shape
-    conv_size, channels = conv_weight.shape
+    _, value_heads, _, value_dim, *_ = shape
+    conv_size, channels = weights.conv_weight.shape
     gates = x.new_empty(len(x), value_heads, 2, dtype=torch.float32)
-    convolve_tokens(x, conv_weight, state, arguments, batch, runs.num_tokens, gates)
+    convolve_tokens(x, weights, state, arguments, batch, runs.num_tokens, gates)
 
     updates = state.draft_updates
     drafts = None if updates is None else (updates, updates.stride(0))
