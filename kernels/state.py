@@ -78,8 +78,12 @@ class GroupedWeights:
     factors: Tensor | None = None  # [channels], float32; only for "nvfp4"
 
 
-Activation = Literal["silu", "gelu", "sigmoid"]
-"""The activation of a gate. "gelu" is the tanh approximation."""
+Activation = Literal["silu", "gelu", "sigmoid", "relu2"]
+"""The activation of a gate. "gelu" is the tanh approximation.
+
+"relu2" is the squared ReLU of an MLP that has no gate projection. Its up projection is its own
+gate, so on a gate it acts as ReLU: relu(up) * up.
+"""
 
 
 @dataclass(frozen=True)
@@ -284,7 +288,9 @@ class ClampedSwiglu(NamedTuple):
 
 @dataclass(frozen=True)
 class Experts:
-    """The experts of one mixture-of-experts layer. Each is a gated MLP.
+    """The experts of one mixture-of-experts layer. Each is an MLP.
+
+    With the activation "relu2", `gate_up` holds only the up projection.
 
     Either stack may have a bias, [experts, out_features]. That of `down` is part of an expert's
     output, so the routing weight multiplies it too.

@@ -194,7 +194,7 @@ def _holder(name: str, parameters: set[str]) -> str:
     if name not in parameters:
         return name
     module, _, parameter = name.rpartition(".")
-    is_inner = parameter == "gate_up_proj" and f"{module}.down_proj" in parameters
+    is_inner = parameter in ("gate_up_proj", "up_proj") and f"{module}.down_proj" in parameters
     return f"{module}.base_layer" if is_inner else module
 
 

@@ -4,6 +4,7 @@ The launcher reads it once, without torch, and sends it to its children. A setti
 the model's output is either represented here or refused with an error that names it.
 """
 
+import json
 from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any, Literal
@@ -105,6 +106,11 @@ class LayerConfig(Struct, frozen=True):
     mixer: str | None = "attention"
     """This names a row of `MIXERS` in `worker/models/llama.py`, or is None if there is no mixer."""
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether the layer keeps a recurrent state, as `ModelConfig.delta` describes it."""
+        return self.mixer in ("delta_net", "mamba")
+
 
 class ExpertsConfig(Struct, frozen=True):
     """Describes the mixture of experts in each sparse layer."""
@@ -126,10 +132,15 @@ class ExpertsConfig(Struct, frozen=True):
     """The experts form this many groups, and a token chooses within its best so many of them."""
     scale: float = 1.0
     """This multiplies every routing weight."""
+    latent_size: int | None = None
+    """If this is set, the routed experts work on a projection of the hidden state to this size."""
 
 
 class DeltaNetConfig(Struct, frozen=True):
-    """Describes the Gated DeltaNet (linear attention) layers of a hybrid model."""
+    """Describes the Gated DeltaNet (linear attention) or Mamba-2 layers of a hybrid model.
+
+    In Mamba-2 the first four fields are the groups, the heads, the state size and the head size.
+    """
 
     key_heads: int
     value_heads: int
@@ -195,7 +206,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     experts: ExpertsConfig | None = None
     delta: DeltaNetConfig | None = None
     layout: Layout = Layout()
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Literal["silu", "gelu", "relu2"] = "silu"
     """This is the activation function of the MLPs and the experts."""
     output_norms: bool = False
     """Whether each sublayer's output goes through a norm before it joins the residual stream."""
@@ -241,6 +252,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This is None unless the model is served with its vision tower."""
 
     @property
+    def has_mamba(self) -> bool:
+        """Whether `delta` describes Mamba-2 layers."""
+        return any(layer.mixer == "mamba" for layer in self.layers)
+
+    @property
     def groups(self) -> list[Attention]:
         """The model's cache groups: its distinct kinds of attention, in order of first use."""
         return list(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
@@ -249,12 +265,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     """Reads one of a model's JSON files. A missing file that is not required reads as `{}`."""
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(BOM_UTF8), type=dict)
+        content = path.read_bytes().removeprefix(BOM_UTF8)
+        if path.name == "config.json":
+            # transformers 4 saves a bare Infinity, which is read as transformers 5 saves it.
+            settings = json.loads(content, parse_constant=lambda name: {"__float__": name})
+            return msgspec.convert(settings, dict)
+        return msgspec.json.decode(content, type=dict)
     except FileNotFoundError:
         if required:
             raise StartupError(f"{path.parent} has no {path.name}") from None
         return {}
-    except (OSError, msgspec.DecodeError, RecursionError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
@@ -320,6 +341,8 @@ def check_shapes(config: ModelConfig) -> ModelConfig:
                 raise StartupError(f"short_factor and long_factor must have {pairs} numbers each")
     delta = config.delta
     if delta and (delta.key_heads < 1 or delta.value_heads % delta.key_heads):
+        if config.has_mamba:
+            raise StartupError("the number of Mamba heads must be a multiple of their groups")
         raise StartupError("linear_num_value_heads must be a multiple of linear_num_key_heads")
     if config.experts and not 0 < config.experts.top_k <= config.experts.count:
         raise StartupError("num_experts_per_tok must be from 1 to the number of experts")

@@ -18,6 +18,7 @@ class Shard:
     """The part of a model that belongs to `rank`, one of `ranks` tensor-parallel ranks.
 
     If there are more ranks than KV heads, neighbouring ranks hold copies of the same KV head.
+    Mamba-2's groups are shared likewise.
     """
 
     model: ModelConfig
@@ -39,7 +40,7 @@ class Shard:
         if delta := self.model.delta:
             delta = replace(
                 delta,
-                key_heads=delta.key_heads // self.ranks,
+                key_heads=max(delta.key_heads // self.ranks, 1),
                 value_heads=delta.value_heads // self.ranks,
             )
         layers = [self._local_layer(layer) for layer in self.model.layers]

@@ -14,8 +14,8 @@ _UNUSED = re.compile(
 )
 # `t2d` is the inverse of `d2t`, and only training reads the copies of the target's tensors.
 _UNUSED_BY_HEADS = re.compile(r".*rotary_emb\.inv_freq|t2d|verifier_(lm_head|norm)\..*")
-TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.")
-"""A multimodal checkpoint has one of these where a text-only checkpoint has "model."."""
+TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "backbone.")
+"""A multimodal checkpoint, or Nemotron's, has one of these where others have "model."."""
 
 
 def text_name(name: str) -> str | None:
@@ -23,6 +23,7 @@ def text_name(name: str) -> str | None:
     it.
     """
     name = re.sub(r"^language_model\.|(?<=^model\.)(language|text)_model\.", "", name)
+    name = re.sub(r"^backbone\.", "model.", name)
     return None if _UNUSED.fullmatch(name) else name
 
 

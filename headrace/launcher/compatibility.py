@@ -54,20 +54,22 @@ def _check_quantization(config: ServerConfig, model: ModelConfig) -> None:
 
 def _check_tensor_parallel_size(ranks: int, model: ModelConfig, name: str = "this model") -> None:
     flag = flag_name("tensor_parallel_size")
-    for group in model.groups:
-        heads, kv_heads = group.heads, group.kv_heads
-        # Query heads are split evenly. KV heads are split evenly too, or else replicated evenly.
+    splits = [(group.heads, "heads", group.kv_heads, "KV heads") for group in model.groups]
+    if model.delta and model.has_mamba:
+        splits.append((model.delta.value_heads, "Mamba heads", model.delta.key_heads, "groups"))
+    for heads, heads_name, shared, shared_name in splits:
+        # Heads are split evenly. What they share is split evenly too, or else replicated evenly.
         valid_sizes = [
             size
             for size in range(1, heads + 1)
-            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+            if heads % size == 0 and (shared % size == 0 or size % shared == 0)
         ]
         if ranks not in valid_sizes:
             raise StartupError(
-                f"{flag} is {ranks}, but {name}'s {heads} heads and {kv_heads} KV heads can "
-                f"only be shared between {', '.join(map(str, valid_sizes))} ranks"
+                f"{flag} is {ranks}, but {name}'s {heads} {heads_name} and {shared} {shared_name} "
+                f"can only be shared between {', '.join(map(str, valid_sizes))} ranks"
             )
-    if model.delta and model.delta.key_heads % ranks:
+    if model.delta and not model.has_mamba and model.delta.key_heads % ranks:
         raise StartupError(
             f"{flag} is {ranks}, which does not divide this model's "
             f"{model.delta.key_heads} linear_num_key_heads"

@@ -175,19 +175,21 @@ def _grouped_matmul(
 def _gate_halves(
     pair,
     tokens,
-    gate_up,  # [pairs, 2 * size]
+    gate_up,  # [pairs, width], where the width is 2 * size, or `size` if there is no gate
     out,  # [pairs, padded]
+    width,
     size,
     padded,
     activation,
     clamped,  # [2]: the fields of a `ClampedSwiglu`, in place of `activation`; or None
 ):
-    """One task gates one pair's second half by its first, and pads the result with zeros."""
-    gates, pair_out = at(gate_up, 2 * pair * size), at(out, pair * padded)
+    """One task gates one pair's up projection, and pads the result with zeros."""
+    gates, pair_out = at(gate_up, pair * width), at(out, pair * padded)
+    up = at(gates, width - size)
     if clamped is None:
-        gate_token(gates, at(gates, size), pair_out, size, activation, 0)
+        gate_token(gates, up, pair_out, size, activation, 0)
     else:
-        gate_token_clamped(gates, at(gates, size), pair_out, size, clamped[0], clamped[1])
+        gate_token_clamped(gates, up, pair_out, size, clamped[0], clamped[1])
     store(pair_out, size, padded - size, splat(0))
 
 
@@ -267,12 +269,13 @@ def plan_experts(batch: Batch, count: int, lora: RowAdapters | None = None) -> M
             inputs.shape[1],
         )
         gate_up = multiply(inputs, hidden_size, experts.gate_up)
-        size = gate_up.shape[1] // 2
+        width = gate_up.shape[1]
+        size = width if experts.activation == "relu2" else width // 2
         intermediate = new_operand(size)
         clamped = torch.tensor(experts.clamped, dtype=torch.float32) if experts.clamped else None
         launch(
-            _gate_halves, tokens, top_k, 1, gate_up, intermediate, size, intermediate.shape[1],
-            activation_number(experts.activation), clamped,
+            _gate_halves, tokens, top_k, 1, gate_up, intermediate, width, size,
+            intermediate.shape[1], activation_number(experts.activation), clamped,
         )  # fmt: skip
         results = multiply(intermediate, size, experts.down)
         out = empty(tokens, hidden_size)

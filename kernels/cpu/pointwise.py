@@ -21,7 +21,7 @@ from headrace.kernels.cpu.runtime.vectors import (
 )
 from headrace.kernels.state import Activation
 
-_ACTIVATIONS = "silu", "gelu", "sigmoid"
+_ACTIVATIONS = "silu", "gelu", "sigmoid", "relu2"
 
 
 @jit
@@ -67,8 +67,10 @@ def gate_token(gates, values, out, size, activation, one_gate):
         elif activation == 1:
             # GELU's tanh approximation, written as a sigmoid. 1.5957... is 2 * sqrt(2 / pi).
             y = x * sigmoid(splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x)) * y
-        else:
+        elif activation == 2:
             y = sigmoid(x) * y
+        else:
+            y = maximum(x, splat(0)) * y
         store(out, column, count, y)
 
 

@@ -16,14 +16,22 @@ Gating = tuple[Activation] | tuple[str, float, float]
 
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
-    """Applies "gelu", "silu" or "sigmoid" to `x`."""
+    """Applies an `Activation` to the gate `x`."""
     if ACTIVATION == "gelu":
         # GELU's tanh form, with (1 + tanh(z)) / 2 = sigmoid(2z). The constant is 2 * sqrt(2 / pi).
         return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "silu":
         return x * tl.sigmoid(x)
+    elif ACTIVATION == "relu2":
+        return tl.maximum(x, 0.0)
     else:
         return tl.sigmoid(x)
+
+
+@triton.constexpr_function
+def has_gate(gating: Gating | None) -> bool:
+    """Returns whether a matmul with this `Gating` has a gate's channels before the others."""
+    return gating is not None and gating[0] != "relu2"
 
 
 @triton.jit

@@ -74,7 +74,7 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
 def gated_norm(
     x: Tensor, gates: Tensor, norm: Norm, groups: int, variances: Tensor | None = None
 ) -> Tensor:
-    gated = (x.float() * functional.silu(gates.float())).unflatten(1, (groups, -1))
+    gated = (x.float() * functional.silu(gates.float())).reshape(len(x), groups, -1)
     variance = gated.square().mean(2) + norm.eps
     if variances is not None:
         variances.copy_(variance)

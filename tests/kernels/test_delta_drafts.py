@@ -33,7 +33,7 @@ class Sequences:
         self.weights = new_weights(kind, *shape)
         fields = ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
         delta = DeltaNetConfig(**dict(zip(fields, shape, strict=True)))
-        model = SimpleNamespace(delta=delta, layers=[SimpleNamespace(attention=None)] * 2)
+        model = SimpleNamespace(delta=delta, layers=[SimpleNamespace(recurrent=True)] * 2)
         self.states = StatePool(model, DEVICE, DRAFT_SLOTS)
         self.states.allocate(ROWS)
         for part in vars(self.states.stacked).values():

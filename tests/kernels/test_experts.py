@@ -79,25 +79,26 @@ def compare(
     sizes=(1, 5, 70),
     clamped=False,
     adapted=False,
-    **router,
+    **fields,
 ):
     """With `clamped`, the experts are as gpt-oss's, so they and the router also have biases."""
     torch.manual_seed(0)
     # With FP8 weights, a token is split into two FP8 terms, which hold fewer bits than float16.
     slack = 2 if storage and dtype == torch.float16 else 1
-    held = len(router.get("held") or range(count))
-    up = stacks(ops, (held, 2 * size, hidden), dtype, storage, clamped)
+    halves = 1 if fields.get("activation") == "relu2" else 2
+    held = len(fields.get("held") or range(count))
+    up = stacks(ops, (held, halves * size, hidden), dtype, storage, clamped)
     down = stacks(ops, (held, hidden, size), dtype, storage, clamped)
     lora = baseline_lora = None
     if adapted:
         lora, baseline_lora = random_adapters(dtype, held, hidden, size)
-        up = [replace(each, first_module=1, output_sizes=(size, size)) for each in up]
+        up = [replace(each, first_module=1, output_sizes=(size,) * halves) for each in up]
         down = [replace(each, first_module=3, output_sizes=(hidden,)) for each in down]
     options = (True, "silu", None) if count % 2 else (False, "gelu", 2 + randn(count).abs())
     if clamped:
         options += (randn(count), ClampedSwiglu(limit=1.5, alpha=1.702))
     tested, baseline = (
-        replace(Experts(*pair, top_k, *options), **router) for pair in zip(up, down, strict=True)
+        replace(Experts(*pair, top_k, *options), **fields) for pair in zip(up, down, strict=True)
     )
     for tokens in sizes:
         rows = integers([(token + 1) % 5 for token in range(tokens)])
@@ -136,6 +137,14 @@ def test_triton_experts_with_adapters(storage, clamped):
 def test_triton_experts_in_fp8(storage):
     dtype = torch.bfloat16 if ON_GPU else torch.float16
     compare(cuda, dtype, *SHAPES[-1], storage, sizes=(1, 3) + (300, 2100) * ON_GPU)
+
+
+@pytest.mark.parametrize("ops", [cuda] if ON_GPU else [cuda, cpu])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_experts_without_a_gate(ops, adapted):
+    dtype = torch.bfloat16 if ON_GPU else torch.float32
+    shape, sizes = ((16, 6, 2688, 1856), (1, 32, 700)) if ON_GPU else (SHAPES[0], (1, 3))
+    compare(ops, dtype, *shape, sizes=sizes, adapted=adapted, activation="relu2")
 
 
 def test_triton_experts_in_fp8_tiles():

@@ -31,11 +31,13 @@ from headrace.kernels.cuda.matmul.expert_gemm import PairLists
 from headrace.kernels.cuda.matmul.routing import route
 from headrace.kernels.state import (
     Batch,
+    DeltaNetState,
     Experts,
     GroupFormat,
     LatentWeights,
     LayerCache,
     LoraWeights,
+    MambaWeights,
     Norm,
     QueryScale,
     RowAdapters,
@@ -137,6 +139,18 @@ def compile_latent():
         )
 
 
+def compile_mamba():
+    """Compiles a Mamba-2 layer's prefills and decodes at Nemotron-3-Nano's sizes."""
+    ints, zeros = partial(torch.zeros, dtype=torch.int32), torch.zeros
+    batch = Batch(SlotOrder(ints(1), ints(1), ints(1)), True, ints(1), ints(2), ints(2), ints(2))
+    weights = MambaWeights(zeros(4, 6144), zeros(6144), zeros(64), zeros(64), zeros(64))
+    state = DeltaNetState(zeros(1, 3, 6144), zeros(1, 64, 128, 64), zeros(1, 64, 4, 196))
+    x, z, dt = zeros(2, 10304, dtype=torch.bfloat16).split([6144, 4096, 64], 1)
+    with compiling():
+        x = cuda.plan_delta(batch, x.dtype)(x, dt, weights, state)
+        cuda.gated_norm(x, z, Norm(zeros(4096), 1e-5, x.dtype), 8)
+
+
 def compile_switches():
     """Compiles what only some families need, which costs far less than one more model would."""
     dtype, ones = torch.bfloat16, torch.ones(256)
@@ -184,6 +198,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_model(gpt_oss, 16, seqs=1, max_loras=1, max_lora_rank=8, max_expert_lora_rank=20)
     compile_packed()
     compile_latent()
+    compile_mamba()
     compile_switches()
     compile_capped()
     for name, kernel in compiled_variants():

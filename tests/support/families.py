@@ -58,6 +58,33 @@ MULTIPLIERS = {
     "logits_scaling": 0.7,
     "rms_norm_eps": 0.1,  # It is large, or a wrong scale of the hidden state would not show.
 }
+NEMOTRON = {
+    "layers_block_type": ["mamba", "moe", "attention", "mlp", "mamba", "moe"],
+    "num_hidden_layers": ...,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 42,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+    "layer_norm_epsilon": 0.01,
+    "initializer_range": 0.1,
+    "rescale_prenorm_residual": False,
+    "time_step_floor": 0.3,  # With a small time step, the recurrent state would hardly matter.
+    "time_step_min": 1e-9,  # transformers 5.17 wrongly clamps a prompt's time steps to this.
+}
+GRANITE_HYBRID = MULTIPLIERS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "num_local_experts": 5,
+    "shared_intermediate_size": 40,
+}
 GEMMA = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -113,6 +140,8 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
     "granite": ("granite", MULTIPLIERS),
     "granitemoe": ("granitemoeshared", MULTIPLIERS | {"shared_intermediate_size": 40}),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE_HYBRID),
     # This one runs through transformers' code.
     "olmo": ("olmo", {"clip_qkv": 2.0, "head_dim": ...}),
 }

@@ -57,7 +57,7 @@ class LayerBuilder:
         """The settings of the whole model."""
         self.local_config = weights.shard.local
         """The same settings with this rank's head counts."""
-        self._ranks = ranks
+        self.ranks = ranks
 
     def norm(self, index: int, name: str | None) -> Norm:
         """Allocates the RMSNorm `name` of layer `index`, over the hidden size.
@@ -94,13 +94,17 @@ class LayerBuilder:
             unit = 1
         return self.shard.span(size // unit, unit)
 
-    def mlp_slices(self, prefix: str, size: int, names: MlpNames) -> list[WeightSlice]:
-        """Returns this rank's slices of the gate, up and down projections of the MLP `prefix`."""
-        shapes, local = mlp_shapes(self.config.hidden_size, size, names), self.mlp_span(size)
+    def mlp_slices(self, prefix: str, width: int, size: int, names: MlpNames) -> list[WeightSlice]:
+        """Returns this rank's slices of any gate, the up and the down projection of MLP `prefix`.
+
+        `width` is the size of its input and its output, and `size` is its intermediate size.
+        """
+        shapes, local = mlp_shapes(width, size, names), self.mlp_span(size)
         first_up = size if names.up == names.gate else 0
         local_up = slice(first_up + local.start, first_up + local.stop)
+        gates = [names.gate] if names.gate else []
         return [
-            WeightSlice(f"{prefix}.{names.gate}", shapes[names.gate], local),
+            *(WeightSlice(f"{prefix}.{gate}", shapes[gate], local) for gate in gates),
             WeightSlice(f"{prefix}.{names.up}", shapes[names.up], local_up),
             WeightSlice(f"{prefix}.{names.down}", shapes[names.down], in_channels=local),
         ]
@@ -111,13 +115,13 @@ class LayerBuilder:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`."""
-        return x if self._ranks is None else self._ranks.all_reduce(x, self.weights.dtype)
+        return x if self.ranks is None else self.ranks.all_reduce(x, self.weights.dtype)
 
 
 class Mlp:
-    """A gated MLP, split across ranks along its intermediate size.
+    """An MLP, split across ranks along its intermediate size.
 
-    gate, up = gate_up_proj(norm(h))
+    gate, up = gate_up_proj(norm(h))  # With "relu2" there is no gate, so gate = up.
     x = down_proj(activation(gate) * up)
     """
 
@@ -126,7 +130,7 @@ class Mlp:
         weights, config, layer = builder.weights, builder.config, builder.config.layers[index]
         prefix = f"model.layers.{index}.{mlp_module(config, layer)}"
         *gate_up, down = builder.mlp_slices(
-            prefix, layer.intermediate_size, config.layout.mlp_names
+            prefix, config.hidden_size, layer.intermediate_size, config.layout.mlp_names
         )
         self._norm = norm or builder.norm(index, config.layout.mlp_norm)
         self._activation = config.activation
@@ -154,5 +158,5 @@ class Mlp:
             stream.x, stream.residual = ops.norm_linear(
                 stream.x, stream.residual, self._norm, self._gate_up_proj, ctx.apply_lora
             )
-            gate, up = stream.x.chunk(2, 1)
+            gate, up = [stream.x] * 2 if self._activation == "relu2" else stream.x.chunk(2, 1)
             stream.x = ops.gate(gate, up, self._activation, self._norm.dtype)

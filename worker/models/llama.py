@@ -9,8 +9,9 @@ from headrace.worker.models.attention import SelfAttention
 from headrace.worker.models.delta import GatedDeltaNet
 from headrace.worker.models.latent import LatentAttention
 from headrace.worker.models.layers import LayerBuilder, Mlp, ResidualStream
+from headrace.worker.models.mamba import Mamba2
 from headrace.worker.models.model import ForwardContext
-from headrace.worker.models.moe import SparseMlp
+from headrace.worker.models.moe import LatentSparseMlp, SparseMlp
 
 Sublayer = Callable[[ForwardContext, ResidualStream], None]
 
@@ -18,6 +19,7 @@ MIXERS: dict[str, Callable[[LayerBuilder, int], Sublayer]] = {
     "attention": SelfAttention,
     "delta_net": GatedDeltaNet,
     "latent_attention": LatentAttention,
+    "mamba": Mamba2,
 }
 """The sublayers that mix a sequence's tokens, by `LayerConfig.mixer`."""
 
@@ -39,7 +41,7 @@ class LlamaLayers:
     """All the layers of a model, run in order. Each has one or both of these sublayers:
 
     h += mixer(norm(h))  # one of `MIXERS`
-    h += mlp(norm(h))    # `Mlp` or `SparseMlp`
+    h += mlp(norm(h))    # `Mlp`, `SparseMlp` or `LatentSparseMlp`
     """
 
     def __init__(self, builder: LayerBuilder) -> None:
@@ -67,4 +69,7 @@ class LlamaLayers:
 
 def build_mlp(builder: LayerBuilder, index: int) -> Sublayer:
     """Returns the second sublayer of a layer that has one."""
-    return (SparseMlp if builder.config.layers[index].sparse else Mlp)(builder, index)
+    experts = builder.config.experts
+    if not (experts and builder.config.layers[index].sparse):
+        return Mlp(builder, index)
+    return (LatentSparseMlp if experts.latent_size else SparseMlp)(builder, index)

@@ -37,7 +37,7 @@ class ForwardContext:
     moe: MoeFn | None
     """None if the model has no experts."""
     delta_net: DeltaNetFn | None
-    """None if the model has no Gated DeltaNet layers."""
+    """None if the model has no Gated DeltaNet or Mamba-2 layers."""
     last_tokens: "LastTokens | None" = None
     """None unless the step is trimmed; see `worker/step/last_tokens.py`."""
     taps: tuple[tuple[int, Tensor], ...] = ()

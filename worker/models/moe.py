@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.families.layout import MlpNames
-from headrace.checkpoint.families.projections import moe_module
+from headrace.checkpoint.families.projections import expert_latent_shapes, moe_module
 from headrace.kernels.interface import LoraFn, Ops
 from headrace.kernels.state import ClampedSwiglu, Experts, Linear, Norm
 from headrace.worker.loading.slices import WeightSlice
@@ -51,6 +51,35 @@ class SparseMlp:
             x = ops.add(shared_x, x)
         else:
             x = self._routed(ctx, normed, h)
+        stream.x, stream.residual = self._all_reduce(x), h
+
+
+class LatentSparseMlp:
+    """A mixture of experts whose routed experts work on a narrower projection, as in Nemotron.
+
+    x = fc2(experts(fc1(norm(h)), router(norm(h)))) + shared_expert(norm(h))
+
+    Every rank holds all of `fc1` and `fc2`, and applies `fc2` to its share of the experts' output.
+    """
+
+    def __init__(self, builder: LayerBuilder, index: int) -> None:
+        self._norm = builder.norm(index, builder.config.layout.mlp_norm)
+        self._all_reduce = builder.all_reduce
+        self._routed = RoutedExperts(builder, index, router_norm=self._norm)
+        self._shared_expert = Mlp(builder, index, self._norm)
+        self._fc1, self._fc2 = (
+            builder.weights.linear(WeightSlice(f"model.layers.{index}.{name}", shape))
+            for name, shape in expert_latent_shapes(builder.config).items()
+        )
+
+    def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
+        ops = ctx.ops
+        x, h = ops.norm_linear(stream.x, stream.residual, self._norm, self._fc1, ctx.apply_lora)
+        shared = partial(self._shared_expert.local_output, ctx, ResidualStream(h))
+        x, shared_x = self._routed.beside(ctx, x, h, shared)
+        # Both matmuls may give partial sums, which `add` takes only as its first term.
+        ops.copy_sum(shared_x, None, whole := torch.empty_like(h))
+        x = ops.add(ops.linear(x, self._fc2, ctx.apply_lora), whole)
         stream.x, stream.residual = self._all_reduce(x), h
 
 
@@ -137,9 +166,16 @@ def _load_stacks(builder: LayerBuilder, index: int) -> tuple[Linear, Linear]:
     down = weights.linear_stack([tuple(parts[-1:]) for parts in experts], config.biased, held)
     *gate_up_parts, down_part = (
         part._replace(in_stack=(held.start, len(held)))
-        for part in builder.mlp_slices(moe_module(index), config.size, MlpNames())
+        for part in _expert_slices(builder, moe_module(index), builder.config.layout.expert_names)
     )
     return weights.adaptable(gate_up, *gate_up_parts), weights.adaptable(down, down_part)
+
+
+def _expert_slices(builder: LayerBuilder, prefix: str, names: MlpNames) -> list[WeightSlice]:
+    config = builder.config.experts
+    assert config is not None
+    width = config.latent_size or builder.config.hidden_size
+    return builder.mlp_slices(prefix, width, config.size, names)
 
 
 def _stored_slices(builder: LayerBuilder, prefix: str, expert: int) -> list[WeightSlice]:
@@ -149,9 +185,12 @@ def _stored_slices(builder: LayerBuilder, prefix: str, expert: int) -> list[Weig
     """
     config, transposed = builder.config.experts, builder.config.layout.transposed_stacks
     assert config is not None
+    names = builder.config.layout.expert_names
     if not (transposed or builder.weights.has_matrix(f"{prefix}.down_proj")):
-        return builder.mlp_slices(f"{prefix}.{expert}", config.size, MlpNames())
-    parts = builder.mlp_slices(prefix, config.size, MlpNames("gate_up_proj", "gate_up_proj"))
+        return _expert_slices(builder, f"{prefix}.{expert}", names)
+    if names.gate:
+        names = MlpNames("gate_up_proj", "gate_up_proj")
+    parts = _expert_slices(builder, prefix, names)
     if transposed:  # The channels alternate between the gate and the up projection.
         local = builder.mlp_span(config.size)
         for half in (0, 1):

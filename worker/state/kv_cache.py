@@ -67,7 +67,7 @@ def layer_cache(group: Attention, tensors: Tensor) -> LayerCache:
 
 
 class StatePool:
-    """The conv state and recurrent state of all Gated DeltaNet layers, in float32.
+    """The conv state and recurrent state of all Gated DeltaNet or Mamba-2 layers, in float32.
 
     An entry holds one sequence's state for every layer, so a snapshot is a single copy. Row r's
     state is entry r, and a snapshot may be in any entry that no running request has.
@@ -75,9 +75,7 @@ class StatePool:
 
     def __init__(self, model: ModelConfig, device: torch.device, draft_slots: int = 0) -> None:
         """Makes room for the drafts in a step's first `draft_slots` slots, and for row 0."""
-        self._layer_indices = [
-            index for index, layer in enumerate(model.layers) if layer.mixer == "delta_net"
-        ]
+        self._layer_indices = [index for index, layer in enumerate(model.layers) if layer.recurrent]
         self._device = device
         self._shapes = _state_shapes(model.delta) if model.delta and self._layer_indices else []
         self._drafts: list[Tensor] = []

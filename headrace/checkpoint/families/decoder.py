@@ -93,7 +93,7 @@ def layer_types_sliding_from(settings: Settings, first_sliding: int) -> list[str
         SLIDING if index >= first_sliding else FULL
         for index in range(settings["num_hidden_layers"])
     ]
-    return _checked(settings, layer_types, SLIDING)
+    return checked_layer_types(settings, layer_types, SLIDING)
 
 
 def layer_types_with_period(settings: Settings, period: int, other_type: str) -> list[str]:
@@ -102,10 +102,11 @@ def layer_types_with_period(settings: Settings, period: int, other_type: str) ->
         other_type if (index + 1) % period else FULL
         for index in range(settings["num_hidden_layers"])
     ]
-    return _checked(settings, layer_types, other_type)
+    return checked_layer_types(settings, layer_types, other_type)
 
 
-def _checked(settings: Settings, layer_types: list[str], other_type: str) -> list[str]:
+def checked_layer_types(settings: Settings, layer_types: list[str], other_type: str) -> list[str]:
+    """Returns `layer_types`, if it gives each layer full attention or `other_type`."""
     count = settings["num_hidden_layers"]
     if len(layer_types) != count or not set(layer_types) <= {FULL, other_type}:
         raise StartupError(f"layer_types must say {FULL} or {other_type} for each layer")

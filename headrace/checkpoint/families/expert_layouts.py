@@ -48,9 +48,10 @@ def stacked_experts(model: ModelConfig) -> dict[str, Projection]:
     stacks = {}
     for index, module, count in _sparse_layers(model):
         shapes = expert_shapes(model)
-        gate, up, down = (moe_module(index, name) for name in shapes)
+        *fused, down = (moe_module(index, name) for name in shapes)
         hidden, size = shapes["down_proj"]
-        stacks[f"{module}.gate_up_proj"] = Projection((gate, up), (2 * size, hidden), stacked=count)
+        first = f"{module}.{'gate_up_proj' if 'gate_proj' in shapes else 'up_proj'}"
+        stacks[first] = Projection(tuple(fused), (len(fused) * size, hidden), stacked=count)
         stacks[f"{module}.down_proj"] = Projection((down,), (hidden, size), stacked=count)
     return stacks
 

@@ -10,7 +10,8 @@ from msgspec import Struct
 class MlpNames(Struct, frozen=True):
     """The names of an MLP's projections."""
 
-    gate: str = "gate_proj"
+    gate: str | None = "gate_proj"
+    """This is None if the MLP has no gate, and then the routed experts have none either."""
     up: str = "up_proj"
     """If this equals `gate`, one matrix holds both, with the gate's channels first."""
     down: str = "down_proj"
@@ -26,6 +27,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     """If this is set, that one matrix holds `q_proj`, `k_proj` and `v_proj`, in this order."""
     fused_by_key_head: bool = False
     """Whether a Gated DeltaNet has `in_proj_qkvz` and `in_proj_ba`, each ordered by key head."""
+    mamba: str = "mamba"
     mlp_norm: str | None = "post_attention_layernorm"
     mlp: str = "mlp"
     mlp_names: MlpNames = MlpNames()
@@ -42,6 +44,11 @@ class Layout(Struct, frozen=True, kw_only=True):
     alternate with the up projection's."""
     renames: tuple[tuple[str, str], ...] = ()
     """Each pair has a piece of a stored tensor's name, and what is read in its place."""
+
+    @property
+    def expert_names(self) -> MlpNames:
+        """The names of a routed expert's projections."""
+        return MlpNames() if self.mlp_names.gate else MlpNames(gate=None)
 
     def renamed(self, name: str) -> str:
         """Returns the name by which the layers know a stored tensor."""

@@ -58,17 +58,39 @@ def delta_net_shapes(model: ModelConfig) -> Shapes:
     }
 
 
+def mamba_shapes(model: ModelConfig) -> Shapes:
+    """Returns a Mamba-2 layer's projections. The first gives z, x, B, C and dt, in that order."""
+    hidden, mamba = model.hidden_size, model.delta
+    assert mamba is not None
+    value_size = mamba.value_heads * mamba.value_dim
+    return {
+        "in_proj": (value_size + mamba.channels + mamba.value_heads, hidden),
+        "out_proj": (hidden, value_size),
+    }
+
+
 def mlp_shapes(hidden: int, size: int, names: MlpNames) -> Shapes:
     """Returns the projections of an MLP, or of one expert, whose intermediate size is `size`."""
     if names.gate == names.up:
         return {names.up: (2 * size, hidden), names.down: (hidden, size)}
-    return {names.gate: (size, hidden), names.up: (size, hidden), names.down: (hidden, size)}
+    gate = {names.gate: (size, hidden)} if names.gate else {}
+    return gate | {names.up: (size, hidden), names.down: (hidden, size)}
 
 
 def expert_shapes(model: ModelConfig) -> Shapes:
     """Returns the projections of one routed expert."""
     assert model.experts is not None
-    return mlp_shapes(model.hidden_size, model.experts.size, MlpNames())
+    width = model.experts.latent_size or model.hidden_size
+    return mlp_shapes(width, model.experts.size, model.layout.expert_names)
+
+
+def expert_latent_shapes(model: ModelConfig) -> Shapes:
+    """Returns the projections into and out of the routed experts' latent space, if there is one."""
+    if not (model.experts and model.experts.latent_size):
+        return {}
+    hidden, latent = model.hidden_size, model.experts.latent_size
+    shapes = {"fc1_latent_proj": (latent, hidden), "fc2_latent_proj": (hidden, latent)}
+    return _inside(model.layout.mlp, shapes)
 
 
 def mlp_module(model: ModelConfig, layer: LayerConfig) -> str:
@@ -97,6 +119,8 @@ def _of_mixer(model: ModelConfig, layer: LayerConfig) -> Shapes:
         return _inside(model.layout.attention, latent_shapes(model.hidden_size, layer.attention))
     if layer.mixer == "delta_net":
         return _inside("linear_attn", delta_net_shapes(model))
+    if layer.mixer == "mamba":
+        return _inside(model.layout.mamba, mamba_shapes(model))
     return {}
 
 
@@ -108,7 +132,7 @@ def _of_mlp(model: ModelConfig, layer: LayerConfig) -> Shapes:
     shapes = _inside(mlp_module(model, layer), shapes)
     if layer.sparse and layout.shared_expert_gate:
         shapes[layout.shared_expert_gate] = 1, hidden
-    return shapes
+    return shapes | (expert_latent_shapes(model) if layer.sparse else {})
 
 
 def _inside(module: str, shapes: Shapes) -> Shapes:

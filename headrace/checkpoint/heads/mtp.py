@@ -31,8 +31,8 @@ def describe_own_head(target: ModelConfig) -> ModelConfig:
     elif not (target.native and target.model_type.startswith(("qwen3_5", "qwen3_next"))):
         raise StartupError(
             "--speculative mtp needs a checkpoint of Qwen3.5, Qwen3-Next, GLM or DeepSeek V3 that "
-            f"has an MTP head, and this {target.model_type} has none; for a head that is published "
-            "apart from its model, give its name or folder"
+            f"has an MTP head, and this {target.model_type} has none that Headrace runs; for a "
+            "head that is published apart from its model, give its name or folder"
         )
     layer = next(layer for layer in reversed(target.layers) if layer.attention)
     head = HeadConfig(kind="mtp", tensor_prefix="mtp.")

@@ -23,7 +23,7 @@ from torch import Tensor
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.lora.linear import BLOCK_R, LORA_UNIT, load_lora_b
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists, locate_tile
-from headrace.kernels.cuda.pointwise import Gating, apply_gate
+from headrace.kernels.cuda.pointwise import Gating, apply_gate, has_gate
 from headrace.kernels.state import Linear, RowAdapters
 
 _BLOCK_N = 128
@@ -116,7 +116,7 @@ def _expand_pairs(
     plan,  # see the module's docstring
     first_module,
     num_tokens,
-    GATING: tl.constexpr,  # unless None, there are two modules: gate, then up
+    GATING: tl.constexpr,  # if it `has_gate`, there are two modules: gate, then up
     SIZE: tl.constexpr,
     PADDED_RANK: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -129,7 +129,7 @@ def _expand_pairs(
 
     The grid is (a bound on tiles of pairs, tiles of columns).
     """
-    NUM_MODULES: tl.constexpr = 1 if GATING is None else 2
+    NUM_MODULES: tl.constexpr = 2 if has_gate(GATING) else 1
     LOWEST_INDEX: tl.constexpr = 1 if GATING is None else 0  # The base model's pairs need gating.
     wait_for_inputs(USE_PDL)
     expert, pair, pair_lora = _find_tile(plan, num_tokens, TOP_K, PADDED_EXPERTS, BLOCK_M)
@@ -142,12 +142,14 @@ def _expand_pairs(
         result = _adapt_tile(
             base_ptrs, shrunk_ptrs, chosen, column, plan, lora_index, first_module, expert, SIZE
         )
-        if GATING is not None:
+        if NUM_MODULES == 2:
             up = _adapt_tile(
                 base_ptrs + SIZE, shrunk_ptrs + PADDED_RANK, chosen, column, plan, lora_index,
                 first_module + 1, expert, SIZE,
             )  # fmt: skip
             result = apply_gate(result, up, GATING)
+        elif GATING is not None:
+            result = apply_gate(result, result, GATING)
         tl.store(out + pair * SIZE + column, result, chosen & (column < SIZE))
         lora_index = tl.max(tl.where(pair_lora < lora_index, pair_lora, -1))
 

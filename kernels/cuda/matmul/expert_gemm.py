@@ -14,7 +14,7 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import fp8, packed_gemm, packing, unpacking
 from headrace.kernels.cuda.matmul.matvec import tile_channels
 from headrace.kernels.cuda.matmul.small_batch import Tiling, matmul_tile
-from headrace.kernels.cuda.pointwise import Gating, apply_gate
+from headrace.kernels.cuda.pointwise import Gating, apply_gate, has_gate
 from headrace.kernels.state import Linear
 
 
@@ -55,7 +55,7 @@ def _grouped_gemm(
     in_features,
     out_features,
     PAIRS_PER_INPUT: tl.constexpr,  # top-k if `x` holds tokens, and 1 if it holds pairs
-    GATING: tl.constexpr,  # unless None, there are 2 * out_features channels: gate, then up
+    GATING: tl.constexpr,  # if it `has_gate`, there are 2 * out_features channels: gate, then up
     NUM_SCALES: tl.constexpr,  # This and the next three are the fields of `fp8.ScaleLayout`.
     CHANNELS_PER_SCALE: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr,
@@ -74,7 +74,7 @@ def _grouped_gemm(
     BLOCK_M pairs from one expert's list by BLOCK_N channels. Programs past the last tile exit.
     """
     NUM_TERMS: tl.constexpr = 2 if NUM_SCALES else 1
-    GATED: tl.constexpr = GATING is not None
+    GATED: tl.constexpr = has_gate(GATING)
     wait_for_inputs(USE_PDL)
     expert, first = locate_tile(pair_counts, tl.program_id(1), PADDED_EXPERTS, BLOCK_M)
     if expert < PADDED_EXPERTS:
@@ -109,6 +109,8 @@ def _grouped_gemm(
         if GATED:
             gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
             result = apply_gate(gate, up, GATING)
+        elif GATING is not None:
+            result = apply_gate(result, result, GATING)
         out_ptrs = out + pair[:, None] * out_features + column[None, :]
         tl.store(out_ptrs, result, mask[:, None] & (column < out_features)[None, :])
 
@@ -138,7 +140,7 @@ def expert_gemm(
     """Returns [pairs, out_features]. `x` has a row for each token, or one for each pair."""
     num_experts, num_channels, in_features = stack.shape or stack.weight.shape
     num_tokens, num_pairs = lists.pairs.shape[1], len(topk_ids)
-    out = x.new_empty(num_pairs, num_channels // 2 if gating else num_channels)
+    out = x.new_empty(num_pairs, num_channels // 2 if has_gate(gating) else num_channels)
     pairs_per_expert = triton.next_power_of_2(num_tokens) * (num_pairs // num_tokens) // num_experts
     weight: object = stack.weight
     weight_format, scales, token_scales = None, None, None

@@ -12,7 +12,7 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import runs
 from headrace.kernels.cuda.matmul.fp8 import scale_layout
 from headrace.kernels.cuda.matmul.matvec import tile_channels
-from headrace.kernels.cuda.pointwise import Gating, apply_gate
+from headrace.kernels.cuda.pointwise import Gating, apply_gate, has_gate
 from headrace.kernels.state import Linear
 
 
@@ -26,7 +26,7 @@ def _expert_matvec(
     out,  # [top_k, OUT_FEATURES]
     IN_FEATURES: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
-    GATING: tl.constexpr,  # unless None, there are 2 * OUT_FEATURES channels: gate, then up
+    GATING: tl.constexpr,  # if it `has_gate`, there are 2 * OUT_FEATURES channels: gate, then up
     SCALES: tl.constexpr,  # an `fp8.ScaleLayout`
     BLOCK_N: tl.constexpr,  # channels per program
     BLOCK_K: tl.constexpr,  # input features per tile
@@ -36,9 +36,9 @@ def _expert_matvec(
 
     The grid is (tiles of channels, top_k), and one program reads its BLOCK_N channels whole.
     """
-    GATED: tl.constexpr = GATING is not None
+    GATED: tl.constexpr = has_gate(GATING)
     choice = tl.program_id(1)
-    if not GATED:
+    if GATING is None:
         x += choice * IN_FEATURES
     wait_for_inputs(USE_PDL)
     first_channel = tl.load(topk_ids + choice) * (2 * OUT_FEATURES if GATED else OUT_FEATURES)
@@ -53,13 +53,15 @@ def _expert_matvec(
     if GATED:
         gate, up = tl.split(tl.reshape(result, (BLOCK_N // 2, 2)))
         result = apply_gate(gate, up, GATING)
+    elif GATING is not None:
+        result = apply_gate(result, result, GATING)
     tl.store(out + choice * OUT_FEATURES + column, result, column < OUT_FEATURES)
 
 
 def expert_matvec(x: Tensor, stack: Linear, topk_ids: Tensor, gating: Gating | None) -> Tensor:
     """Returns [top_k, out_features]. `x` is the token, or without gating one row each."""
     _, num_channels, in_features = stack.weight.shape
-    out = x.new_empty(len(topk_ids), num_channels // 2 if gating else num_channels)
+    out = x.new_empty(len(topk_ids), num_channels // 2 if has_gate(gating) else num_channels)
     block_k, num_warps = runs.choose_block_k(in_features)
     launch_early(
         _expert_matvec, (triton.cdiv(num_channels, runs.BLOCK_N), len(out)), x, stack.weight,
