@@ -5,19 +5,14 @@ The server is imported only after torch has been hidden, so that torch never loa
 
 import gc
 import os
-import sys
 
+from headrace.frontend.hidden_packages import hide_packages
 from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.process import run_child
 
 
 def main(process_config: ProcessConfig) -> None:
-    # transformers imports torch if it can find it, which costs seconds and hundreds of megabytes,
-    # and with mistral_common it picks a tokenizer that has no Rust backend. A None in sys.modules
-    # is Python's way to mark a package as absent.
-    for package in ("torch", "mistral_common"):
-        sys.modules[package] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    hide_packages()
     gc.disable()  # Imports make many objects and little garbage, so collections only slow them.
     from headrace.frontend.server import run
 

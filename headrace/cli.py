@@ -10,6 +10,7 @@ import typer
 from headrace.commands.batch import batch
 from headrace.commands.bench import bench
 from headrace.commands.chat import chat
+from headrace.commands.check import CheckCommand, check
 from headrace.commands.serve import ServeCommand, serve
 from headrace.commands.status import status
 from headrace.version import VERSION
@@ -22,6 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=ServeCommand)(serve)
+app.command(cls=CheckCommand)(check)
 for command in (chat, status, batch, bench):
     app.command()(command)
 

@@ -281,7 +281,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def check_architecture(folder: Path, overrides: dict[str, Any] | None = None) -> None:
     """Refuses a config.json that Headrace cannot run, before any other file is downloaded."""
-    config_json = _read_settings(folder, overrides)
+    config_json = read_settings(folder, overrides)
     if is_native(config_json):
         check_settings(config_json)
     else:
@@ -298,7 +298,7 @@ def read_model_config(
 
     `processor_kwargs` overrides the image processor's settings. None leaves out the vision tower.
     """
-    config_json = _read_settings(folder, overrides)
+    config_json = read_settings(folder, overrides)
     tokenizer_folder = tokenizer_folder or folder
     source = f"{folder / 'config.json'}{' with --hf-overrides' if overrides else ''}"
     try:
@@ -349,7 +349,7 @@ def check_shapes(config: ModelConfig) -> ModelConfig:
     return config
 
 
-def _read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any]:
+def read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, Any]:
     """Returns the contents of config.json, as `--hf-overrides` changes them."""
     config_json = read_json(folder / "config.json")
     if quantization := _find_quantization(folder, config_json):

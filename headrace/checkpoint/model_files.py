@@ -55,13 +55,23 @@ def resolve_model(config: ServerConfig, scratch: Path | None = None) -> ModelCon
 
     A tokenizer that has to be converted goes in `scratch`, or else among the temporary files.
     """
-    folder, repository = _locate(config)
-    if is_head(folder):
-        raise StartupError(
-            f"{config.model} is a draft head; serve the model that it was trained for, with "
-            f"--speculative {config.model}"
-        )
-    return _resolve_model(config, folder, repository, scratch)
+    return _resolve_model(config, *_locate_target(config), scratch)
+
+
+def preview_model(config: ServerConfig, scratch: Path) -> tuple[ModelConfig, list[str]]:
+    """Does the same without the weights. It also returns what a local folder lacks for serving."""
+    folder, repository = _locate_target(config)
+    if repository:
+        return _download_settings(config, repository, scratch), []
+    files = [path.name for path in folder.glob("*")]
+    missing = (
+        [] if any(name.endswith(".safetensors") for name in files) else ["safetensors weights"]
+    )
+    if _has_separate_tokenizer(config) or _TOKENIZER in files or TEKKEN in files:
+        return _read_config(folder, config, scratch), missing
+    (scratch / _TOKENIZER).write_text('{"model": {"vocab": {"": 0}}}')  # Only its size is read.
+    model = _read_config(folder, replace(config, tokenizer=str(scratch)), scratch)
+    return replace(model, tokenizer_folder=str(folder)), [*missing, _TOKENIZER]
 
 
 def resolve_draft_model(
@@ -147,6 +157,17 @@ def local_folder(name: str, config_file: str) -> Path | None:
     return None
 
 
+def _locate_target(config: ServerConfig) -> tuple[Path, "Repository | None"]:
+    """Returns what `_locate` does, unless that is a draft head."""
+    folder, repository = _locate(config)
+    if is_head(folder):
+        raise StartupError(
+            f"{config.model} is a draft head; serve the model that it was trained for, with "
+            f"--speculative {config.model}"
+        )
+    return folder, repository
+
+
 def _locate(config: ServerConfig) -> tuple[Path, "Repository | None"]:
     """Returns the folder with the config.json of `config.model`, and any repository on the hub."""
     if folder := local_folder(config.model, "config.json"):
@@ -161,7 +182,9 @@ def _resolve_model(
     config: ServerConfig, folder: Path, repository: "Repository | None", scratch: Path | None
 ) -> ModelConfig:
     if repository:
-        return _download(config, repository, scratch)
+        model = _download_settings(config, repository, scratch)
+        _fetch_weights(repository)
+        return model
     if config.revision:
         logger.warning("--revision has no effect, as %s is a folder", config.model)
     model = _read_config(folder, config, scratch)
@@ -169,7 +192,10 @@ def _resolve_model(
     return model
 
 
-def _download(config: ServerConfig, repository: "Repository", scratch: Path | None) -> ModelConfig:
+def _download_settings(
+    config: ServerConfig, repository: "Repository", scratch: Path | None
+) -> ModelConfig:
+    """Downloads and reads all of a model's files but its weights, which must exist."""
     repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
     check_architecture(repository.folder, config.hf_overrides)
     _require_weights(config.model, repository)
@@ -177,9 +203,7 @@ def _download(config: ServerConfig, repository: "Repository", scratch: Path | No
     repository.fetch([name for name in wanted if name in repository.files])
     if not _has_separate_tokenizer(config):
         repository.fetch(_tokenizer_files(repository.files, config))
-    model = _read_config(repository.folder, config, scratch)
-    _fetch_weights(repository)
-    return model
+    return _read_config(repository.folder, config, scratch)
 
 
 def _require_weights(name: str, repository: "Repository") -> None:

@@ -129,7 +129,8 @@ def allocate_caches(
     if model.device.type == "cuda" and not config.kv_cache_memory_bytes:
         # Copies to the host pass through a chunk of memory, and moves through a page.
         available -= CHUNK_BYTES * bool(host_bytes) + divide_memory(available, sizes).page_bytes
-    paging = _divide(config, model, capacity, _min_over_ranks(model, available), sizes)
+    available = _min_over_ranks(model, available)
+    paging = choose_paging(config, model.device, capacity, available, sizes)
 
     runner.memory = memory = CacheMemory(paging, sizes, parts)
     forward.cache.bind(memory.pools[: len(paging.groups)])
@@ -156,20 +157,20 @@ def allocate_caches(
     return replace(capacity, max_model_len=context)
 
 
-def _divide(
-    config: ServerConfig, model: Model, capacity: Capacity, available: int, sizes: Sizes
+def choose_paging(
+    config: ServerConfig, device: torch.device, capacity: Capacity, available: int, sizes: Sizes
 ) -> Paging:
     """Returns the pages that the flags ask for, or explains why they do not fit."""
     paging = divide_memory(available, sizes)
     if tokens := config.kv_cache_tokens:
-        if model.device.type != "cuda":  # A CPU's budget is only a default for the KV cache.
+        if device.type != "cuda":  # A CPU's budget is only a default for the KV cache.
             available += tokens // BLOCK_SIZE * sum(sizes.blocks)
         paging = pages_for_tokens(tokens, available, capacity.rows, sizes)
-        if model.device.type == "cuda" and paging.nbytes > available:
+        if device.type == "cuda" and paging.nbytes > available:
             most = max((available - 3 * sizes.state) // sum(sizes.blocks) - 1, 0) * BLOCK_SIZE
             raise StartupError(
                 f"--kv-cache-tokens {tokens} is more than the {most} or so that fit in "
-                f"{config.gpu_memory_utilization} of {model.device} (--gpu-memory-utilization)"
+                f"{config.gpu_memory_utilization} of {device} (--gpu-memory-utilization)"
             )
     if all(group.blocks for group in paging.groups):
         return paging
@@ -179,7 +180,7 @@ def _divide(
         )
     raise StartupError(
         f"no memory is left for the KV cache in {config.gpu_memory_utilization} of "
-        f"{model.device}; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or "
+        f"{device}; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or "
         "--max-num-seqs"
     )
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,35 @@ _SLOWNESS = 3
 _CODES_PER_ELEMENT = {"I32": 8, "U8": 2}  # A quantized tensor packs at most this many.
 
 
+class TowerSizes(NamedTuple):
+    limits: TowerLimits
+    working_bytes: int
+    """The most memory that the tower takes while it encodes a picture."""
+    held_bytes: int
+    """The most that its weights and its outputs take."""
+
+
+def tower_sizes(
+    model: ModelConfig, capacity: Capacity, parameters: int, dtype: torch.dtype
+) -> TowerSizes:
+    """Sizes the tower of `model`, which has this many parameters and runs in `dtype`."""
+    vision = model.vision
+    assert vision is not None
+    largest = min(vision.max_tokens, capacity.max_model_len)
+    token_values = (1 + vision.deepstack) * model.hidden_size
+    token_bytes = token_values * getattr(torch, capacity.dtype).itemsize
+    # A span is at most twice its image tokens, if each row of one token ends in another token.
+    cache_tokens = max(2 * largest, _MIN_CACHE_BYTES // token_bytes)
+    text_parameters = 12 * len(model.layers) * model.hidden_size**2  # Roughly.
+    token_cost = _SLOWNESS * parameters * vision.patches_per_token / text_parameters
+    working_values = largest * vision.patches_per_token * vision.values_per_patch
+    return TowerSizes(
+        TowerLimits(cache_tokens, token_cost, vision.two_way is not None),
+        working_values * dtype.itemsize,
+        parameters * dtype.itemsize + cache_tokens * token_bytes,
+    )
+
+
 class Tower:
     """One rank's vision tower, and the cache of its outputs."""
 
@@ -57,22 +87,12 @@ class Tower:
         self.outputs: dict[bytes, Tensor] = {}
         """By digest, [1 + deepstack, image tokens, hidden_size]."""
 
-        vision = self._vision
         parameters = sum(
             math.prod(header.shape) * _CODES_PER_ELEMENT.get(header.dtype, 1)
             for header in self._checkpoint.headers.values()
         )
-        largest = min(vision.max_tokens, capacity.max_model_len)
-        token_bytes = (1 + vision.deepstack) * model.hidden_size * self._output_dtype.itemsize
-        # A span is at most twice its image tokens, if each row of one token ends in another token.
-        cache_tokens = max(2 * largest, _MIN_CACHE_BYTES // token_bytes)
-        text_parameters = 12 * len(model.layers) * model.hidden_size**2  # Roughly.
-        token_cost = _SLOWNESS * parameters * vision.patches_per_token / text_parameters
-        self.limits = TowerLimits(cache_tokens, token_cost, vision.two_way is not None)
-        working_values = largest * vision.patches_per_token * vision.values_per_patch
-        self.reserved_bytes = (parameters + working_values) * self._dtype.itemsize
-        """The most memory that the weights, the largest picture and the outputs take together."""
-        self.reserved_bytes += cache_tokens * token_bytes
+        sizes = tower_sizes(model, capacity, parameters, self._dtype)
+        self.limits, self.working_bytes, self.held_bytes = sizes
 
     @torch.inference_mode()
     def load(self) -> nn.Module:

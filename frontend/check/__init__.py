@@ -1,0 +1,1 @@
+"""The frontend's part of `headrace check`, which runs as a short-lived process."""
