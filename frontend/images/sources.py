@@ -82,7 +82,7 @@ class Fetcher:
             if url.lstrip().lower().startswith(("http://", "https://")):
                 return await self._download(self._allowed(URL(), url, "is at"), charge)
         raise ImageError(
-            f"is not a data, http, https or file URL: {url!r:.60}. Send it as "
+            f"is not a data, http, https or file URL: {url[:60]!r}. Send it as "
             "data:image/png;base64,... or give the client library a pathlib.Path"
         )
 

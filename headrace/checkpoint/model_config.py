@@ -301,6 +301,7 @@ def read_model_config(
     config_json = read_settings(folder, overrides)
     tokenizer_folder = tokenizer_folder or folder
     source = f"{folder / 'config.json'}{' with --hf-overrides' if overrides else ''}"
+    source += " with --mm-processor-kwargs" if processor_kwargs else ""
     try:
         if is_native(config_json):
             fields = describe(config_json)
