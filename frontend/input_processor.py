@@ -251,6 +251,7 @@ class InputProcessor:
             if chat is not None:
                 sampling, markup = await self._planner.plan(chat, text or "", params, sampling)
             if spans:
+                _check_adapter_for_images(adapter)
                 text = None
             if keep is not None and keep < len(tokens):
                 (tokens, spans), text = _truncate(tokens, spans, keep), None
@@ -359,6 +360,12 @@ def _truncate(tokens: list[int], spans: list[Span], keep: int) -> tuple[list[int
         raise InvalidRequestError(f"{name} would leave only a part of an image", name)
     kept = [replace(span, start=span.start - cut) for span in spans if span.start >= cut]
     return tokens[cut:], kept
+
+
+def _check_adapter_for_images(adapter: Adapter | None) -> None:
+    if adapter is not None and adapter.changes_tower:
+        message = "this adapter also changes the vision tower, which is not supported for images"
+        raise InvalidRequestError(message, "adapter")
 
 
 def _check_prompt_logprobs(prompt_tokens: int, params: SamplingParams) -> None:

@@ -23,7 +23,7 @@ from headrace.checkpoint.adapter_config import (
 )
 from headrace.checkpoint.families.projections import is_moe_module
 from headrace.checkpoint.model_config import ModelConfig
-from headrace.checkpoint.tensor_names import text_name
+from headrace.checkpoint.tensor_names import text_name, tower_name
 from headrace.config.flags import flag_name
 from headrace.errors import StartupError
 from headrace.frontend.inputs.floats import DTYPES, max_magnitude
@@ -42,7 +42,8 @@ def read_adapter(
     with open_weights(folder, model) as (file, stored):
         tensors = {name: entry for key, entry in stored.items() if (name := _text_model_name(key))}
         _check_names(tensors, [_tensor_name(module, side) for module in targets for side in "AB"])
-        read_matrix = partial(_read_matrix, file, file.tell(), tensors)
+        data_start = file.tell()
+        read_matrix = partial(_read_matrix, file, data_start, tensors)
         for name, target in targets.items():
             flag, limit = "max_lora_rank", max_rank
             if is_moe_module(target.projection.modules[0]):
@@ -52,12 +53,23 @@ def read_adapter(
                     f"{name} has rank {target.rank}, but {flag_name(flag)} is {limit or 'not set'}"
                 )
             modules += _read_modules(read_matrix, name, target, model)
+        changes_tower = any(_changes_tower(file, data_start, *each) for each in stored.items())
+    digest.update(b"tower" if changes_tower else b"")
     for module in modules:
         settings = module.name, module.first_expert, module.rank, module.scale
         digest.update(repr((*settings, module.lora_a.dtype, module.lora_b.dtype)).encode())
         digest.update(module.lora_a.data)
         digest.update(module.lora_b.data)
-    return Adapter(digest.hexdigest(), modules)
+    return Adapter(digest.hexdigest(), modules, changes_tower)
+
+
+def _changes_tower(file: BufferedReader, data_start: int, name: str, tensor: StoredTensor) -> bool:
+    """Returns whether a tensor changes the vision tower. Training on text leaves a B at zero."""
+    if not tower_name(name.removeprefix(PEFT)) or ".lora_A." in name:
+        return False
+    begin, end = tensor.data_offsets
+    file.seek(data_start + begin)
+    return bool(file.read(end - begin).strip(b"\0"))
 
 
 def _read_modules(

@@ -145,6 +145,8 @@ class Adapter(Struct, tag=True, frozen=True):
     digest: str
     """This hash of the modules is the name by which other messages refer to the adapter."""
     modules: list[LoraModule]
+    changes_tower: bool = False
+    """Whether it also has weights for the vision tower, which are not among `modules`."""
 
 
 class DropAdapter(Struct, tag=True):

@@ -10,6 +10,7 @@ from headrace.errors import InvalidRequestError, OverloadedError
 from headrace.frontend.images import reader
 from headrace.frontend.limits import intake
 from headrace.frontend.limits.offload import LARGE_BYTES
+from headrace.ipc.payloads import Adapter
 from headrace.params import Chat, SamplingParams
 from tests.support.image_files import SEEING, image_part, noise, pictures, saved
 
@@ -146,3 +147,12 @@ def test_a_request_that_only_its_images_make_large_holds_up_no_other(
         return bool(done)
 
     assert asyncio.run(scenario()) == overtaken
+
+
+def test_an_adapter_that_changes_the_tower_serves_only_text(preparer, monkeypatch):
+    prepare = preparer()
+    adapter = Adapter("digest", [], changes_tower=True)
+    monkeypatch.setattr(prepare.processor.catalog, "find", lambda *_: adapter)
+    assert prepare("Text", adapter="pet").adapter is adapter
+    with pytest.raises(InvalidRequestError, match="vision tower"):
+        prepare([ONE], adapter="pet")

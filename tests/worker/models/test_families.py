@@ -1,6 +1,7 @@
 """Each model family beyond Llama agrees with transformers, in float32, bfloat16 and FP8."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -158,3 +159,8 @@ def test_an_adapter_made_beside_a_tower_is_read_as_the_text_models(tmp_path):
     assert [(module.name, module.rank) for module in adapter.modules] == [
         (f"model.layers.{layer}.self_attn.q_proj", rank) for layer, rank in enumerate([8, 3, 8, 8])
     ]
+    assert not adapter.changes_tower
+    tower_b = (each for name, each in model.named_parameters() if re.search("tower.*lora_B", name))
+    next(tower_b).data[0, 0] = 1
+    model.save_pretrained(tmp_path / "pet")
+    assert read_adapter(tmp_path / "pet", read_model_config(folder), 8).changes_tower
