@@ -141,11 +141,11 @@ class Weights:
         found = found[held.start : held.stop] if held else found
         return self._allocate(found, (len(found),), biased)
 
-    def unquantized_linear(self, *parts: WeightSlice) -> Linear:
+    def unquantized_linear(self, *parts: WeightSlice, biased: bool = False) -> Linear:
         """Allocates a small fused matrix that is never quantized, such as a router."""
         found = self._find(parts)
-        linear = self.ops.new_linear(_fused_shape(found), self.dtype, self.device, False)
-        self._fill.values(linear, found)
+        linear = self.ops.new_linear(_fused_shape(found), self.dtype, self.device, biased)
+        self._fill.values(linear, found, biased)
         return linear
 
     def plain_linear(self, *parts: WeightSlice) -> Linear:

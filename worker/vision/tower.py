@@ -35,6 +35,8 @@ _MIN_CACHE_BYTES = 256 << 20
 # attention, and its ops are not fused.
 _SLOWNESS = 3
 _CODES_PER_ELEMENT = {"I32": 8, "U8": 2}  # A quantized tensor packs at most this many.
+# Building a network patches torch's initializers, for the whole process.
+_LOADING = threading.Lock()
 
 
 class TowerSizes(NamedTuple):
@@ -81,7 +83,6 @@ class Tower:
         self._dtype = self._output_dtype if device.type == "cuda" else torch.float32
         self._checkpoint = Checkpoint(model, tower_name)
         self._network: nn.Module | None = None
-        self._lock = threading.Lock()
         self._scale = torch.tensor(self._vision.pixel_scale, device=device)
         self._shift = torch.tensor(self._vision.pixel_shift, device=device)
         self.outputs: dict[bytes, Tensor] = {}
@@ -97,11 +98,13 @@ class Tower:
     @torch.inference_mode()
     def load(self) -> nn.Module:
         """Loads the tower once. Any thread may call this, and waits if another is doing so."""
-        with self._lock:
+        with _LOADING:
             if self._network is None:
+                started = time.monotonic()
                 from headrace.worker.vision.networks import build_network
 
-                started = time.monotonic()
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)  # Each thread has its own current device.
                 network = build_network(self._vision.config_json)
                 self._load_weights(network)
                 if self._device.type == "cuda":  # The first call loads the GPU's kernels.
@@ -133,19 +136,20 @@ class Tower:
         """Gives the network the checkpoint's weights. Quantized matrices are dequantized."""
         checkpoint, device = self._checkpoint, self._device
         weights = Weights(Shard(self._model), reference, device, self._dtype, checkpoint=checkpoint)
-        modules, state = dict(network.named_modules()), {}
-        for key, blank in network.state_dict().items():
-            name, shape = tower_name(key) or key, tuple(blank.shape)
-            owner, _, kind = key.rpartition(".")
-            if kind == "weight" and isinstance(modules[owner], nn.Linear):
-                matrix = WeightSlice(name.removesuffix(".weight"), (shape[0], shape[1]))
-                state[key] = weights.unquantized_linear(matrix).weight
-            else:
-                state[key] = torch.empty(shape, dtype=self._dtype, device=device)
-                checkpoint.request(name, shape, state[key].copy_)
+        state: dict[str, Tensor | None] = {}
+        for key, module in network.named_modules():
+            if isinstance(module, nn.Linear):
+                shape = module.out_features, module.in_features
+                matrix = WeightSlice(tower_name(key) or key, shape)
+                linear = weights.unquantized_linear(matrix, biased=module.bias is not None)
+                state |= {f"{key}.weight": linear.weight, f"{key}.bias": linear.bias}
+        blanks = network.state_dict()
+        for key in sorted(blanks.keys() - state.keys()):
+            state[key] = tensor = torch.empty(blanks[key].shape, dtype=self._dtype, device=device)
+            checkpoint.request(tower_name(key) or key, tuple(tensor.shape), tensor.copy_)
         checkpoint.check()
         with checkpoint.loading(quiet=True):
-            network.load_state_dict(state, assign=True)
+            network.load_state_dict({key: state[key] for key in blanks}, assign=True)
         network.to(device)  # This moves the buffers that are computed, such as RoPE's frequencies.
 
     @contextmanager
