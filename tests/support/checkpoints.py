@@ -45,6 +45,11 @@ def smol_folder():
     return Path(copy or snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
 
 
+def smolvlm_folder():
+    files = ["*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files))
+
+
 def gpt2_folder():
     files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
     return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))

@@ -58,10 +58,9 @@ class Engine:
 
     def __init__(self, folder, **flags):
         config = parse_flags(DEFAULT_FLAGS | flags | {"model": folder})
-        self._model = with_long_rope(
-            read_model_config(folder, processor_kwargs={} if config.max_images else None),
-            config.max_model_len,
-        )
+        processor_kwargs = (config.mm_processor_kwargs or {}) if config.max_images else None
+        model = read_model_config(folder, processor_kwargs=processor_kwargs)
+        self._model = with_long_rope(model, config.max_model_len)
         self._config = resolve_adapters(config, self._model)
         self._compiler = LazyCompiler(self._model)
         if torch.cuda.is_available():

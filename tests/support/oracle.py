@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.image_utils import load_image
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -92,6 +93,23 @@ def greedy_tokens(folder, prompts, count):
         **inputs, do_sample=False, max_new_tokens=count, eos_token_id=None
     )
     return tokens[:, -count:].tolist()
+
+
+@torch.inference_mode()
+def greedy_chats(folder, chats, count, image_options):
+    """Returns the prompt and the greedy reply of each chat, whose images are data URLs."""
+    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    results = []
+    for chat in chats:
+        parts = (part for message in chat for part in message["content"])
+        images = [load_image(part["image"]) for part in parts if part["type"] == "image"]
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = processor(images or None, text, return_tensors="pt", **image_options).to(DEVICE)
+        [tokens] = model.to(DEVICE).generate(**inputs, do_sample=False, max_new_tokens=count)
+        [prompt] = inputs["input_ids"].tolist()
+        results.append([prompt, tokens[len(prompt) :].tolist()])
+    return results
 
 
 def score_tokens(oracle, sequences):

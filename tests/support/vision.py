@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from headrace.ipc.payloads import Pixels, Sampling, Span
 from tests.support.checkpoints import SMALL, save_seeded
@@ -29,7 +30,7 @@ _VIT = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2}
 _GEMMA4 = _VIT | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2}
 _GEMMA4 |= {"position_embedding_size": 64}
 _UNIFIED = {"mm_embed_dim": 32, "output_proj_dims": 32, "patch_size": 4, "pooling_kernel_size": 2}
-_TWO_WAY = {"use_bidirectional_attention": "vision"}
+TWO_WAY = {"use_bidirectional_attention": "vision"}
 
 
 def _mrope(*section, **more):
@@ -54,7 +55,7 @@ VISION_FAMILIES = {
         {"mm_tokens_per_image": 36},
     ),
     "gemma4": ("gemma4", FAMILIES["gemma4"][1] | {"pad_token_id": 7}, _GEMMA4 | _CLIPPED, {}),
-    "gemma4_moe": ("gemma4", FAMILIES["gemma4_moe"][1] | _TWO_WAY, _GEMMA4, {}),
+    "gemma4_moe": ("gemma4", FAMILIES["gemma4_moe"][1] | TWO_WAY, _GEMMA4, {}),
     # As in the published model, a picture fits in the window. transformers has two masks otherwise.
     "gemma4_unified": (
         "gemma4_unified",
@@ -63,17 +64,21 @@ VISION_FAMILIES = {
         {},
     ),
     "smolvlm": ("smolvlm", {"model_type": "llama"}, _VIT | {"image_size": 48}, {"pad_token_id": 0}),
+    "mistral3": ("mistral3", {"model_type": "mistral"}, _VIT | {"image_size": 128}, {}),
 }
 _NORMALIZED = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 _QWEN_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 64 * 70}}
 _GEMMA4_PROCESSOR = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
 # By the start of `model_type`: the image processor's class and settings.
 _PROCESSORS = {
-    "qwen": ("Qwen2VL", _NORMALIZED | _QWEN_PROCESSOR),
-    "gemma3": ("Gemma3", _NORMALIZED),
-    "gemma4": ("Gemma4", _GEMMA4_PROCESSOR),
-    "smolvlm": ("SmolVLM", _NORMALIZED),
-    "mistral3": ("Pixtral", _NORMALIZED | {"patch_size": 8, "size": {"longest_edge": 96}}),
+    "qwen": (transformers.Qwen2VLImageProcessorPil, _NORMALIZED | _QWEN_PROCESSOR),
+    "gemma3": (transformers.Gemma3ImageProcessorPil, _NORMALIZED),
+    "gemma4": (transformers.Gemma4ImageProcessorPil, _GEMMA4_PROCESSOR),
+    "smolvlm": (Idefics3ImageProcessorPil, _NORMALIZED),
+    "mistral3": (
+        transformers.PixtralImageProcessorPil,
+        _NORMALIZED | {"patch_size": 8, "size": {"longest_edge": 96}},
+    ),
 }
 
 
@@ -81,14 +86,16 @@ def _processor_of(model_type):
     return next(value for start, value in _PROCESSORS.items() if model_type.startswith(start))
 
 
-def vision_checkpoint(folder, name, **more):
+def vision_checkpoint(folder, name, tower_settings=None, **more):
     """Saves a family with its tower and its image processor. `more` is for the text model."""
     model_type, text, tower, outer = VISION_FAMILIES[name]
     text = SMALL | {"vocab_size": VOCAB} | text | more
     torch.manual_seed(0)
     token = "image_token_index" if model_type in ("gemma3", "mistral3") else "image_token_id"
     outer = outer | {token: IMAGE_TOKEN, "initializer_range": 0.2}
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower), **outer)
+    config = AutoConfig.for_model(
+        model_type, text_config=text, vision_config=tower | (tower_settings or {}), **outer
+    )
     model = AutoModelForImageTextToText.from_config(config)
     for key, tensor in model.state_dict().items():  # These start as constants.
         if key.endswith(("projection_weight", "embedding_table", "pos_embedding", "std_bias")):
@@ -162,22 +169,7 @@ def vision_logprobs(oracle, tokens, spans):
     model_type, ids = oracle.config.model_type, torch.tensor([tokens])
     inputs = {"input_ids": ids}
     if spans:
-        prefix, settings = _processor_of(model_type)
-        processor = getattr(transformers, f"{prefix}ImageProcessorPil")(**settings)
-        images = [
-            np.frombuffer(span.data.data, np.uint8).reshape(span.data.height, span.data.width, 3)
-            for span in spans
-        ]
-        options = {"do_image_splitting": False} if model_type == "smolvlm" else {}
-        if model_type == "gemma4_unified":  # Its own processor needs torchvision.
-            inputs |= _unified_patches(images)
-        else:
-            options |= {"do_resize": model_type == "smolvlm", "return_tensors": "pt"}
-            if model_type == "smolvlm":
-                options |= {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 48}}
-            inputs |= processor([images] if model_type == "smolvlm" else images, **options)
-        for unused in ("num_crops", "num_soft_tokens_per_image", "rows", "cols"):
-            inputs.pop(unused, None)
+        inputs |= image_inputs(model_type, [span.data for span in spans])
         if model_type not in ("smolvlm", "mistral3"):
             name = "token_type_ids" if model_type == "gemma3" else "mm_token_type_ids"
             inputs[name] = (ids == IMAGE_TOKEN).int()
@@ -185,9 +177,16 @@ def vision_logprobs(oracle, tokens, spans):
     return oracle(**inputs, use_cache=False).logits[0].float().log_softmax(-1).cpu()
 
 
-def _unified_patches(images):
-    """Gemma 4's unified processor gives the patches that Gemma 4's would, with no pooling."""
-    processor = transformers.Gemma4ImageProcessorPil(
-        patch_size=8, pooling_kernel_size=1, max_soft_tokens=70
-    )
-    return processor(images, do_resize=False, return_tensors="pt")
+def image_inputs(model_type, pictures):
+    """Returns what the family's image processor makes of pictures that are resized already."""
+    processor_class, settings = _processor_of(model_type)
+    images = [np.frombuffer(p.data, np.uint8).reshape(p.height, p.width, 3) for p in pictures]
+    options = {"do_resize": False}
+    if model_type == "gemma4_unified":  # Its own processor needs torchvision, and never pools.
+        settings = settings | {"patch_size": 8, "pooling_kernel_size": 1}
+    if model_type == "smolvlm":
+        images, size = [images], {"longest_edge": 48}
+        options = {"do_image_splitting": False, "size": size, "max_image_size": size}
+    processor = processor_class(**settings)
+    inputs = processor(images, return_tensors="pt", **options)
+    return {name: each for name, each in inputs.items() if name.startswith(("pixel", "image"))}

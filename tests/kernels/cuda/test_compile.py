@@ -11,9 +11,10 @@ import pytest
 
 from tests.support.checkpoints import copy_model, seeded_checkpoint
 from tests.support.cross_compile import SHARED_BYTES
-from tests.support.families import family_checkpoint, gpt_oss_in_mxfp4
+from tests.support.families import gpt_oss_in_mxfp4
 from tests.support.heads import Eagle3
 from tests.support.paths import ROOT
+from tests.support.vision import TWO_WAY, vision_checkpoint
 
 pytest.importorskip("triton", reason="Triton is only built for Linux")
 
@@ -39,8 +40,8 @@ def checkpoints(tmp_path_factory):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     in_float32 = [
         seeded_checkpoint(root / "dense", "qwen3", head_dim=128, num_attention_heads=16),
-        family_checkpoint(root / "hybrid", "qwen3_5_moe", **heads),
-        family_checkpoint(root / "gemma", "gemma4", global_head_dim=512),
+        vision_checkpoint(root / "hybrid", "qwen3_5_moe", **heads),
+        vision_checkpoint(root / "gemma", "gemma4", global_head_dim=512, **TWO_WAY),
         gpt_oss_in_mxfp4(root / "gpt_oss", head_dim=64)[0],
     ]
     dense, *others = (copy_model(folder, folder / "bfloat16", config=BF16) for folder in in_float32)
