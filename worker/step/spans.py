@@ -98,11 +98,9 @@ class SpanWriter:
             forward.hidden[run.tokens] = outputs[0]
             forward.deepstack[:, run.tokens] = outputs[1:]
             self._arena.rows.tokens[run.row, run.positions].fill_(-1)
-            if self._vision.mrope_section:
+            if section := self._vision.mrope_section:
                 for table in forward.cos_sin.values():
-                    table[self._spare_entries(run)] = _angles(
-                        run, table, self._vision.mrope_section
-                    )
+                    table[self._spare_entries(run)] = _angles(run, table, section)
 
     def after_forward(self) -> None:
         """Gives the image tokens their ids back, and clears their deepstack features."""
@@ -152,7 +150,7 @@ def _moved(indices: slice, distance: int) -> slice:
 
 
 def _rope_shift(span: Span) -> int:
-    """Returns how much less than its length a span advances three-axis positions, as a negative."""
+    """Returns what a span adds to the RoPE offset of later tokens, which is at most zero."""
     if isinstance(span.data, Embeds):
         return 0
     return max(span.columns, span.length // span.columns) - span.length
