@@ -280,7 +280,7 @@ def _hopper_prefill(
                         KV_HEADS, QUERIES_PER_KV)),
             (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, second_q, _ROWS,
                         KV_HEADS, QUERIES_PER_KV)),
-            (produce, ((k_boxes, k_cache), (v_boxes, v_cache), block_table, table_stride, counts,
+            (produce, ((k_cache, v_cache, k_boxes, v_boxes), block_table, table_stride, counts,
                         tiles, ring, KV_HEADS, QUERIES_PER_KV)),
         ],
         [4, 1],  # the warps of the second and third job

@@ -21,21 +21,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from headrace.kernels.cuda.attention.hopper_plan import count_turns, find_item
-from headrace.kernels.cuda.attention.paging import BLOCK_SIZE
+from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, kv_offset
 
 STAGES = gl.constexpr(2)
 # Triton 3.6 has only the second name of each, and Triton 3.9 only the first.
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 SHARED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
-# One TMA copy moves a box: this many dimensions of one KV head of one block.
-_BOX_WIDTH = gl.constexpr(64)
 _PRODUCER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
 
 
 def describe(cache: Tensor) -> TensorDescriptor:
     """Describes keys or values to TMA, as one row for each position of each head of each block."""
-    box = [BLOCK_SIZE.value, _BOX_WIDTH.value]
+    box = [BLOCK_SIZE.value, cache.shape[3]]  # One copy moves one head of one block.
     return TensorDescriptor.from_tensor(cache.view(-1, cache.shape[3]), box, SHARED_LAYOUT.value)
 
 
@@ -49,44 +47,37 @@ def new_barriers(ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def _copy_tile(cache, first_rows, num_positions, buffers, full, free, n):
-    """Copies the keys or the values of KV tile `n`, once its buffer is free.
-
-    `cache` is a TMA descriptor and a pointer, and `first_rows` has each block's first row in it.
-    Only the first `num_positions` of the tile belong to the sequence.
-    """
-    descriptor, pointer = cache
-    BLOCK_N: gl.constexpr = buffers.shape[1]
-    HEAD_DIM: gl.constexpr = buffers.shape[2]
-    buffer, full = buffers.index(n % STAGES), full.index(n % STAGES)
+def _wait_until_free(barriers, n):
     # In the first lap, this is the phase before the first, which counts as complete.
-    mbarrier.wait(free.index(n % STAGES), (n // STAGES + 1) % 2)
-    if num_positions >= BLOCK_N:
-        mbarrier.expect(full, BLOCK_N * HEAD_DIM * 2)
-        for i in gl.static_range(BLOCK_N // BLOCK_SIZE):
-            block = buffer.slice(i * BLOCK_SIZE, BLOCK_SIZE)
-            for dim in gl.static_range(0, HEAD_DIM, _BOX_WIDTH):
-                _tma_load(descriptor, [first_rows[i], dim], full, block.slice(dim, _BOX_WIDTH, 1))
-    else:
-        # The cache may hold NaN after the sequence's end, which a zero weight would not cancel.
-        # TMA has no masks, but a masked copy writes zeros.
-        row = gl.arange(0, BLOCK_SIZE, gl.SliceLayout(1, _PRODUCER_LAYOUT))[:, None]
-        column = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _PRODUCER_LAYOUT))[None, :]
-        for i in gl.static_range(BLOCK_N // BLOCK_SIZE):
-            source = pointer + first_rows[i].to(gl.int64) * HEAD_DIM + (row * HEAD_DIM + column)
-            block = buffer.slice(i * BLOCK_SIZE, BLOCK_SIZE)
-            _async_load(block, source, row < num_positions - i * BLOCK_SIZE)
-        async_copy.commit_group()
-        async_copy.wait_group(0)
-        fence_async_shared()
-        tl.debug_barrier()
-        mbarrier.arrive(full)
+    mbarrier.wait(barriers.index(n % STAGES), (n // STAGES + 1) % 2)
+
+
+@gluon.jit
+def _copy_whole_tile(descriptor, first_rows, buffer, full):
+    """Starts to copy a tile's keys or values. `first_rows` has each block's row in the cache."""
+    mbarrier.expect(full, buffer.shape[0] * buffer.shape[1] * 2)
+    for i in gl.static_range(len(first_rows)):
+        _tma_load(descriptor, [first_rows[i], 0], full, buffer.slice(i * BLOCK_SIZE, BLOCK_SIZE))
+
+
+@gluon.jit
+def _copy_last_tile(pointers, mask, buffer, full):
+    """Copies the tile in which a sequence ends.
+
+    The cache may hold NaN after that end, which a zero weight would not cancel. TMA has no masks,
+    but the threads' masked copies write zeros.
+    """
+    _async_load(buffer, pointers, mask)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    tl.debug_barrier()
+    mbarrier.arrive(full)
 
 
 @gluon.jit
 def produce(
-    k_cache,
-    v_cache,
+    caches,  # `k_cache`, `v_cache`, and their descriptors
     block_table,
     table_stride,
     counts,
@@ -96,8 +87,10 @@ def produce(
     QUERIES_PER_KV: gl.constexpr,
 ):
     """Copies the KV of this program's items into the ring, as fast as its buffers come free."""
+    k_cache, v_cache, k_boxes, v_boxes = caches
     keys, values, k_full, v_full, k_free, v_free = ring
     BLOCK_N: gl.constexpr = keys.shape[1]
+    HEAD_DIM: gl.constexpr = keys.shape[2]
     n = 0
     for turn in range(count_turns(counts, KV_HEADS)):
         _, kv_head, start, end, tile = find_item(counts, tiles, turn, KV_HEADS)
@@ -105,13 +98,26 @@ def produce(
         row_blocks = block_table + row.to(gl.int64) * table_stride
         seq_len = context_len + num_queries // QUERIES_PER_KV
         for tile_start in range(start, end, BLOCK_N):
-            first_rows = ()
-            for offset in gl.static_range(0, BLOCK_N, BLOCK_SIZE):
-                position = tile_start + offset
-                block = gl.load(row_blocks + position // BLOCK_SIZE, position < seq_len, 0)
-                first_rows += ((block * KV_HEADS + kv_head) * BLOCK_SIZE,)
-            _copy_tile(k_cache, first_rows, seq_len - tile_start, keys, k_full, k_free, n)
-            _copy_tile(v_cache, first_rows, seq_len - tile_start, values, v_full, v_free, n)
+            stage = n % STAGES
+            if tile_start + BLOCK_N <= seq_len:
+                rows = ()
+                for i in gl.static_range(BLOCK_N // BLOCK_SIZE):
+                    block = gl.load(row_blocks + tile_start // BLOCK_SIZE + i)
+                    rows += ((block * KV_HEADS + kv_head) * BLOCK_SIZE,)
+                _wait_until_free(k_free, n)
+                _copy_whole_tile(k_boxes, rows, keys.index(stage), k_full.index(stage))
+                _wait_until_free(v_free, n)
+                _copy_whole_tile(v_boxes, rows, values.index(stage), v_full.index(stage))
+            else:
+                position = tile_start + gl.arange(0, BLOCK_N, gl.SliceLayout(1, _PRODUCER_LAYOUT))
+                dim = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _PRODUCER_LAYOUT))[None, :]
+                blocks = gl.load(row_blocks + position // BLOCK_SIZE, position < seq_len, 0)
+                offsets = kv_offset(blocks, kv_head, position, KV_HEADS, HEAD_DIM)[:, None] + dim
+                mask = (position < seq_len)[:, None]
+                _wait_until_free(k_free, n)
+                _copy_last_tile(k_cache + offsets, mask, keys.index(stage), k_full.index(stage))
+                _wait_until_free(v_free, n)
+                _copy_last_tile(v_cache + offsets, mask, values.index(stage), v_full.index(stage))
             n += 1
 
 
