@@ -20,7 +20,7 @@ from headrace.config.limits import BLOCK_SIZE, blocks_for
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step
-from headrace.kernels.state import MAX_PENDING_UPDATES, Linear
+from headrace.kernels.state import MAX_PENDING_UPDATES, LatentWeights, Linear
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.runner import Runner
@@ -29,7 +29,7 @@ from headrace.worker.startup.build import start_runner
 SHAPES = ["1x256", "4x256", "32x768", "128x512", "256x900", "31x768+640", "0x0+8192"]
 # The kernels that read each kind of bytes. cuBLAS has many names for its own.
 READERS = {
-    "weights": re.compile(".*(matvec|nvjet|gemm|cutlass|cublas)"),
+    "weights": re.compile(".*(matvec|head_matmul|nvjet|gemm|cutlass|cublas)"),
     "memory": re.compile("_decode|.*_prefill|_merge|_delta|_solve|_convolve|_gate_outputs|_gated"),
 }
 
@@ -92,6 +92,8 @@ def find_matrices(part: object) -> dict[int, Linear]:
     """Returns the matrices among the attributes of a part of a model, at any depth, by address."""
     if isinstance(part, Linear):
         return {part.weight.data_ptr(): part}
+    if isinstance(part, LatentWeights):
+        return find_matrices([Linear(each.flatten(0, 1)) for each in (part.keys, part.values)])
     members = part if isinstance(part, list | tuple) else ()
     if type(part).__module__.startswith(("headrace.worker.models", "headrace.kernels")):
         members = members or list(getattr(part, "__dict__", {}).values())
