@@ -82,7 +82,7 @@ def settled(state, batch, decodes):
     return result
 
 
-def compare(ops, dtype, kind, shape, steps, shared_state=False):
+def compare(ops, dtype, kind, shape, steps, shared_state=False, padding=3):
     """Checks a backend's outputs and the state that it leaves. New rows start with NaN state."""
     torch.manual_seed(0)
     key_heads, heads, key_dim, value_dim, _ = shape
@@ -90,7 +90,7 @@ def compare(ops, dtype, kind, shape, steps, shared_state=False):
     width = weights.conv_weight.shape[1] + heads * value_dim + 2 * heads
     states = None
     for decodes, prefills in steps:
-        batch, _, _ = paged_step(decodes, prefills, 1, 16, None, dtype)
+        batch, _, _ = paged_step(decodes, prefills, 1, 16, None, dtype, padding=padding)
         tokens, rows = int(batch.slot_ends[-1]), len(decodes + prefills) + 1
         x = randn(len(batch.positions), width, dtype=dtype)
         x[:, : 2 * key_heads * key_dim] += 2  # Keys that are alike make a chunk's system stiff.
@@ -122,6 +122,13 @@ def test_decodes_after_prefills_that_end_anywhere_between_two_state_writes(dtype
     steps = [([], [(length, length) for length in lengths])]
     steps += [([length + step for length in lengths], []) for step in range(1, 7)]
     compare(cuda, dtype, kind, shape, steps, shared_state=True)
+
+
+@each_dtype
+@pytest.mark.parametrize(("kind", "shape"), LAYERS)
+def test_a_lone_decode_through_two_writes_of_the_state(dtype, kind, shape):
+    steps = [([], [(2, 2)]), *(([length], []) for length in range(3, 10))]
+    compare(cuda, dtype, kind, shape, steps, shared_state=True, padding=0)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the test's tensors are on the GPU")

@@ -9,11 +9,11 @@ from headrace.kernels.state import LayerCache
 from tests.support.twins import DEVICE, integers, make_arena, reference
 
 
-def paged_step(decodes, prefills, kv_heads, head_dim, window, dtype, first_block=1):
+def paged_step(decodes, prefills, kv_heads, head_dim, window, dtype, first_block=1, padding=3):
     """Returns the batch, the block table and the layer's cache for one step.
 
     `decodes` holds context lengths, and `prefills` holds (query_len, context length) pairs. A
-    context length includes the step's own tokens. The batch ends in three tokens of padding.
+    context length includes the step's own tokens. The batch ends in `padding` more tokens.
     """
     slots = [(1, length) for length in decodes] + prefills
     longest = max(length for _, length in slots)
@@ -36,7 +36,7 @@ def paged_step(decodes, prefills, kv_heads, head_dim, window, dtype, first_block
         entries = torch.randn(len(seen), 2, kv_heads, head_dim, dtype=dtype, device=DEVICE)
         pools[:, blocks[seen // BLOCK_SIZE], :, seen % BLOCK_SIZE] = entries
     order.decodes.copy_(integers([len(decodes)]))
-    tokens = sum(query_len for query_len, _ in slots) + 3
+    tokens = sum(query_len for query_len, _ in slots) + padding
     return reference.prepare_inputs(rows, order, tokens, bool(prefills)), table, LayerCache(*pools)
 
 

@@ -19,7 +19,7 @@ from headrace.kernels.cuda.delta.heads import (
     load_gates,
     load_head_weights,
 )
-from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
+from headrace.kernels.cuda.launching import launch_dependents, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch, DeltaNetState, MambaWeights, RecurrentWeights
 
 # Each prefill may end in a partly filled chunk. A grid has programs for this many such chunks. If
@@ -107,6 +107,7 @@ def _convolve_decodes(
     The grid is (heads of q, k and v, programs per head). One program takes one head of one decode,
     and then moves on by the grid's size until no decode is left.
     """
+    launch_dependents(USE_PDL)  # The next kernel loads its state beside this one's loads.
     head, slot = tl.program_id(0), tl.program_id(1).to(tl.int64)
     channel, mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, BLOCK_D)
     while slot < tl.load(num_decodes):

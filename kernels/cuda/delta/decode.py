@@ -4,6 +4,9 @@ A decode is bound by reading and writing the recurrent state, so most decodes do
 saves its small update as pending instead. A decode whose position is a multiple of PENDING applies
 the pending updates as it reads the state, and writes the state back. The others read the old state,
 and add what the pending updates contribute to `k @ S` and `q @ S`.
+
+A lone decode is bound by latency instead. Its programs hold a whole state in registers, and bring
+it up to date while the kernels before them still run.
 """
 
 import triton
@@ -13,10 +16,12 @@ from headrace.kernels.cuda.delta.heads import (
     IS_MAMBA,
     PENDING,
     LayerArguments,
+    apply_update,
     key_dims,
     load_gates,
     load_head_weights,
     load_qk,
+    load_update,
     load_v,
     load_z,
     pending_pointers,
@@ -92,6 +97,26 @@ def _load_pending(states, row, head, num_pending, SHAPE: tl.constexpr):
 
 
 @triton.jit
+def _load_current_state(states, row, head, num_pending, SHAPE: tl.constexpr):
+    """Returns one head's whole state with its pending updates, and stores it if that is due."""
+    k_dim, v_dim = key_dims(SHAPE), value_dims(SHAPE)
+    state_ptrs, mask = state_pointers(states, row, head, k_dim[:, None], v_dim[None, :], SHAPE)
+    state = tl.load(state_ptrs, mask, other=0.0)
+    for i in tl.static_range(PENDING):
+        update = pending_pointers(states, row, head, i, SHAPE)[0]
+        k, delta, decay = load_update(update, k_dim, v_dim, i < num_pending, SHAPE)
+        state = apply_update(state * decay, k, delta)
+    if num_pending == PENDING:  # No other kernel of the step touches this state.
+        tl.store(state_ptrs, state, mask)
+    return state
+
+
+@triton.jit
+def _add_pairs(a1, a2, b1, b2):
+    return a1 + b1, a2 + b2
+
+
+@triton.jit
 def _delta_decode(
     qkv,  # `LayerArguments` describes the arguments down to SHAPE.
     z,
@@ -103,7 +128,7 @@ def _delta_decode(
     slot_rows,  # [slots]: each slot's row
     positions,  # [tokens]
     num_decodes,  # [1]
-    BLOCK_K: tl.constexpr,  # rows of the state that are in registers at once
+    BLOCK_K: tl.constexpr,  # rows of the state that are in registers at once, or None for all
     USE_PDL: tl.constexpr,
 ):
     """Advances each decode's recurrent state by one token, and writes that token's output.
@@ -121,8 +146,12 @@ def _delta_decode(
     ):
         row = tl.load(slot_rows + slot)
         num_pending = (tl.load(positions + slot) + PENDING - 1) % PENDING + 1
-        decay, keys, deltas = _load_pending(states, row, head, num_pending, SHAPE)
-        wait_for_inputs(USE_PDL)
+        if BLOCK_K is None:
+            state = _load_current_state(states, row, head, num_pending, SHAPE)
+        else:
+            decay, keys, deltas = _load_pending(states, row, head, num_pending, SHAPE)
+        # A lone decode's loads must not queue behind those of the next matmul's weights.
+        wait_for_inputs(USE_PDL, WAIT_FIRST=BLOCK_K is None)
 
         unmasked = slot >= 0
         q, k = load_qk(qkv, slot, head, unmasked, SHAPE)
@@ -132,7 +161,9 @@ def _delta_decode(
         beta, log_decay = load_gates(ba, slot, head, head_weights, unmasked, SHAPE)
         q, k = q.to(tl.float32), k.to(tl.float32)
         q_ptr, k_ptr = qk_pointers(qkv, slot, head, SHAPE)
-        if num_pending == PENDING:
+        if BLOCK_K is None:
+            q_s, k_s = tl.reduce((state * q[:, None], state * k[:, None]), 0, _add_pairs)
+        elif num_pending == PENDING:
             q_s, k_s = _read_state(states, row, head, q_ptr, k_ptr, (decay, deltas), SHAPE, BLOCK_K)
         else:
             q_s, k_s = _read_state(states, row, head, q_ptr, k_ptr, None, SHAPE, BLOCK_K)
@@ -158,7 +189,9 @@ def advance_decodes(arguments: LayerArguments, batch: Batch, programs_per_head: 
     """Runs the step's decodes through one layer."""
     _, value_heads, _, _, padded_key_dim, padded_value_dim, _ = arguments.shape
     block_k = min(padded_key_dim, _BLOCK_ELEMENTS // padded_value_dim)
+    is_lone = len(batch.positions) == 1
+    options = {"num_warps": 8} if is_lone else {"maxnreg": 128}
     launch_early(
         _delta_decode, (value_heads, programs_per_head), *arguments, batch.order.rows,
-        batch.positions, batch.order.decodes, block_k, maxnreg=128,
+        batch.positions, batch.order.decodes, None if is_lone else block_k, **options,
     )  # fmt: skip

@@ -245,14 +245,8 @@ def test_one_token_with_fused_rope(dtype, fp8, model):
     weights = [*randn(2, head_dim, dtype=dtype), torch.ones(head_dim, dtype=dtype, device=DEVICE)]
     sinks = random_sinks(heads, dtype) if has_sinks else None
     for length in [1, 2, 65, 129, 900, *([20011] if ON_GPU else [])]:
-        batch, table, cache = paged_step([length], [], kv_heads, head_dim, window, dtype)
-        offsets = integers([3]) if num_norms else None
-        batch = replace(
-            batch,
-            positions=batch.positions[:1],
-            token_rows=batch.token_rows[:1],
-            rope_offsets=offsets,
-        )
+        batch, table, cache = paged_step([length], [], kv_heads, head_dim, window, dtype, padding=0)
+        batch = replace(batch, rope_offsets=integers([3]) if num_norms else None)
         stored = torch.stack([cache.keys, cache.values])
         stored[:, table[1, (length - 1) // BLOCK_SIZE], :, (length - 1) % BLOCK_SIZE] = torch.nan
         stored = stored.to(torch.float8_e4m3fn if fp8 else dtype)
