@@ -9,8 +9,8 @@ do, because the next kernel takes this kernel's end to mean that all earlier one
 import functools
 import gc
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -108,13 +108,30 @@ def launch_early(kernel: Any, grid: tuple[int, ...], *args: object, **options: o
     launch(kernel, grid, *args, USE_PDL=gpu().has_pdl, launch_pdl=gpu().has_pdl, **options)
 
 
+class _CompilePool(ThreadPoolExecutor):
+    """Compiles kernels, and also their launchers.
+
+    Triton 3.6 builds a launcher with the C compiler, at a kernel's first launch, one after another.
+    """
+
+    def submit(
+        self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        def compile_both() -> Any:
+            kernel = compile_kernel(*args, **kwargs)
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(compile_both)
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """Makes each launch in this context compile its kernel on a thread pool, and run nothing."""
     token = _compiling.set(True)
     gc.disable()  # On Python 3.11, a collection inside one thread's `ast.parse` breaks another's.
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        with _CompilePool(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
             yield
     finally:
         gc.enable()

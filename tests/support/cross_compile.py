@@ -62,6 +62,7 @@ def pretend_gpu(arch):
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        launcher_cls=lambda source, metadata: None,
         utils=SimpleNamespace(get_device_properties=lambda device: facts),
     )
     triton.runtime.driver.set_active(driver)
