@@ -11,7 +11,7 @@ from headrace.worker.startup import host_memory
 from headrace.worker.state import host_cache
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine
-from tests.support.families import VOCAB, family_checkpoint
+from tests.support.families import FAMILIES, VOCAB, family_checkpoint
 from tests.support.heads import Eagle3
 
 SAMPLING = Sampling(max_tokens=6, temperature=1.0, logprobs=2, seed=1)
@@ -48,7 +48,7 @@ def cramped_flags(roomy):
 
 
 def model_and_flags(kind, folder):
-    if kind in ("gemma4", "glm4_moe_lite", "qwen3_5"):
+    if kind in FAMILIES:
         return family_checkpoint(folder, kind), {}
     if kind == "hybrid with a draft model":  # The draft's blocks differ in size from the target's.
         draft = seeded_checkpoint(folder / "draft", vocab_size=VOCAB, head_dim=48)
@@ -61,7 +61,15 @@ def model_and_flags(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", ["fp8 and a head", "gemma4", "glm4_moe_lite", "qwen3_5", "hybrid with a draft model"]
+    "kind",
+    [
+        "fp8 and a head",
+        "gemma4",
+        "glm4_moe_lite",
+        "qwen3_5",
+        "nemotron_h",
+        "hybrid with a draft model",
+    ],
 )
 def test_a_hit_from_the_host_gives_the_same_bits_as_one_on_the_device(kind, tmp_path, monkeypatch):
     folder, flags = model_and_flags(kind, tmp_path)

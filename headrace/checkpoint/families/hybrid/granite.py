@@ -51,4 +51,4 @@ _DEFAULTS: Settings = {
     "mamba_d_conv": 4,
     "mamba_expand": 2,
 }
-FAMILIES = {"granitemoehybrid": Family("GraniteMoeHybrid", _DEFAULTS, _describe)}
+FAMILIES = {"granitemoehybrid": Family("GraniteMoeHybrid", _DEFAULTS, _describe, falls_back=True)}
