@@ -14,11 +14,12 @@ from headrace.worker.state.capacity import Capacity
 from headrace.worker.state.kv_cache import StatePool
 from headrace.worker.state.layout import Layout
 from headrace.worker.state.staging import Staging
-from tests.kernels.test_delta import MAMBA_SHAPES, new_weights, split_inputs
+from tests.kernels.test_delta import new_weights, split_inputs
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integers, randn, reference
 
 # Key heads, value heads, key_dim, value_dim and conv size.
 SHAPES = [(1, 2, 12, 24, 4)] + [(2, 2, 16, 16, 3), (4, 12, 128, 128, 4), (1, 3, 80, 96, 4)] * ON_GPU
+MAMBA_SHAPES = [(1, 2, 24, 12, 4)] + [(8, 64, 128, 64, 4), (1, 6, 128, 80, 4)] * ON_GPU
 LAYERS = [("delta", shape) for shape in SHAPES] + [("mamba", shape) for shape in MAMBA_SHAPES]
 ROWS, LENGTH, DRAFT_SLOTS = (36, 48, 128) if ON_GPU else (2, 24, 16)
 HALF = torch.bfloat16 if ON_GPU else torch.float16
