@@ -1,11 +1,9 @@
 """The Mamba-2 families are within bfloat16's error of transformers at their real layer sizes."""
 
 import pytest
-import torch
 
-from tests.support.engine import Engine
-from tests.support.families import CRAMPED, family_checkpoint, mean_error, trial
-from tests.support.oracle import load_oracle
+from tests.support.bfloat16 import assert_as_close_as_transformers
+from tests.support.families import family_checkpoint
 
 # These are the layers of Nemotron-3-Nano and Granite-4.0-H-Tiny, with fewer experts.
 NEMOTRON = {"hidden_size": 2688, "num_attention_heads": 32, "head_dim": 128}
@@ -22,8 +20,4 @@ GRANITE |= {"intermediate_size": 512, "shared_intermediate_size": 1024}
 )
 def test_real_layer_sizes(name, sizes, tmp_path):
     folder = family_checkpoint(tmp_path, name, initializer_range=0.03, **sizes)
-    results, oracle = trial(Engine(folder, dtype="bfloat16", **CRAMPED)), load_oracle(folder)
-    error = mean_error(results, oracle)
-    baseline = mean_error(results, oracle, load_oracle(folder, torch.bfloat16))
-    print(f"{name}: mean logprob error {error:.4f}, and {baseline:.4f} in transformers")
-    assert error <= 1.5 * baseline
+    assert_as_close_as_transformers(folder)
