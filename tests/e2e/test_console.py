@@ -221,7 +221,7 @@ def test_a_reply_streams_from_a_slot_until_it_is_stopped(real):
 
 def test_a_tile_moves_with_its_request_as_the_batch_condenses(page, server):
     status = server.http.get("/status", headers={"x-api-key": KEY}).json() | {"running": 3}
-    status |= {"kv_blocks_used": 1, "kv_blocks_total": 8}
+    status |= {"kv_blocks_used": 1, "kv_blocks_total": 8, "host_bytes_total": 0}
     one, two, three = status["slots"] = [
         {"row": row, "decoding": row < 3, "prompt_tokens": 40, "computed_tokens": 60 - 10 * row}
         for row in (1, 2, 3)
