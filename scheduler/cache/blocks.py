@@ -75,13 +75,13 @@ class Blocks:
         pages = self._row_pages + sum(map(truediv, counts, self._per_page))
         return max(pages / self._num_pages, *map(truediv, counts, self.sizes))
 
-    def allocate(self, pool: int) -> Block:
-        """Returns a block that the caller alone holds, and evicts what it must. It has to fit."""
-        counts = self._counts[pool]
-        while sum(counts) == self.sizes[pool] or (block := self.pages.add(pool)) is None:
+    def allocate(self, pool: int, count: int = 1) -> list[Block]:
+        """Returns blocks that the caller alone holds, and evicts what it must. They have to fit."""
+        counts, most = self._counts[pool], self.sizes[pool] - count
+        while sum(counts) > most or not self.pages.make_vacant(pool, count):
             self._evict()
-        counts[HELD] += 1
-        return block
+        counts[HELD] += count
+        return self.pages.add(pool, count)
 
     def claim_row(self, free_rows: list[int]) -> int:
         """Pops a free row, and takes the memory for any recurrent state in it. That has to fit."""

@@ -89,7 +89,7 @@ class HostTier:
         most = _RESERVE_STEPS * worker.max_num_batched_tokens // BLOCK_SIZE
         reserve = blocks.most_that_fit(in_each_group(1), most * _RESERVE_PARTS) // _RESERVE_PARTS
         self._reserve = in_each_group(reserve, 2)
-        self._refill = in_each_group(reserve + reserve // 4, 2)  # Each store is then a large one.
+        self._refill = in_each_group(reserve + reserve // 8, 2)  # So stores come in batches.
         # Decodes and snapshots wait for no store, so prefills and loads leave this much for them.
         self._margin = in_each_group(max(reserve // 8, 2), 1)
         # Memory is taken this many units ahead of need. It is 0 until a request is worth storing.
@@ -222,16 +222,18 @@ class HostTier:
     def load(self, request: Request, keys: list[Key], held: list[Block]) -> bool:
         """Starts loading blocks that fit, unless it must wait for stores. Says whether it did.
 
-        If so, it holds the request back, and takes over the references to `held`.
+        If so, it holds the request back, and takes over the references to `held`. The keys must
+        come pool by pool.
         """
         entries = {key: self.entries.pop(key) for key in keys}  # No store may now displace them.
         counts = Counter(pool for pool, _ in keys)
         if not self.make_room([counts[pool] for pool in range(len(self._reserve))]):
             self.entries.update(reversed(entries.items()))
             return False
-        blocks = {key: self._blocks.allocate(key[0]) for key in keys}
+        new = [block for item in counts.items() for block in self._blocks.allocate(*item)]
+        blocks = dict(zip(keys, new, strict=True))
         pending = _Pending(len(self._rank_sizes), blocks, waiters=[request])
-        pending.held = [*held, *blocks.values()]
+        pending.held = [*held, *new]
         self._send(pending, entries, to_host=False)
         self._free += (unit for entry in entries.values() for unit in entry.units)
         self.incoming |= dict.fromkeys(keys, pending)

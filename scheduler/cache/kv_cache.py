@@ -219,11 +219,11 @@ class KvCacheManager:
 
     def allocate(self, request: Request, query_len: int) -> None:
         """Allocates any blocks that `query_len` tokens after `planned_length` still need."""
-        count = max(blocks_for(request.planned_length + query_len - request.allocated_length), 0)
-        request.allocated_length += count * BLOCK_SIZE
-        for group, table in zip(self.groups, request.tables, strict=True):
-            table.blocks += [self.blocks.allocate(group.pool) for _ in range(count)]
-        if count:
+        count = blocks_for(request.planned_length + query_len - request.allocated_length)
+        if count > 0:
+            request.allocated_length += count * BLOCK_SIZE
+            for pool, table in enumerate(request.tables):
+                table.blocks += self.blocks.allocate(pool, count)
             self._unsent[request] = None
 
     def take_new_blocks(self, batch: Iterable[Request]) -> list[NewBlocks]:

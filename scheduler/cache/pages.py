@@ -36,19 +36,29 @@ class Pages:
         self._per_page = per_page
         self._outbox = outbox
         # A page has no bookkeeping until it is first used, and the rows' pages are used last.
-        self._unused = iter(range(rows + 1, count + 1))
+        self._unused = range(rows + 1, count + 1)
         self._free_rows = OrderedDict.fromkeys(range(rows, 0, -1))
         self._owners: dict[int, int] = {}  # The pool of each page that has one.
         self._blocks: list[dict[int, Block]] = [{} for _ in per_page]  # By pool, then by place.
         self._vacant: list[dict[int, None]] = [{} for _ in per_page]  # The last is used first.
 
-    def add(self, pool: int) -> Block | None:
-        """Returns a new block, or None if some block must be removed first."""
-        if not self._vacant[pool] and not self._grow(pool):
-            return None
-        place, _ = self._vacant[pool].popitem()
-        block = self._blocks[pool][place] = Block(pool, place)
-        return block
+    def make_vacant(self, pool: int, count: int) -> bool:
+        """Gives a pool `count` vacant places. Returns False if some block must be removed first."""
+        while (missing := count - len(self._vacant[pool])) > 0:
+            if not (pages := self._take(pool, -(-missing // self._per_page[pool]))):
+                return False
+            self._owners.update(dict.fromkeys(pages, pool))
+            places = range(pages.start * self._per_page[pool], pages.stop * self._per_page[pool])
+            self._vacant[pool].update(dict.fromkeys(reversed(places)))
+        return True
+
+    def add(self, pool: int, count: int) -> list[Block]:
+        """Returns new blocks in vacant places."""
+        vacant, blocks = self._vacant[pool], self._blocks[pool]
+        added = [Block(pool, vacant.popitem()[0]) for _ in range(count)]
+        for block in added:
+            blocks[block.place] = block
+        return added
 
     def remove(self, block: Block) -> None:
         del self._blocks[block.pool][block.place]
@@ -60,7 +70,7 @@ class Pages:
             del self._free_rows[row]
             return True
         pool = self._owners[row]
-        if len(self._vacant[pool]) < self._per_page[pool] and not self._grow(pool):
+        if not self.make_vacant(pool, self._per_page[pool]):
             return False
         self._empty(row)
         return True
@@ -75,21 +85,18 @@ class Pages:
         blocks = map(self._blocks[pool].get, self._places(pool, page))
         return any(block.copy for block in blocks if block is not None)
 
-    def _grow(self, pool: int) -> bool:
-        """Gives a pool one more page, if one is free or another pool can do without one."""
-        page = next(self._unused, 0)
-        if not page and self._free_rows:
-            page, _ = self._free_rows.popitem(last=False)
-        if not (page := page or self._reclaim()):
-            return False
-        self._owners[page] = pool
-        self._vacant[pool].update(dict.fromkeys(reversed(self._places(pool, page))))
-        return True
+    def _take(self, pool: int, count: int) -> range:
+        """Returns up to `count` adjacent pages that are free, or that another pool can spare."""
+        if pages := self._unused[:count]:
+            self._unused = self._unused[count:]
+            return pages
+        page = self._free_rows.popitem(last=False)[0] if self._free_rows else self._reclaim(pool)
+        return range(page, page + 1 if page else 0)
 
-    def _reclaim(self) -> int:
-        """Empties and returns a page that its pool can do without, or returns 0."""
-        for vacant, per_page in zip(self._vacant, self._per_page, strict=True):
-            if len(vacant) >= per_page:
+    def _reclaim(self, taker: int) -> int:
+        """Empties and returns a page that a pool other than `taker` can spare, or returns 0."""
+        for pool, (vacant, per_page) in enumerate(zip(self._vacant, self._per_page, strict=True)):
+            if len(vacant) >= per_page and pool != taker:
                 counts = Counter(place // per_page for place in vacant)
                 pages = [page for page, _ in counts.most_common()]
                 page = next((page for page in pages if not self.is_copying(page)), pages[0])

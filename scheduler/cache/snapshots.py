@@ -67,7 +67,7 @@ class Snapshots:
         while lengths and lengths[0] <= request.planned_length + query_len:
             length = lengths.pop(0)
             if self._blocks.fits([spare_blocks] * self.pool + [1]):
-                request.saving.append(self._blocks.allocate(self.pool))
+                request.saving += self._blocks.allocate(self.pool)
                 return length - request.planned_length, True
         return query_len, False
 

@@ -410,7 +410,7 @@ class Simulation:
         self.seen["refusals"] += bool(self.ready.host) and host.limit < self.ready.host.units
         for pool, group in enumerate(self.ready.groups):  # Each can take all that it is allowed.
             count = min(group.blocks, self.ready.pages * group.per_page)
-            taken = [blocks.allocate(pool) for _ in range(count)]
+            taken = blocks.allocate(pool, count)
             assert len({block.place for block in taken}) == count and not blocks.cached[pool]
             blocks.release(taken)
         self.seen["preemptions"] += stats.preemptions

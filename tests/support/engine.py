@@ -209,7 +209,7 @@ def run_alone(runner, prompt, sampling, chunk=128):
     scored = sampling.prompt_logprobs is not None
     admissions = [Admission(1, prompt, len(prompt), 0, sampling, scored)]
     tables = [
-        NewBlocks(1, pool, 0, [blocks.allocate(pool).place for _ in range(count)][::-1])
+        NewBlocks(1, pool, 0, [block.place for block in blocks.allocate(pool, count)][::-1])
         for pool in range(len(runner.model.config.groups))
     ]
     steps = []

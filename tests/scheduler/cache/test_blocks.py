@@ -48,7 +48,7 @@ class Pool(RuleBasedStateMachine):
     @rule(pool=st.sampled_from([0, 0, 1, 1, 2]))
     def allocate(self, pool):
         if self.fits(pool):
-            block = self.blocks.allocate(pool)
+            [block] = self.blocks.allocate(pool)
             self.follow_evictions_and_moves()
             self.memory[pool, block.place] = block
             self.held[block] += 1
@@ -113,7 +113,7 @@ TestPool.settings = settings(deadline=None, derandomize=True, database=None, sta
 def test_a_page_that_is_being_copied_is_emptied_last_and_only_after_the_copy(copying, move):
     moves = []
     blocks = Blocks(worker_ready([(None, 9, 2), (None, 9, 1)], pages=2), moves)
-    taken = [blocks.allocate(0) for _ in range(4)]
+    taken = blocks.allocate(0, 4)
     blocks.release(taken[::2])  # That leaves one block in each page.
     for block in taken:
         block.copy = int(block.place in copying)
