@@ -26,15 +26,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from headrace.kernels.cuda.attention import hopper_plan
 from headrace.kernels.cuda.attention.hopper_plan import BLOCK_M, count_turns, find_item
 from headrace.kernels.cuda.attention.hopper_ring import (
-    SHARED_LAYOUT,
     STAGES,
     describe,
-    new_barriers,
     produce,
     wait_until_full,
 )
 from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, new_barriers
 from headrace.kernels.state import LayerCache
 
 _ROWS = gl.constexpr(64)  # queries per consumer
@@ -271,7 +270,8 @@ def _hopper_prefill(
     keys = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
     values = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
     # The producer arrives at a "full" barrier, and each of the two consumers at "free".
-    ring = keys, values, new_barriers(1), new_barriers(1), new_barriers(2), new_barriers(2)
+    k_full, v_full = new_barriers(STAGES, 1), new_barriers(STAGES, 1)
+    ring = keys, values, k_full, v_full, new_barriers(STAGES, 2), new_barriers(STAGES, 2)
     tensors = q, out, partial_outputs, partial_lse
     wait_for_inputs(USE_PDL)
     gl.warp_specialize(

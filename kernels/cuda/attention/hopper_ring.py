@@ -16,18 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
     mbarrier,
-    tma,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from headrace.kernels.cuda.attention.hopper_plan import count_turns, find_item
 from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, kv_offset
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, async_load, tma_load
 
 STAGES = gl.constexpr(2)
-# Triton 3.6 has only the second name of each, and Triton 3.9 only the first.
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-SHARED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _PRODUCER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
 
 
@@ -35,15 +31,6 @@ def describe(cache: Tensor) -> TensorDescriptor:
     """Describes keys or values to TMA, as one row for each position of each head of each block."""
     box = [BLOCK_SIZE.value, cache.shape[3]]  # One copy moves one head of one block.
     return TensorDescriptor.from_tensor(cache.view(-1, cache.shape[3]), box, SHARED_LAYOUT.value)
-
-
-@gluon.jit
-def new_barriers(ARRIVALS: gl.constexpr):
-    """Returns a barrier for each buffer of the ring, which completes after this many arrivals."""
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -57,7 +44,7 @@ def _copy_whole_tile(descriptor, first_rows, buffer, full):
     """Starts to copy a tile's keys or values. `first_rows` has each block's row in the cache."""
     mbarrier.expect(full, buffer.shape[0] * buffer.shape[1] * 2)
     for i in gl.static_range(len(first_rows)):
-        _tma_load(descriptor, [first_rows[i], 0], full, buffer.slice(i * BLOCK_SIZE, BLOCK_SIZE))
+        tma_load(descriptor, [first_rows[i], 0], full, buffer.slice(i * BLOCK_SIZE, BLOCK_SIZE))
 
 
 @gluon.jit
@@ -67,7 +54,7 @@ def _copy_last_tile(pointers, mask, buffer, full):
     The cache may hold NaN after that end, which a zero weight would not cancel. TMA has no masks,
     but the threads' masked copies write zeros.
     """
-    _async_load(buffer, pointers, mask)
+    async_load(buffer, pointers, mask)
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
