@@ -125,6 +125,11 @@ class _CompilePool(ThreadPoolExecutor):
         return super().submit(compile_both)
 
 
+def is_compiling() -> bool:
+    """Returns whether the caller is inside `compiling`."""
+    return _compiling.get()
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """Makes each launch in this context compile its kernel on a thread pool, and run nothing."""

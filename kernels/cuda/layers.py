@@ -2,8 +2,9 @@
 
 One token goes to `matmul/matvec.py` or `matmul/fp8_matvec.py`, up to 128 tokens to
 `matmul/small_batch.py`, and more to cuBLAS. A matrix in a `GroupFormat` goes to
-`matmul/packed_gemm.py`. `linear` may return split-K partial sums, [splits, tokens, out_features],
-and leave it to the next norm to add them up. That saves a kernel.
+`matmul/packed_gemm.py`, or on Hopper with one token to `matmul/hopper/packed_matvec.py`. `linear`
+may return split-K partial sums, [splits, tokens, out_features], and leave it to the next norm to
+add them up. That saves a kernel.
 """
 
 from dataclasses import replace
@@ -17,6 +18,8 @@ from torch.nn import functional
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import fp8, packed_gemm, small_batch
 from headrace.kernels.cuda.matmul.fp8_matvec import fp8_matvec
+from headrace.kernels.cuda.matmul.hopper.packed_matvec import fuses_norm, packed_matvec
+from headrace.kernels.cuda.matmul.hopper.tiles import suits_hopper
 from headrace.kernels.cuda.matmul.matvec import matvec
 from headrace.kernels.cuda.pointwise import copy_sum
 from headrace.kernels.interface import LoraFn
@@ -170,7 +173,10 @@ def _packed_matmul(
     allow_partial_sums: bool = False,
 ) -> Tensor:
     """Does the work of `_matmul` for a matrix in a `GroupFormat`."""
-    if len(x) > packed_gemm.MAX_TOKENS:
+    if len(x) == 1 and suits_hopper(linear):
+        out, _ = packed_matvec(x, linear, ("silu",) if gated and not apply_lora else None)
+        return apply_lora(x, out, linear, gated) if apply_lora else out
+    if len(x) > packed_gemm.max_tokens(linear):
         weight = packed_gemm.dequantize(linear, x.dtype)
         out = functional.linear(packed_gemm.in_order(x, linear), weight, linear.bias)
         return _finish(x, out, linear, apply_lora, gated)
@@ -223,7 +229,10 @@ def norm_linear(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Adds the residual, normalizes and multiplies. Returns the result and the new residual."""
-    if x.shape[-2] == 1 and not (apply_lora or linear.grouped):
+    alone = x.shape[-2] == 1 and not apply_lora
+    if alone and suits_hopper(linear) and fuses_norm(norm, linear):
+        return packed_matvec(x, linear, ("silu",) if gated else None, norm, residual)
+    if alone and not linear.grouped:
         if linear.scales is None:
             return matvec(x, linear, norm, residual, gated)
         normed, residual = normed_sum(x, residual, norm)
@@ -290,6 +299,8 @@ def norm_gated_linear(
 
 def logits(hidden: Tensor, head: Linear) -> Tensor:
     """Multiplies by the LM head or a router, and returns float32."""
+    if len(hidden) == 1 and suits_hopper(head):
+        return packed_matvec(hidden, head, dtype=torch.float32)[0]
     if head.grouped:
         packed_tiling = packed_gemm.choose_tiling(len(hidden), head)
         return packed_gemm.matmul(hidden, head, packed_tiling, dtype=torch.float32)

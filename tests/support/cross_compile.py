@@ -110,7 +110,8 @@ def compile_packed():
     device, dtype = torch.device("cpu"), torch.bfloat16
     for codes, channels, sizes in (
         ("int8", 16, (8, 128, 512, 513)),
-        ("int4", 16, (512,)),
+        ("int4", 16, (1, 64)),
+        ("int4", 30000, (16, 512)),
         ("int8", 30000, (32,)),
     ):
         storage = GroupFormat(codes, 16, dtype, zero_points=True)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import fp8, packed_gemm, packing, unpacking
+from headrace.kernels.cuda.matmul.hopper.gemm import expert_matmul
+from headrace.kernels.cuda.matmul.hopper.tiles import suits_hopper
 from headrace.kernels.cuda.matmul.matvec import tile_channels
 from headrace.kernels.cuda.matmul.small_batch import Tiling, matmul_tile
 from headrace.kernels.cuda.pointwise import Gating, apply_gate, has_gate
@@ -155,6 +157,9 @@ def expert_gemm(
             scales = stack.scales
             x, token_scales = fp8.quantize(x, fp8.allocate(x, num_terms=2))
     max_tiles = lists.max_tiles(num_pairs, tiling.block_m)
+    if suits_hopper(stack):
+        expert_matmul(x, stack, out, tiling, gating, lists, max_tiles)
+        return out
     launch_early(
         _grouped_gemm, (triton.cdiv(num_channels, tiling.block_n), max_tiles), x, weight, scales,
         token_scales, stack.bias, out, *lists, num_tokens, in_features, out.shape[1],

@@ -2,8 +2,9 @@
 
 A "pair" is a token with one of its top-k experts, and has the index `token * top_k + choice`.
 `routing.py` sorts the pairs into one list for each expert, in any order, for the grouped matmuls in
-`expert_gemm.py`. In a step of one token, `expert_matvec.py` takes their place, unless the weights
-are in a `GroupFormat`, the step has adapters, or other ranks hold some of the experts.
+`expert_gemm.py`. In a step of one token, `expert_matvec.py` or `hopper/packed_matvec.py` takes
+their place, unless neither reads the format, the step has adapters, or other ranks hold some of the
+experts.
 """
 
 import torch
@@ -15,6 +16,8 @@ from headrace.kernels.cuda.launching import launch_early, wait_for_inputs
 from headrace.kernels.cuda.lora.experts import apply_expert_lora
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists, expert_gemm
 from headrace.kernels.cuda.matmul.expert_matvec import expert_matvec
+from headrace.kernels.cuda.matmul.hopper.packed_matvec import packed_matvec
+from headrace.kernels.cuda.matmul.hopper.tiles import suits_hopper
 from headrace.kernels.cuda.matmul.routing import route
 from headrace.kernels.cuda.pointwise import Gating
 from headrace.kernels.interface import MoeFn
@@ -66,8 +69,9 @@ def plan_experts(
 
     def moe(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
         top_k, hidden_size = experts.top_k, x.shape[1]
-        packed = experts.gate_up.grouped or experts.down.grouped
-        use_lists = num_tokens > 1 or invariant or packed or lora or experts.held
+        stacks = experts.gate_up, experts.down
+        has_matvec = all(map(suits_hopper, stacks)) or not any(stack.grouped for stack in stacks)
+        use_lists = num_tokens > 1 or invariant or not has_matvec or lora or experts.held
         topk_ids, topk_weights = route(scores, experts, lists if use_lists else None)
 
         def multiply(x: Tensor, stack: Linear, gating: Gating | None) -> Tensor:
@@ -77,6 +81,8 @@ def plan_experts(
                 return apply_expert_lora(x, base, stack, gating, lists, rows, lora, invariant)
             if use_lists:
                 return expert_gemm(x, stack, lists, topk_ids, gating, invariant)
+            if stack.grouped:
+                return packed_matvec(x, stack, gating, experts=topk_ids)[0]
             return expert_matvec(x, stack, topk_ids, gating)
 
         gating = ("clamped", *experts.clamped) if experts.clamped else (experts.activation,)

@@ -2,7 +2,8 @@
 
 One kernel on tensor cores serves every batch from one token up, and unpacks the weights in
 registers. It unpacks them again for each tile of tokens, so for a very large batch it is faster to
-`dequantize` the matrix once and call cuBLAS.
+`dequantize` the matrix once and call cuBLAS. On Hopper, 4-bit matrices go to `hopper/` instead of
+this file's kernel.
 """
 
 import math
@@ -15,15 +16,19 @@ from torch import Tensor
 
 from headrace.kernels.cuda.launching import gpu, launch, launch_early, wait_for_inputs
 from headrace.kernels.cuda.matmul import unpacking
+from headrace.kernels.cuda.matmul.hopper import gemm as hopper_gemm
+from headrace.kernels.cuda.matmul.hopper import tilings as hopper_tilings
+from headrace.kernels.cuda.matmul.hopper.tiles import suits_hopper
 from headrace.kernels.cuda.matmul.matvec import tile_channels
 from headrace.kernels.cuda.matmul.packing import kernel_arguments
 from headrace.kernels.cuda.matmul.small_batch import MAX_SPLIT_K, Tiling, split_k_range, store_tile
 from headrace.kernels.interface import LoraFn
 from headrace.kernels.state import Linear
 
-MAX_TOKENS = 512  # Larger batches go to cuBLAS.
-# This many weights of a matrix are prefetched into L2 while the previous kernel runs.
-PREFETCHED_WEIGHTS = 2**23
+
+def max_tokens(linear: Linear) -> int:
+    """Returns the largest batch that should not go to cuBLAS."""
+    return hopper_tilings.MAX_TOKENS if suits_hopper(linear) else 512
 
 
 def choose_tiling(
@@ -35,7 +40,8 @@ def choose_tiling(
     of them. A few tokens get those from slices, and more tokens from split-K. With `invariant`, the
     tiles all add up their products in one order, which rules out slices.
     """
-    assert linear.grouped
+    if suits_hopper(linear):
+        return hopper_tilings.choose_tiling(num_tokens, linear, allow_split_k)
     *channels, in_features = linear.shape
     rows = triton.next_power_of_2(num_tokens)  # Warm-up compiles for each power of two.
     num_sms, large = gpu().num_sms, gpu().has_large_shared_memory
@@ -50,8 +56,6 @@ def choose_tiling(
         programs_per_sm, tiling = 3, Tiling(max(rows, 16), block_n, 256, split_k=1, num_stages=3)
     elif rows <= 128 or not large:
         programs_per_sm, tiling = 2, Tiling(64, 128, 128, 1, 4 if large else 3, num_warps=8)
-    elif gpu().is_hopper and linear.grouped.bits == 4 and len(channels) == 1:
-        programs_per_sm, tiling = 1, Tiling(256, 128, 128, 1, num_stages=3, num_warps=8)
     else:
         programs_per_sm, tiling = 1, Tiling(128, 128, 128, 1, num_stages=4, num_warps=8)
     if not allow_split_k:
@@ -98,7 +102,7 @@ def in_order(x: Tensor, linear: Linear, experts: Tensor | None = None) -> Tensor
     return out
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetch_k"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _packed_gemm(
     x,  # [num_tokens, in_features]
     packed,  # the fields of a `packing.Packed`
@@ -108,7 +112,6 @@ def _packed_gemm(
     num_tokens,
     in_features,
     out_features,
-    prefetch_k,  # how many of a split's features are prefetched
     PACKING: tl.constexpr,  # the fields of a `packing.Packing`
     GATED: tl.constexpr,  # whether there are 2 * out_features channels: the gate's, then up's
     BLOCK_M: tl.constexpr,  # This and the next three are fields of `Tiling`.
@@ -126,9 +129,6 @@ def _packed_gemm(
     split = tl.program_id(2)
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     k_start, k_end = split_k_range(in_features, split, tl.num_programs(2), max(BLOCK_K, 256))
-    if USE_PDL:
-        prefetch_end = tl.minimum(k_start + tl.where(tl.program_id(0) == 0, prefetch_k, 0), k_end)
-        unpacking.prefetch_codes(packed, channel, k_start, prefetch_end, in_features, PACKING)
     wait_for_inputs(USE_PDL)
 
     x_ptrs = x + token[None, :].to(tl.int64) * x_stride
@@ -144,6 +144,8 @@ def matmul(
 ) -> Tensor:
     """Returns [tokens, out_features], or with split-K the stack of partial sums in float32."""
     num_tokens, x = len(x), in_order(x, linear)
+    if suits_hopper(linear):
+        return hopper_gemm.matmul(x, linear, tiling, gated, dtype)
     num_channels, in_features = linear.shape
     out_features = num_channels // 2 if gated else num_channels
     out_dtype = torch.float32 if tiling.split_k > 1 else dtype
@@ -156,8 +158,7 @@ def matmul(
     packed, packing = kernel_arguments(linear)
     launch_early(
         _packed_gemm, grid, x, packed, linear.bias, out, x.stride(0), num_tokens, in_features,
-        out_features, PREFETCHED_WEIGHTS // (num_channels * tiling.split_k), packing, gated,
-        tiling.block_m, tiling.block_n, tiling.block_k, tiling.slices,
+        out_features, packing, gated, tiling.block_m, tiling.block_n, tiling.block_k, tiling.slices,
         num_stages=tiling.num_stages, num_warps=tiling.num_warps,
     )  # fmt: skip
     return out.squeeze(0)

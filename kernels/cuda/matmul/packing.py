@@ -1,7 +1,7 @@
 """Allocates and loads matrices in a `GroupFormat`, packed so that unpacking them is cheap.
 
-`unpacking.py` is the other half, and the two must agree on the layout. Every tensor is a row of
-32-bit words for each channel, padded with zeros:
+`unpacking.py` and the kernels in `hopper/` are the other half, and must agree on the layout. Every
+tensor is a row of 32-bit words for each channel, padded with zeros:
 
     weight       The codes, in blocks of 128 features. A block is an 8 x 8 matrix of pairs of
                  neighbouring features, stored transposed, so that a word holds only what one thread
@@ -9,6 +9,10 @@
     scales       For integers, the scale / INTEGER_UNIT in the model's type. For FP4, a byte with
                  five bits of exponent and three of mantissa, relative to the channel's factor.
     zero_points  -zero point * INTEGER_UNIT, in the type that `unpacked_dtype` gives.
+
+A row is cut into pieces, each of which is a block of codes or one word of scales or zero points.
+Memory holds every channel's first piece, then every channel's second, and so on, so the bytes of a
+tile of channels are adjacent. The tensors are views of it, with the shape [channels, pieces, ...].
 """
 
 from typing import NamedTuple
@@ -46,6 +50,7 @@ class Packed(NamedTuple):
     scales: Tensor
     zero_points: Tensor | None
     factors: Tensor | None  # [channels], float32; only for FP4
+    num_channels: int  # of the matrix, or of the whole stack
 
 
 def kernel_arguments(linear: Linear) -> tuple[tuple[object, ...], tuple[object, ...]]:
@@ -53,7 +58,9 @@ def kernel_arguments(linear: Linear) -> tuple[tuple[object, ...], tuple[object, 
     storage = linear.grouped
     assert storage and linear.scales is not None
     zero_points = None if linear.zero_points is None else linear.zero_points.view(torch.int32)
-    packed = Packed(linear.weight, linear.scales.view(torch.int32), zero_points, linear.factors)
+    scales = linear.scales.view(torch.int32)
+    num_channels = linear.weight.stride(-2) // linear.weight.shape[-1]
+    packed = Packed(linear.weight, scales, zero_points, linear.factors, num_channels)
     return (*packed,), (*Packing(storage.bits, storage.group_size, linear.factors is not None),)
 
 
@@ -74,22 +81,28 @@ def new_grouped(
         return None
     *channels, in_features = shape
     is_fp4 = storage.codes in ("nvfp4", "mxfp4")
-    num_words = triton.cdiv(in_features, BLOCK.value) * BLOCK.value * storage.bits // 32
     # Two blocks' scales always fill whole words.
     num_groups = triton.cdiv(in_features, 2 * BLOCK.value) * 2 * BLOCK.value // storage.group_size
 
     def zeros(of: torch.dtype, *size: int) -> Tensor:
-        return torch.zeros(*channels, *size, dtype=of, device=device)
+        return torch.zeros(size, dtype=of, device=device)
 
-    codes_dtype = unpacked_dtype(storage.bits, dtype)
+    def per_group(of: torch.dtype) -> Tensor:
+        per_word = 4 // of.itemsize
+        return zeros(of, num_groups // per_word, *channels, per_word).movedim(0, -2)
+
+    num_blocks, block_words = (
+        triton.cdiv(in_features, BLOCK.value),
+        BLOCK.value * storage.bits // 32,
+    )
     return Linear(
-        zeros(torch.int32, num_words),
-        zeros(dtype) if biased else None,
-        zeros(torch.uint8 if is_fp4 else dtype, num_groups),
+        zeros(torch.int32, num_blocks, *channels, block_words).movedim(0, -2),
+        zeros(dtype, *channels) if biased else None,
+        per_group(torch.uint8 if is_fp4 else dtype),
         format=storage,
         shape=shape,
-        zero_points=zeros(codes_dtype, num_groups) if storage.zero_points else None,
-        factors=zeros(torch.float32) if is_fp4 else None,
+        zero_points=per_group(unpacked_dtype(storage.bits, dtype)) if storage.zero_points else None,
+        factors=zeros(torch.float32, *channels) if is_fp4 else None,
     )
 
 
@@ -132,15 +145,18 @@ def load_grouped(linear: Linear, first: int, lines: GroupedWeights, gated: bool 
     """Packs `lines` into the output channels from `first` on."""
     assert linear.scales is not None
     channels = slice(first, first + len(lines.codes))
-    groups = channels, slice(lines.scales.shape[1])
-    linear.weight[channels] = _pack_codes(
-        lines.codes, lines.format.bits, linear.factors is not None
-    )
+
+    def store(table: Tensor, rows: Tensor) -> None:
+        padded = functional.pad(rows, (0, table[0].numel() - rows.shape[1]))
+        table[channels] = padded.unflatten(1, table.shape[1:])
+
+    store(linear.weight, _pack_codes(lines.codes, lines.format.bits, linear.factors is not None))
     if linear.factors is None:
-        linear.scales[groups] = lines.scales.float() / INTEGER_UNIT.value
-        if linear.scales.dtype == torch.float16 and linear.scales[groups].isinf().any():
+        store(linear.scales, lines.scales.float() / INTEGER_UNIT.value)
+        if linear.scales.dtype == torch.float16 and linear.scales[channels].isinf().any():
             raise StartupError("a weight's scale is too large for float16; use --dtype bfloat16")
     else:
-        linear.scales[groups], linear.factors[channels] = _pack_fp4_scales(lines)
+        scales, linear.factors[channels] = _pack_fp4_scales(lines)
+        store(linear.scales, scales)
     if linear.zero_points is not None and lines.zero_points is not None:
-        linear.zero_points[groups] = lines.zero_points * -INTEGER_UNIT.value
+        store(linear.zero_points, lines.zero_points * -INTEGER_UNIT.value)

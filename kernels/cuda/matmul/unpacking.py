@@ -11,9 +11,7 @@ Even one `tl.arange` there would send the unpacked tile through shared memory.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import num_threads
 
-from headrace.kernels.cuda.launching import prefetch
 from headrace.kernels.cuda.matmul.packing import BLOCK, FP4_SIGN_BITS, INTEGER_UNIT
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
@@ -42,14 +40,14 @@ def _fp4_pair(words, INDEX: tl.constexpr, TARGET: tl.constexpr):
 
 
 @triton.jit
-def _fp4_pairs(words, TARGET: tl.constexpr):
+def fp4_pairs(words, TARGET: tl.constexpr):
     """Splits each word into four words, which have one FP4 code in each half."""
     even = tl.join(_fp4_pair(words, 0, TARGET), _fp4_pair(words, 2, TARGET))
     return tl.join(even, tl.join(_fp4_pair(words, 1, TARGET), _fp4_pair(words, 3, TARGET)))
 
 
 @triton.jit
-def _halves(words, DTYPE: tl.constexpr):
+def halves(words, DTYPE: tl.constexpr):
     """Returns [..., 2]: the low and the high half of each word, as 16-bit floats."""
     if _INTERPRETED:
         low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
@@ -62,82 +60,74 @@ def _halves(words, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _row_words(in_features, FEATURES_PER_WORD: tl.constexpr, PADDING: tl.constexpr):
-    """Returns the length of a channel's row of words."""
-    return tl.cdiv(in_features, PADDING) * (PADDING // FEATURES_PER_WORD)
+def unpack_scales(words, IS_FP4: tl.constexpr, DTYPE: tl.constexpr):
+    """Turns words, [channels, words], into scales or zero points, [channels, groups].
+
+    In bfloat16, FP4's scales are 2 ** 112 times larger than in float16, and its codes are that much
+    smaller.
+    """
+    if IS_FP4:
+        pairs = _integer_pairs(words, 8)
+        # A bfloat16 has three more bits of exponent, and setting them all gives that factor.
+        pairs = (pairs << 4 | 0x70007000) if tl.bfloat16 == DTYPE else pairs << 7
+        values = tl.permute(halves(pairs, DTYPE), (0, 1, 3, 2))
+    else:
+        values = halves(words, DTYPE)
+    return tl.reshape(values, (words.shape[0], words.shape[1] * (4 if IS_FP4 else 2)))
 
 
 @triton.jit
 def _load_words(
-    table,  # [channels, words]: the codes, the scales or the zero points
+    table,  # the codes, the scales or the zero points
+    num_channels,
     channel,  # [BLOCK_N]
     start,
     in_features,
     FEATURES_PER_WORD: tl.constexpr,
-    PADDING: tl.constexpr,  # A row covers a multiple of this many features.
+    PIECE: tl.constexpr,  # how many of a channel's words are adjacent
     BLOCK_K: tl.constexpr,
 ):
     """Returns the words, [BLOCK_N, words], that cover BLOCK_K features from `start` on."""
-    COUNT: tl.constexpr = max(BLOCK_K // FEATURES_PER_WORD, 1)
-    row_words = _row_words(in_features, FEATURES_PER_WORD, PADDING)
-    word = tl.multiple_of(start // FEATURES_PER_WORD, COUNT) + tl.arange(0, COUNT)[None, :]
-    return tl.load(table + channel[:, None] * row_words + word, word < row_words, 0)
+    word = tl.arange(0, max(BLOCK_K // FEATURES_PER_WORD, 1))[None, :]
+    piece = start // (PIECE * FEATURES_PER_WORD) + word // PIECE
+    offsets = (piece.to(tl.int64) * num_channels + channel[:, None]) * PIECE + word % PIECE
+    return tl.load(table + offsets, piece * (PIECE * FEATURES_PER_WORD) < in_features, 0)
 
 
 @triton.jit
 def _load_per_group(
-    table,
+    table,  # This and the next four are as in `_load_words`.
+    num_channels,
     channel,
     start,
     in_features,
     GROUP: tl.constexpr,
+    IS_FP4: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Returns 16-bit scales or zero points, [BLOCK_N, groups, 1].
+    """Returns scales or zero points, [BLOCK_N, groups, 1].
 
     They are loaded as whole words, because Triton does not pipeline smaller loads.
     """
+    PER_WORD: tl.constexpr = GROUP * (4 if IS_FP4 else 2)
     if BLOCK_K == GROUP:
         # Only half of the word is wanted. Of these two loads, one is empty and gives zeros.
-        if_low = tl.where(start % (2 * GROUP) == 0, in_features, 0)
-        low = _load_words(table, channel, start, if_low, 2 * GROUP, 2 * BLOCK, BLOCK_K)
-        high = _load_words(
-            table, channel, start, in_features - if_low, 2 * GROUP, 2 * BLOCK, BLOCK_K
-        )
+        if_low = tl.where(start % PER_WORD == 0, in_features, 0)
+        if_high = in_features - if_low
+        low = _load_words(table, num_channels, channel, start, if_low, PER_WORD, 1, BLOCK_K)
+        high = _load_words(table, num_channels, channel, start, if_high, PER_WORD, 1, BLOCK_K)
         values = (low | high >> 16).to(tl.int16).to(DTYPE, bitcast=True)
     else:
-        words = _load_words(table, channel, start, in_features, 2 * GROUP, 2 * BLOCK, BLOCK_K)
-        values = _halves(words, DTYPE)
+        words = _load_words(table, num_channels, channel, start, in_features, PER_WORD, 1, BLOCK_K)
+        values = unpack_scales(words, IS_FP4, DTYPE)
     return tl.reshape(values, (channel.shape[0], BLOCK_K // GROUP, 1))
-
-
-@triton.jit
-def _load_fp4_scales(
-    table,
-    channel,
-    start,
-    in_features,
-    GROUP: tl.constexpr,
-    DTYPE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """Returns FP4's scales, [BLOCK_N, groups, 1].
-
-    In bfloat16 they are 2 ** 112 times larger than in float16, and codes are that much smaller.
-    """
-    words = _load_words(table, channel, start, in_features, 4 * GROUP, 2 * BLOCK, BLOCK_K)
-    pairs = _integer_pairs(words, 8)
-    # A bfloat16 has three more bits of exponent, and setting them all gives that factor.
-    pairs = (pairs << 4 | 0x70007000) if tl.bfloat16 == DTYPE else pairs << 7
-    in_order = tl.permute(_halves(pairs, DTYPE), (0, 1, 3, 2))
-    return tl.reshape(in_order, (channel.shape[0], BLOCK_K // GROUP, 1))
 
 
 @triton.jit
 def load_tile(
     packed,  # the fields of a `packing.Packed`
-    channel,  # [BLOCK_N], int64 if the matrix may have 2 ** 31 words
+    channel,  # [BLOCK_N]
     start,  # a multiple of BLOCK_K
     in_features,
     PACKING: tl.constexpr,  # the fields of a `packing.Packing`
@@ -152,22 +142,19 @@ def load_tile(
     UNPACKED: tl.constexpr = DTYPE if BITS == 4 else tl.float16
     IS_BF16: tl.constexpr = tl.bfloat16 == UNPACKED
 
-    code_words, scale_words, zero_point_words, _ = packed
-    words = _load_words(code_words, channel, start, in_features, 32 // BITS, BLOCK, BLOCK_K)
-    pairs = _fp4_pairs(words, 6 if IS_BF16 else 9) if IS_FP4 else _integer_pairs(words, BITS)
-    codes = tl.reshape(_halves(pairs, UNPACKED), (BLOCK_N, BLOCK_K // BLOCK, 8, 8, 2))
+    code_words, scale_words, zero_point_words, _, num_channels = packed
+    place = num_channels, channel, start, in_features
+    words = _load_words(code_words, *place, 32 // BITS, BLOCK * BITS // 32, BLOCK_K)
+    pairs = fp4_pairs(words, 6 if IS_BF16 else 9) if IS_FP4 else _integer_pairs(words, BITS)
+    codes = tl.reshape(halves(pairs, UNPACKED), (BLOCK_N, BLOCK_K // BLOCK, 8, 8, 2))
     codes = tl.reshape(tl.permute(codes, (0, 1, 3, 2, 4)), (BLOCK_N, BLOCK_K // GROUP, GROUP))
 
-    if IS_FP4:
-        scales = _load_fp4_scales(scale_words, channel, start, in_features, GROUP, DTYPE, BLOCK_K)
-    else:
-        scales = _load_per_group(scale_words, channel, start, in_features, GROUP, DTYPE, BLOCK_K)
+    scales = _load_per_group(scale_words, *place, GROUP, IS_FP4, DTYPE, BLOCK_K)
+    if not IS_FP4:
         if zero_point_words is None:
             offsets = tl.full(codes.shape, -(2 ** (BITS - 1)) * INTEGER_UNIT, UNPACKED)
         else:
-            offsets = _load_per_group(
-                zero_point_words, channel, start, in_features, GROUP, UNPACKED, BLOCK_K
-            )
+            offsets = _load_per_group(zero_point_words, *place, GROUP, False, UNPACKED, BLOCK_K)
         # The code was read as a multiple of the smallest subnormal, which is 2 ** -133 or 2 ** -24.
         # Scaling it up and adding the offset rounds nothing.
         gain = tl.full(codes.shape, 2.0 ** (133 if IS_BF16 else 24) * INTEGER_UNIT, UNPACKED)
@@ -178,7 +165,7 @@ def load_tile(
 @triton.jit
 def apply_factors(values, packed, channel):
     """Multiplies each row of `values` by its channel's factor, if the format has factors."""
-    _, _, _, factors = packed
+    _, _, _, factors, _ = packed
     if factors is not None:
         values = values.to(tl.float32) * tl.load(factors + channel)[:, None]
     return values
@@ -214,15 +201,3 @@ def multiply(
         acc = tl.dot(weight, tl.load(x_ptrs + k, x_mask & (k < in_features), 0.0), acc)
     result = acc if SLICES == 1 else tl.sum(acc, 0)
     return apply_factors(result, packed, channel)
-
-
-@triton.jit
-def prefetch_codes(packed, channel, k_start, k_end, in_features, PACKING: tl.constexpr):
-    """Starts to fetch the channels' codes for a range of whole blocks into L2."""
-    FEATURES_PER_WORD: tl.constexpr = 32 // PACKING[0]
-    PIECES: tl.constexpr = max(num_threads() // channel.shape[0], 1)  # one for each thread
-    row_words = _row_words(in_features, FEATURES_PER_WORD, BLOCK)
-    end = _row_words(k_end, FEATURES_PER_WORD, BLOCK)
-    piece_words = tl.cdiv(end - k_start // FEATURES_PER_WORD, PIECES * 32) * 32
-    first = k_start // FEATURES_PER_WORD + tl.arange(0, PIECES)[None, :] * piece_words
-    prefetch(packed[0] + channel[:, None] * row_words + first, tl.minimum(end - first, piece_words))

@@ -20,6 +20,7 @@ pytest.importorskip("triton", reason="Triton is only built for Linux")
 
 BF16 = {"dtype": "bfloat16"}
 HOPPER_ONLY = {"hopper._hopper_prefill", "hopper_plan._plan_tiles", "hopper_plan._merge_splits"}
+HOPPER_ONLY |= {"gemm._hopper_gemm", "packed_matvec._packed_matvec"}
 NEED_FP8 = {"fp8._quantize", "fp8_matvec._fp8_matvec"}
 NEED_LARGE_SHARED_MEMORY = {"large_batch._large_batch_gemm"}
 

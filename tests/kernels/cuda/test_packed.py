@@ -9,6 +9,7 @@ import torch
 from headrace import StartupError
 from headrace.kernels.cuda import invariant
 from headrace.kernels.cuda.matmul import packed_gemm
+from headrace.kernels.cuda.matmul.hopper.tilings import MAX_TOKENS
 from headrace.kernels.reference.matrices import dense
 from headrace.kernels.state import Experts, GroupedWeights, Norm
 from tests.support.grouped import FORMATS, load_twins, random_lines
@@ -70,6 +71,21 @@ def test_a_scale_that_cannot_be_packed_is_refused(name, scale, message):
         cuda.load_grouped(linear, 0, lines)
 
 
+def test_an_expert_loads_into_its_own_channels_of_the_stack():
+    storage, shape = FORMATS["int4-zero-points"], (3, 5, 288)
+    lines = [random_lines(storage, *shape[1:], DEVICE) for _ in range(2)]
+    stack, alone = (
+        cuda.new_grouped(of, DTYPE, DEVICE, False, storage) for of in (shape, shape[1:])
+    )
+    cuda.load_grouped(stack.member(0), 0, lines[0])
+    cuda.load_grouped(stack.joined(), 10, lines[1])
+    for index, expected in zip((0, 2), lines, strict=True):
+        cuda.load_grouped(alone, 0, expected)
+        weights = (packed_gemm.dequantize(each, DTYPE) for each in (stack.member(index), alone))
+        assert torch.equal(*weights)
+    assert not packed_gemm.dequantize(stack.member(1), DTYPE).any()
+
+
 def test_an_order_may_repeat_features_of_a_narrower_input():
     order = torch.randint(100, (192,), device=DEVICE).int()
     tested, baseline = (replace(each, order=order) for each in twins("int4-reordered", 22, 128))
@@ -82,7 +98,7 @@ def test_matmuls(name):
     tested, baseline = twins(name, *((4100, 3072) if ON_GPU else (22, 1024)))
     width = tested.shape[1]
     norm = Norm(randn(width, dtype=DTYPE), 0.1)
-    for tokens in (1, 3, 20, 50, 300, 2100) if ON_GPU else (1, 70):
+    for tokens in (1, 3, 20, 50, 300, 3100) if ON_GPU else (1, 70):
         x = randn(tokens, width, dtype=DTYPE)
         assert_close(summed(cuda.linear(x, tested), tokens), reference.linear(x.float(), baseline))
         if name in ("int4", "nvfp4"):
@@ -91,7 +107,22 @@ def test_matmuls(name):
             assert_close(got, reference.norm_gated_linear(*args)[0])
 
 
-@pytest.mark.parametrize("tokens", [1, 9, packed_gemm.MAX_TOKENS + 1])
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter would take hours over so many channels")
+@pytest.mark.parametrize(("name", "dtype"), [("int4", DTYPE), ("int4-zero-points", DTYPES[0])])
+def test_a_wide_gated_matrix_with_every_tiling(name, dtype):
+    tested, baseline = twins(name, 34840, 640, dtype=dtype)
+    width = tested.shape[1]
+    for norm_dtype, sizes in (dtype, (1, 9, 50, 100, 200, 700, 1000)), (torch.float32, (1,)):
+        norm = Norm(randn(width, dtype=norm_dtype), 0.1, dtype)
+        for tokens in sizes:
+            x, residual = randn(tokens, width, dtype=dtype), randn(tokens, width, dtype=dtype)
+            got, total = cuda.norm_gated_linear(x.clone(), residual.clone(), norm, tested)
+            args = (x + residual).float(), None, Norm(norm.weight.float(), 0.1), baseline
+            assert_close(got, reference.norm_gated_linear(*args)[0])
+            assert torch.equal(total, x + residual)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, MAX_TOKENS + 1 if ON_GPU else 513])
 @pytest.mark.parametrize("gated", [False, True])
 def test_an_adapter_gets_the_input_in_its_own_order_and_the_result_ungated(tokens, gated):
     tested, baseline = twins("int4-reordered", 22, 128)
@@ -129,14 +160,18 @@ def test_a_token_has_the_same_bits_in_any_batch(name):
     assert not ON_GPU or all(torch.equal(last[0], other) for other in last)
 
 
-@pytest.mark.parametrize("name", ["int4-reordered", "mxfp4"])
-def test_experts(name):
+@pytest.mark.parametrize(
+    ("name", "activation"), [("int4-reordered", "silu"), ("mxfp4", "silu"), ("nvfp4", "relu2")]
+)
+def test_experts(name, activation):
     count, hidden, size = (7, 1152, 1280) if ON_GPU else (3, 64, 0)
     group = FORMATS[name].group_size
-    gate_up = twins(name, 2 * (size + group), hidden, (count,))
+    gate_up = twins(name, (1 if activation == "relu2" else 2) * (size + group), hidden, (count,))
     down = twins(name, hidden + group, size, (count,))
-    tested, baseline = (Experts(*pair, 2, True) for pair in zip(gate_up, down, strict=True))
-    for tokens in (1, 9) + (300, 2100) * ON_GPU:
+    tested, baseline = (
+        Experts(*pair, 2, True, activation) for pair in zip(gate_up, down, strict=True)
+    )
+    for tokens in (1, 9) + (40, 100, 300, 2100) * ON_GPU:
         batch = SimpleNamespace(positions=torch.zeros(tokens, dtype=torch.int32, device=DEVICE))
         x, scores = randn(tokens, hidden + group, dtype=DTYPE), randn(tokens, count)
         expected = reference.plan_experts(batch, count)(x.float(), scores, baseline)

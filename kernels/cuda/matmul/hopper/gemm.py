@@ -1,0 +1,452 @@
+"""Multiplies a batch by a 4-bit matrix, or each expert's list of pairs by that expert's matrix.
+
+A program's warps have different jobs. One producer copies the weights into a ring of buffers in
+shared memory, a block of features at a time, and starts before the previous kernel has finished.
+Another copies the tokens. One or three consumers, each with channels of its own, unpack half a
+block in registers while the tensor cores multiply the half before. A program takes item after item,
+so the next one's blocks arrive while the last one's result is stored.
+
+Each buffer has two barriers: "full" completes when both producers' copies have landed, and "free"
+when every consumer has finished with it. All jobs go through the same items and blocks in order.
+
+Products are added up in the order of the features whatever the tile, as `invariant.py` needs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from headrace.kernels.cuda.launching import (
+    gpu,
+    is_compiling,
+    launch_dependents,
+    launch_early,
+    wait_for_inputs,
+)
+from headrace.kernels.cuda.matmul.hopper import tilings
+from headrace.kernels.cuda.matmul.hopper.tiles import (
+    BLOCK_WORDS,
+    features_per_word,
+    finish,
+    indices,
+    row_channels,
+    row_layout,
+    unpack,
+)
+from headrace.kernels.cuda.matmul.packing import BLOCK, kernel_arguments
+from headrace.kernels.cuda.matmul.small_batch import Tiling
+from headrace.kernels.cuda.matmul.unpacking import unpack_scales
+from headrace.kernels.cuda.pointwise import Gating, has_gate
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, async_load, new_barriers, tma_load
+from headrace.kernels.state import Linear
+
+
+@gluon.constexpr_function
+def _copy_layout(columns, per_thread, warps):
+    """Returns a layout in which a thread moves `per_thread` adjacent elements at a time."""
+    lanes = min(columns // per_thread, 8)
+    return gl.BlockedLayout([1, per_thread], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _expert_tiles(pair_counts, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
+    """Returns how many tiles each expert's list fills. Every warp holds all the numbers."""
+    PER_THREAD: gl.constexpr = max(PADDED_EXPERTS // 32, 1)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([PER_THREAD], [32], [gl.num_warps()], [0])
+    return gl.cdiv(gl.load(pair_counts + gl.arange(0, PADDED_EXPERTS, LAYOUT)), BLOCK_M)
+
+
+@gluon.jit
+def _count_items(work, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
+    """Returns the number of items, each of which is one split of one tile."""
+    pair_counts, num_tokens, _, _, channel_tiles, num_splits = work
+    if pair_counts is None:
+        return gl.cdiv(num_tokens, BLOCK_M) * channel_tiles * num_splits
+    else:
+        return gl.sum(_expert_tiles(pair_counts, BLOCK_M, PADDED_EXPERTS), 0) * channel_tiles
+
+
+@gluon.jit
+def _find_item(work, item, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
+    """Returns an item's tile of channels, its expert, its rows, its split and its range of blocks.
+
+    The rows are where they start, among the tokens or in `sorted_pairs`, and how many are left.
+    """
+    pair_counts, num_tokens, in_features, _, channel_tiles, num_splits = work
+    num_blocks = gl.cdiv(in_features, BLOCK)
+    if pair_counts is None:
+        token_tiles = gl.cdiv(num_tokens, BLOCK_M)
+        first = item % token_tiles * BLOCK_M
+        split = item // token_tiles // channel_tiles
+        blocks = split * num_blocks // num_splits, (split + 1) * num_blocks // num_splits
+        return item // token_tiles % channel_tiles, 0, (first, num_tokens - first), split, blocks
+    else:
+        tile_counts = _expert_tiles(pair_counts, BLOCK_M, PADDED_EXPERTS)
+        is_earlier = tl.cumsum(tile_counts, 0) <= item // channel_tiles
+        expert = gl.sum(is_earlier.to(gl.int32), 0)
+        first = (item // channel_tiles - gl.sum(gl.where(is_earlier, tile_counts, 0), 0)) * BLOCK_M
+        rows = expert * num_tokens + first, gl.load(pair_counts + expert) - first
+        return item % channel_tiles, expert, rows, 0, (0, num_blocks)
+
+
+@gluon.jit
+def _next(stage, phase, STAGES: gl.constexpr):
+    """Returns the ring's next buffer, and the phase of its barriers, which flips with each lap."""
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _produce_weights(
+    packed, work, ring, PADDED_EXPERTS: gl.constexpr, PACKING: gl.constexpr, GATED: gl.constexpr
+):
+    """Copies every consumer's codes, scales and any zero points into the ring."""
+    tokens, weights, full, free = ring
+    BLOCK_M: gl.constexpr = tokens.shape[1]
+    CONSUMERS: gl.constexpr = weights[0].shape[0] // full.shape[0]
+    ROWS: gl.constexpr = weights[0].shape[1]
+    COLUMNS: gl.constexpr = ROWS // 2 if GATED else ROWS
+    PER_WORD: gl.constexpr = features_per_word(PACKING)
+    out_features, num_channels = work[3], packed[4]
+    code_row, code_word = indices(ROWS, BLOCK_WORDS, _copy_layout(BLOCK_WORDS, 4, 2))
+    code_channel, code_column = row_channels(0, code_row, out_features, GATED, ROWS)
+    row, word = indices(
+        ROWS, weights[1].shape[2], gl.BlockedLayout([1, 1], [32, 1], [2, 1], [0, 1])
+    )
+    channel, column = row_channels(0, row, out_features, GATED, ROWS)
+    stage, phase = 0, 1  # In the first lap, the phase before the first counts as complete.
+    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
+    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
+        tile, expert, _, _, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
+        first_column = tile * (CONSUMERS * COLUMNS)
+        first_channel = expert * out_features * (2 if GATED else 1) + first_column
+        for block in range(blocks[0], blocks[1]):
+            piece = gl.cast(block, gl.int64) * num_channels + first_channel
+            codes = packed[0] + piece * BLOCK_WORDS + (code_channel * BLOCK_WORDS + code_word)
+            offsets = (block * BLOCK // PER_WORD + word) * num_channels + first_channel + channel
+            mbarrier.wait(free.index(stage), phase)
+            for consumer in gl.static_range(CONSUMERS):
+                slot, skipped = stage * CONSUMERS + consumer, consumer * COLUMNS
+                left = out_features - first_column - skipped
+                async_load(
+                    weights[0].index(slot), codes + skipped * BLOCK_WORDS, code_column < left
+                )
+                for i in gl.static_range(1, len(weights)):
+                    async_load(weights[i].index(slot), packed[i] + offsets + skipped, column < left)
+            async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+            stage, phase = _next(stage, phase, full.shape[0])
+
+
+@gluon.jit
+def _produce_tokens(
+    x, sorted_pairs, work, ring, PADDED_EXPERTS: gl.constexpr, PAIRS_PER_INPUT: gl.constexpr
+):
+    """Copies the tokens' features into the ring. TMA does it, unless they must be gathered."""
+    tokens, full, free = ring[0], ring[2], ring[3]
+    BLOCK_M: gl.constexpr = tokens.shape[1]
+    in_features = work[2]
+    wait_for_inputs(True)
+    stage, phase = 0, 1
+    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
+    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
+        _, _, rows, _, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
+        first, num_rows = rows
+        if sorted_pairs is not None:
+            row, k = indices(BLOCK_M, BLOCK, _copy_layout(BLOCK, 8, 2))
+            pair = gl.load(sorted_pairs + first + row, row < num_rows, 0)
+            ptrs = x + (pair // PAIRS_PER_INPUT).to(gl.int64) * in_features + k
+        for block in range(blocks[0], blocks[1]):
+            mbarrier.wait(free.index(stage), phase)
+            if sorted_pairs is None:
+                mbarrier.expect(full.index(stage), BLOCK_M * BLOCK * 2)
+                tma_load(x, [first, block * BLOCK], full.index(stage), tokens.index(stage))
+            else:
+                mask = row < gl.where(k < in_features - block * BLOCK, num_rows, 0)
+                async_load(tokens.index(stage), ptrs + block * BLOCK, mask)
+                async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+            stage, phase = _next(stage, phase, full.shape[0])
+
+
+@gluon.jit
+def _read_per_group(buffer, block, PACKING: gl.constexpr, DTYPE: gl.constexpr):
+    """Returns the scales or the zero points for each half of a block."""
+    ROWS: gl.constexpr = buffer.shape[0]
+    words = buffer.load(row_layout(ROWS, buffer.shape[1], gl.num_warps(), 0))
+    if PACKING[1] == BLOCK:  # Two blocks share the word.
+        value = (words >> (block % 2 * 16)).to(gl.int16).to(DTYPE, bitcast=True)
+        return value, value
+    else:
+        values = unpack_scales(words, PACKING[2], DTYPE)
+        return gl.split(values.reshape(ROWS, 2, values.shape[1] // 2).permute(0, 2, 1))
+
+
+@gluon.jit
+def _read_block(weights, slot, block, PACKING: gl.constexpr, DTYPE: gl.constexpr):
+    """Returns the codes, scales and any zero points of each half of a block."""
+    ROWS: gl.constexpr = weights[0].shape[1]
+    words = weights[0].index(slot).load(row_layout(ROWS, BLOCK_WORDS, gl.num_warps(), 2))
+    first, second = gl.split(words.reshape(ROWS, BLOCK_WORDS // 2, 2))
+    first, second = (first,), (second,)
+    for i in gl.static_range(1, len(weights)):
+        values = _read_per_group(weights[i].index(slot), block, PACKING, DTYPE)
+        first += (values[0],)
+        second += (values[1],)
+    return first, second
+
+
+@gluon.jit
+def _start_half(half, x, acc, MMA: gl.constexpr, IS_FP4: gl.constexpr):
+    """Unpacks half a block, and starts `acc += weight @ x.T`."""
+    weight = unpack(half[0], half[1], half[2] if len(half) > 2 else None, IS_FP4)
+    weight = gl.convert_layout(weight, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+    return warpgroup_mma(weight, x.permute((1, 0)), acc, is_async=True)
+
+
+@gluon.jit
+def _free_previous(free, stage, condition):
+    """Frees the buffer before `stage`."""
+    mbarrier.arrive(free.index(gl.where(stage == 0, free.shape[0], stage) - 1), pred=condition)
+
+
+@gluon.jit
+def _multiply(ring, stage, phase, blocks, CONSUMER: gl.constexpr, PACKING: gl.constexpr):
+    """Returns a consumer's sums over a range of blocks, and the ring's next stage and phase.
+
+    A lone consumer starts a block before the last has ended. Three keep the tensor cores busy
+    without that, and the compiler would make all but the first wait for every instruction.
+    """
+    tokens, weights, full, free = ring
+    BLOCK_M: gl.constexpr = tokens.shape[1]
+    CONSUMERS: gl.constexpr = weights[0].shape[0] // full.shape[0]
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
+    ROWS: gl.constexpr = weights[0].shape[1]
+    acc = warpgroup_mma_init(gl.zeros([ROWS, BLOCK_M], gl.float32, MMA))
+    gl.assume(blocks[0] < blocks[1])  # A way around the loop would also make it wait.
+    for block in range(blocks[0], blocks[1]):
+        mbarrier.wait(full.index(stage), phase)
+        x = tokens.index(stage)
+        first, second = _read_block(weights, stage * CONSUMERS + CONSUMER, block, PACKING, x.dtype)
+        acc = _start_half(first, x.slice(0, BLOCK // 2, 1), acc, MMA, PACKING[2])
+        if CONSUMERS == 1:
+            acc = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[acc]))
+            _free_previous(free, stage, block > blocks[0])
+        acc = _start_half(second, x.slice(BLOCK // 2, BLOCK // 2, 1), acc, MMA, PACKING[2])
+        acc = warpgroup_mma_init(warpgroup_mma_wait(1 if CONSUMERS == 1 else 0, deps=[acc]))
+        if CONSUMERS > 1:
+            mbarrier.arrive(free.index(stage))
+        stage, phase = _next(stage, phase, full.shape[0])
+    sums = warpgroup_mma_wait(0, deps=[acc])
+    if CONSUMERS == 1:
+        _free_previous(free, stage, True)
+    return sums, stage, phase
+
+
+@gluon.jit
+def _store(result, out, sorted_pairs, tile, first, num_rows, out_features):
+    """Stores [columns, tokens] in the rows from `first` on, or in those of the listed pairs."""
+    COLUMNS: gl.constexpr = result.shape[0]
+    result = result.to(out.dtype.element_ty).permute(1, 0)
+    if result.dtype != gl.float32:  # Otherwise a warp's stores fill whole sectors already.
+        result = gl.convert_layout(result, _copy_layout(COLUMNS, 8, gl.num_warps()))
+    LAYOUT: gl.constexpr = result.type.layout
+    row, column = indices(result.shape[0], COLUMNS, LAYOUT)
+    column += tile * COLUMNS
+    mask = row < num_rows
+    row = first + row if sorted_pairs is None else gl.load(sorted_pairs + first + row, mask, 0)
+    gl.store(out + row.to(gl.int64) * out_features + column, result, mask & (column < out_features))
+
+
+@gluon.jit
+def _consume(
+    tensors,  # `packed`, `bias`, `out` and `sorted_pairs`
+    work,
+    ring,
+    CONSUMER: gl.constexpr,
+    PADDED_EXPERTS: gl.constexpr,
+    PACKING: gl.constexpr,
+    GATING: gl.constexpr,
+):
+    """Multiplies this consumer's channels of each item, and stores the result."""
+    packed, bias, out, sorted_pairs = tensors
+    num_tokens, out_features = work[1], work[3]
+    BLOCK_M: gl.constexpr = ring[0].shape[1]
+    CONSUMERS: gl.constexpr = ring[1][0].shape[0] // ring[0].shape[0]
+    ROWS: gl.constexpr = ring[1][0].shape[1]
+    GATED: gl.constexpr = has_gate(GATING)
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
+    stage, phase = 0, 0
+    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
+    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
+        tile, expert, rows, split, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
+        sums, stage, phase = _multiply(ring, stage, phase, blocks, CONSUMER, PACKING)
+        tile = tile * CONSUMERS + CONSUMER
+        row, _ = indices(ROWS, BLOCK_M, MMA)
+        channel, column = row_channels(tile, row, out_features, GATED, ROWS)
+        channel += expert * out_features * (2 if GATED else 1)
+        exists = column < out_features
+        result = finish(sums, packed, bias, channel, exists, split == 0, GATING, ring[0].dtype)
+        _store(result, out, sorted_pairs, tile, split * num_tokens + rows[0], rows[1], out_features)
+
+
+@gluon.jit
+def _new_ring(
+    packed,
+    DTYPE: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+    STAGES: gl.constexpr,
+    PACKING: gl.constexpr,
+    ARRIVALS: gl.constexpr,  # how many threads arrive at a "full" barrier
+):
+    """Returns the tokens' buffers, the weights' (one for each consumer), and the barriers."""
+    SLOTS: gl.constexpr = STAGES * CONSUMERS
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    WORDS: gl.constexpr = max(BLOCK // features_per_word(PACKING), 1)
+    CODES: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 2, [1, 0])
+    PER_GROUP: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1])
+    tokens = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_M, BLOCK], SHARED_LAYOUT)
+    weights: gl.tuple = (gl.allocate_shared_memory(gl.int32, [SLOTS, ROWS, BLOCK_WORDS], CODES),)
+    for _ in gl.static_range(1 if packed[2] is None else 2):
+        weights += (gl.allocate_shared_memory(gl.int32, [SLOTS, ROWS, WORDS], PER_GROUP),)
+    full, free = new_barriers(STAGES, ARRIVALS), new_barriers(STAGES, CONSUMERS)
+    fence_async_shared()
+    return tokens, weights, full, free
+
+
+@gluon.jit(do_not_specialize=["num_tokens", "channel_tiles", "num_splits"])
+def _hopper_gemm(
+    x,  # a descriptor of [num_tokens, in_features]; for experts, [pairs / PAIRS_PER_INPUT, same]
+    packed,  # the fields of a `packing.Packed`
+    bias,  # [channels], or None
+    out,  # [num_splits, num_tokens, out_features]; for experts, [pairs, out_features]
+    pair_counts,  # This and the next are the fields of an `expert_gemm.PairLists`, or None.
+    sorted_pairs,
+    num_tokens,
+    in_features,
+    out_features,
+    channel_tiles,
+    num_splits,  # at most the number of blocks
+    PAIRS_PER_INPUT: gl.constexpr,  # top-k if `x` holds tokens, and 1 if it holds pairs
+    PADDED_EXPERTS: gl.constexpr,
+    PACKING: gl.constexpr,  # the fields of a `packing.Packing`
+    GATING: gl.constexpr,  # if it `has_gate`, a matrix has 2 * out_features channels: gate, then up
+    BLOCK_M: gl.constexpr,  # tokens or pairs per tile
+    CONSUMERS: gl.constexpr,  # Each has the launch's warps, and 16 channels for each of those.
+    STAGES: gl.constexpr,  # buffers in the ring
+    REGISTERS: gl.constexpr,  # the fields of a `tilings.Registers`
+    USE_PDL: gl.constexpr,
+):
+    """Computes `x @ weight.T + bias`, followed by any gated activation.
+
+    The grid is (programs,), and they take the items in turn.
+    """
+    gl.static_assert(USE_PDL)
+    if pair_counts is None:
+        launch_dependents(USE_PDL)  # The tokens' producer alone waits, and all results follow it.
+        ring = _new_ring(packed, x.dtype, BLOCK_M, CONSUMERS, STAGES, PACKING, 64 + 1)
+    else:
+        ring = _new_ring(packed, x.dtype.element_ty, BLOCK_M, CONSUMERS, STAGES, PACKING, 64 + 64)
+        wait_for_inputs(USE_PDL)
+    X_WARPS: gl.constexpr = 1 if pair_counts is None else 2
+    GATED: gl.constexpr = has_gate(GATING)
+    work = pair_counts, num_tokens, in_features, out_features, channel_tiles, num_splits
+    tensors = packed, bias, out, sorted_pairs
+    # The first job gets the registers that the others leave.
+    if CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING)),
+                (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
+                (_produce_tokens, (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT)),
+            ],
+            [2, X_WARPS],
+            [REGISTERS[1], REGISTERS[1]],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING)),
+                (_consume, (tensors, work, ring, 1, PADDED_EXPERTS, PACKING, GATING)),
+                (_consume, (tensors, work, ring, 2, PADDED_EXPERTS, PACKING, GATING)),
+                (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
+                (_produce_tokens, (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT)),
+            ],
+            [4, 4, 2, X_WARPS],
+            [REGISTERS[0], REGISTERS[0], REGISTERS[1], REGISTERS[1]],
+        )
+
+
+def _launch(
+    x: Tensor,
+    linear: Linear,
+    out: Tensor,
+    tiling: Tiling,
+    gating: Gating | None,
+    lists: tuple[Tensor, Tensor] | None,
+    num_programs: int,
+) -> None:
+    """Runs the kernel. `out` is [splits, rows, out_features]."""
+    num_splits, num_rows, out_features = out.shape
+    *_, num_channels, in_features = linear.shape
+    source, num_tokens, padded_experts = x, len(x), 0
+    if lists:
+        num_tokens, padded_experts = lists[1].shape[1], len(lists[0])
+    else:
+        source = TensorDescriptor.from_tensor(x, [tiling.block_m, BLOCK.value], SHARED_LAYOUT.value)
+    packed, packing = kernel_arguments(linear)
+    registers, warpgroups = tilings.registers(tiling), tiling.block_n // 64
+    launch_early(
+        _hopper_gemm, (num_programs,), source, packed, linear.bias, out, *(lists or (None, None)),
+        num_tokens, in_features, out_features, triton.cdiv(num_channels, tiling.block_n),
+        num_splits, num_rows // len(x), padded_experts, packing, gating, tiling.block_m,
+        warpgroups * 4 // tiling.num_warps, tiling.num_stages, (*registers,),
+        num_warps=tiling.num_warps,
+        maxnreg=(warpgroups * registers.consumer + registers.producer) // (warpgroups + 1),
+    )  # fmt: skip
+
+
+def matmul(
+    x: Tensor, linear: Linear, tiling: Tiling, gated: bool, dtype: torch.dtype | None
+) -> Tensor:
+    """Returns [tokens, out_features], or with split-K the stack of partial sums in float32."""
+    num_channels, in_features = linear.shape
+    split_k = min(tiling.split_k, triton.cdiv(in_features, BLOCK.value))
+    out_features = num_channels // 2 if gated else num_channels
+    out = x.new_empty(split_k, len(x), out_features, dtype=torch.float32 if split_k > 1 else dtype)
+    # Warm-up compiles for each power of two, but the sizes in between may choose other tiles.
+    for each in (
+        tilings.large_tilings(linear) if is_compiling() and tiling.block_m > 64 else [tiling]
+    ):
+        tiles = triton.cdiv(len(x), each.block_m) * triton.cdiv(num_channels, each.block_n)
+        at_once = tilings.programs_per_sm(each.block_m, each.block_n, linear) * gpu().num_sms
+        gating: Gating | None = ("silu",) if gated else None
+        _launch(x, linear, out, each, gating, None, min(tiles * split_k, at_once))
+    return out.squeeze(0)
+
+
+def expert_matmul(
+    x: Tensor,
+    stack: Linear,
+    out: Tensor,
+    tiling: Tiling,
+    gating: Gating | None,
+    lists: tuple[Tensor, Tensor],
+    max_tiles: int,
+) -> None:
+    """Writes each pair's product to `out`. `max_tiles` is a bound on the tiles of pairs."""
+    most_items = max_tiles * triton.cdiv(stack.shape[1], tiling.block_n)
+    # Small tiles get a program each, since the GPU deals those out more evenly than turns would.
+    num_programs = most_items if tiling.block_n == 64 else min(most_items, gpu().num_sms)
+    _launch(x, stack, out[None], tiling, gating, lists, num_programs)
