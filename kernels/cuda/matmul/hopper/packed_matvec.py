@@ -174,10 +174,10 @@ def _packed_matvec(
     first_channel = 0
     if experts is not None:
         # The first matmul of a layer's experts waits for their ids. It lets the second one start
-        # only after that, so the second can read the ids and its weights at once.
+        # only after that, so the second can read the ids, past L1, and its weights at once.
         if GATING is not None:
             wait_for_inputs(USE_PDL, WAIT_FIRST=True)
-        expert = gl.load(experts + gl.program_id(1))
+        expert = gl.load(experts + gl.program_id(1), cache_modifier=".cg")
         first_channel = expert * (2 * OUT_FEATURES if GATED else OUT_FEATURES)
     start = 0
     weights = _load_weights(packed, first_channel, start, SHAPE, PACKING)
