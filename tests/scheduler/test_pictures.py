@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace.ipc.payloads import Pixels, Sampling, Span
 from headrace.ipc.pixel_table import PixelTable
 from headrace.ipc.scheduler_messages import Submit
-from headrace.ipc.worker_messages import TowerLimits, TowerLoaded
+from headrace.ipc.worker_messages import HostMemory, TowerLimits, TowerLoaded
 from headrace.scheduler.scheduler import Scheduler
 from tests.scheduler.fake_worker import FakeWorker, reference, worker_ready
 
@@ -70,17 +70,27 @@ class Harness:
         """Returns the steps that complete the requests, and each request's outputs by id."""
         for submit in submits:
             self.scheduler.add(b"", submit)
-        steps, results = [], deque()
+        steps, results, memory = [], deque(), self.worker.memory
         for _ in range(5000):
-            while step := self.scheduler.plan():
+            step = self.scheduler.plan()
+            for transfer in self.scheduler.take_transfers():
+                memory.transfer(transfer)
+            if step:
                 steps.append(step)
                 results.append(self.worker.run(step))
-            if not results:
+            elif results:
+                self.scheduler.commit(results.popleft())
+            elif memory.copies:
+                memory.copy()
+            elif memory.wanted:
+                memory.grow(999)
+            elif memory.answers:
+                self.scheduler.transfer_done(memory.answers.pop(0))
+            else:
                 outputs = {}
                 for output in self.scheduler.take_outputs().get(b"", ()):
                     outputs.setdefault(output.id, []).append(output)
                 return steps, outputs
-            self.scheduler.commit(results.popleft())
         raise AssertionError("livelock")
 
 
@@ -134,6 +144,9 @@ def test_random_traffic_keeps_every_limit_and_completes():
         groups = [(None, rng.choice([13, 16, 60])), (20, rng.choice([5, 8, 60]))]
         snapshots = 0 if two_way else rng.choice([0, 4])
         limits = {"tokens": rng.choice([5, 24, 200]), "max_model_len": 208, "snapshots": snapshots}
+        if rng.random() < 0.5:  # The groups share their memory, and evict to the host.
+            host = HostMemory(999, 1, [1] * (2 + bool(snapshots)), 16)
+            limits |= {"pages": rng.choice([20, 24, 30]) + snapshots, "host": host}
         harness = Harness(tower, groups, **limits)
         parts = [*((name, rng.randint(1, LONGEST)) for name in "abcdef"), 1, 5, 16, 30]
         submits = [
