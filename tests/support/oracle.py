@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.image_utils import load_image
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.allow_tf32 = False  # By default, convolutions round float32 to 10 bits.
 
 PASSAGE = (
     "A headrace is the channel that carries water from a river or a pond to a mill wheel. The "
@@ -65,15 +66,22 @@ def shortfalls(oracle, prompt, output):
 def assert_logprobs_agree(reported, expected, tolerance=1e-3):
     """Checks each reported token's logprob, top logprobs and rank against a whole distribution."""
     for entry, values in zip(reported, expected, strict=True):
-        assert abs(entry.logprob - values[entry.token_id]) < tolerance
+        assert abs(entry.logprob - values[entry.token_id]) < tolerance, _error(entry, values)
         best = values.topk(len(entry.top_token_ids)).values.tolist()
         for token, logprob, nth_best in zip(
             entry.top_token_ids, entry.top_logprobs, best, strict=True
         ):
-            assert abs(logprob - values[token]) < tolerance and abs(logprob - nth_best) < tolerance
+            assert abs(logprob - values[token]) < tolerance, _error(entry, values)
+            assert abs(logprob - nth_best) < tolerance, _error(entry, values)
         surely_above = int((values > entry.logprob + tolerance).sum())
         maybe_above = int((values > entry.logprob - tolerance).sum())
         assert surely_above < entry.rank <= maybe_above
+
+
+def _error(entry, values):
+    reported = torch.tensor([entry.logprob, *entry.top_logprobs])
+    errors = reported - values[[entry.token_id, *entry.top_token_ids]]
+    return f"the logprobs are off by {errors.tolist()}"
 
 
 def assert_completion_agrees(done, oracle):

@@ -105,6 +105,7 @@ class Tower:
 
                 if self._device.type == "cuda":
                     torch.cuda.set_device(self._device)  # Each thread has its own current device.
+                    torch.backends.cudnn.allow_tf32 = False  # float32 is not to be rounded.
                 network = build_network(self._vision.config_json)
                 self._load_weights(network)
                 if self._device.type == "cuda":  # The first call loads the GPU's kernels.
