@@ -31,8 +31,6 @@ LATENT = ROUTED | {
     "v_head_dim": 12,
     "first_k_dense_replace": 1,
 }
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-YARN |= {"mscale": 0.9, "mscale_all_dim": 0.7, "rope_theta": 1e4}
 HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -51,6 +49,7 @@ YARN = {
     "factor": 8.0,
     "original_max_position_embeddings": 64,
 }
+MSCALED = {"rope_scaling": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7}}
 MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,
@@ -126,9 +125,9 @@ FAMILIES = {
     ),
     "deepseek_v2": (
         "deepseek_v2",
-        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "rope_scaling": YARN},
+        LATENT | MSCALED | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     ),
-    "deepseek_v3": ("deepseek_v3", LATENT | {"rope_interleave": False, "rope_scaling": YARN}),
+    "deepseek_v3": ("deepseek_v3", LATENT | MSCALED | {"rope_interleave": False}),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"rms_norm_eps": 1e-2}),
     "glm4_moe": ("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
     "minimax_m2": ("minimax_m2", {"num_local_experts": 5, "num_experts_per_tok": 2} | HALF_ROTARY),

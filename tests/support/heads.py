@@ -130,7 +130,7 @@ class Eagle3(Head):
 
 
 class Mtp(Head):
-    """An MTP head for the Qwen3.5 model in `target_folder`."""
+    """An MTP head for the Qwen3.5 or Qwen3-Next model in `target_folder`."""
 
     def __init__(self, target_folder):
         super().__init__()
@@ -156,7 +156,9 @@ class Mtp(Head):
         model = self.target.model
         embeddings = self.pre_fc_norm_embedding(model.embed_tokens(ids))
         x = self.fc(torch.cat([embeddings, self.pre_fc_norm_hidden(states)], -1))
-        angles = model.rotary_emb(x, positions.expand(3, 1, -1))
+        if model.config.model_type != "qwen3_next":
+            positions = positions.expand(3, 1, -1)  # Qwen3.5's positions have three axes.
+        angles = model.rotary_emb(x, positions)
         hidden = self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))
         return hidden, hidden
 

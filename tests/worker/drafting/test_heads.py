@@ -78,7 +78,7 @@ def test_eagle3_in_the_layout_of_speculators(family, taps, switches, tmp_path):
     check_against(head, target, head.save(tmp_path / "head", speculators=True))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next"])
 def test_mtp(family, tmp_path):
     head = Mtp(family_checkpoint(tmp_path / "target", family))
     check_against(head, head.save(tmp_path / "with_head"), "mtp")

@@ -68,6 +68,8 @@ def model_and_flags(kind, folder):
         "glm4_moe_lite",
         "qwen3_5",
         "nemotron_h",
+        "granitemoehybrid",
+        "olmo3",
         "hybrid with a draft model",
     ],
 )
