@@ -145,6 +145,15 @@ def test_glm_skips_its_mtp_layer(tmp_path):
     assert_agrees(Engine(save_copy(base, tmp_path / "mtp", tensors)), load_oracle(base))
 
 
+def test_olmo_3_may_have_one_section_of_rope_parameters_for_all_layers(tmp_path):
+    """Its scaling is still for full attention alone, and its base is for every layer."""
+    base = family_checkpoint(tmp_path / "base", "olmo3")
+    flat = copy_model(base, tmp_path / "flat", config={"rope_parameters": YARN})
+    sliding, full = (group.rope for group in read_model_config(flat).groups)
+    assert (sliding.rope_type, sliding.rope_theta) == ("default", YARN["rope_theta"])
+    assert full == read_model_config(base).groups[1].rope
+
+
 def test_max_model_len_chooses_longropes_scaling(tmp_path):
     factors = {"short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.0, 3.0, 6.0, 8.0]}
     settings = {"original_max_position_embeddings": 64, "sliding_window": 4096}

@@ -14,6 +14,11 @@ def _describe_olmo2(settings: Settings) -> Fields:
 
 
 def _describe_olmo3(settings: Settings) -> Fields:
+    rope = settings.get("rope_parameters") or {}
+    if rope and rope.keys().isdisjoint((decoder.FULL, decoder.SLIDING)):
+        # One section for all layers means what `rope_scaling` and `rope_theta` do.
+        theta = rope.get("rope_theta", settings["rope_theta"])
+        settings = settings | {"rope_parameters": {decoder.FULL: rope}, "rope_theta": theta}
     layers = [
         decoder.describe_layer(decoder.with_rope_of(layer_type, settings), layer_type)
         for layer_type in decoder.layer_types_with_period(settings, 4, decoder.SLIDING)
