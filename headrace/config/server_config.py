@@ -152,8 +152,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.MODEL,
             "The data type of weights and activations. `auto` is bfloat16, or float16 for a "
-            "float16 checkpoint on a GPU, unless that is a quantized Gemma 3. On a CPU, float16 "
-            "runs in plain torch and is slow.",
+            "float16 checkpoint on a GPU, unless that is a quantized Gemma 2, Gemma 3 or "
+            "Granite. On a CPU, float16 runs in plain torch and is slow.",
             aliases=(("half", "float16"), ("float", "float32")),
         ),
     ] = "auto"

@@ -85,8 +85,9 @@ def choose_capacity(
 ) -> Capacity:
     """Returns the capacity that the flags ask for. `startup.memory` may still have to lower it."""
     on_gpu = device.type == "cuda"
-    # Quantizers often write float16 whatever the model was trained in, and Gemma 3 overflows it.
-    overflows = model.quantization is not None and model.model_type.startswith("gemma3")
+    # Quantizers often write float16 whatever the model was trained in, and these may overflow it.
+    is_prone = model.model_type.startswith(("gemma2", "gemma3", "granite"))
+    overflows = is_prone and model.quantization is not None
     dtype: Dtype = "bfloat16"
     if on_gpu and model.dtype == "float16" and not overflows:
         dtype = "float16"

@@ -30,12 +30,14 @@ def test_a_cpu_with_few_threads_takes_smaller_steps(device, threads, flag, token
 @pytest.mark.parametrize(
     ("family", "flag", "dtype"),
     [
+        ("gemma2", "auto", "bfloat16"),
         ("gemma3", "auto", "bfloat16"),
         ("gemma3", "float16", "float16"),
+        ("granite", "auto", "bfloat16"),
         ("mixtral", "auto", "float16"),
     ],
 )
-def test_a_quantizers_float16_is_not_the_default_for_gemma_3(family, flag, dtype, tmp_path):
+def test_a_quantizers_float16_is_not_the_default_where_it_overflows(family, flag, dtype, tmp_path):
     changes = {"dtype": "float16", "quantization_config": FORMATS["awq"][1]}
     source = family_checkpoint(tmp_path / "source", family)
     model = read_model_config(copy_model(source, tmp_path / "quantized", config=changes))
