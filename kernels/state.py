@@ -220,6 +220,16 @@ class Norm:
         """The type of the model's activations."""
         return self.model_dtype or self.weight.dtype
 
+    @classmethod
+    def identity(cls, size: int, dtype: torch.dtype, device: torch.device) -> "Norm":
+        """Returns a norm that changes nothing, so that a sublayer without one can use fused ops.
+
+        In `x * weight / sqrt(mean(x**2) + eps)`, the mean vanishes beside an `eps` of 2**60, and a
+        weight of 2**30 cancels the root. Both are powers of two, so nothing is rounded. A kernel
+        must keep `x * weight` in float32, as it must for any float32 weight.
+        """
+        return cls(torch.full((size,), 2.0**30, device=device), 2.0**60, dtype)
+
 
 class QueryScale(NamedTuple):
     """Multiplies a token's queries by `factor * (1 + growth * log(1 + position // period))`."""

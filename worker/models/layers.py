@@ -9,7 +9,6 @@ import math
 from copy import copy
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from headrace.checkpoint.families.layout import MlpNames
@@ -20,9 +19,6 @@ from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.model import ForwardContext
 from headrace.worker.ranks import Ranks
-
-# With the square of this as its epsilon, a norm divides by just this, whatever its input is.
-_IDENTITY_GAIN = 2.0**30
 
 
 @dataclass
@@ -62,12 +58,11 @@ class LayerBuilder:
     def norm(self, index: int, name: str | None) -> Norm:
         """Allocates the RMSNorm `name` of layer `index`, over the hidden size.
 
-        Without a name, it returns a norm that changes nothing, so that the fused ops still serve.
+        The name is None for a norm that the family lacks, as OLMo lacks its sublayers' input norms.
         """
-        if name is not None:
-            return self.stream_norm(f"model.layers.{index}.{name}")
-        weight = torch.full((self.config.hidden_size,), _IDENTITY_GAIN, device=self.weights.device)
-        return Norm(weight, _IDENTITY_GAIN**2, self.weights.dtype)
+        if name is None:
+            return Norm.identity(self.config.hidden_size, self.weights.dtype, self.weights.device)
+        return self.stream_norm(f"model.layers.{index}.{name}")
 
     def stream_norm(self, module: str, scale: float = 1) -> Norm:
         """Allocates an RMSNorm of the residual stream, whose result is multiplied by `scale`.

@@ -69,3 +69,14 @@ def test_the_unfused_ops_that_gemma_uses(dtype, tokens):
     got, residual = cuda.norm_linear(x, None, norm, linear)
     assert torch.equal(residual, before)
     assert_close(got, reference.norm_linear(before.float(), None, float_norm, upcast(linear))[0])
+
+
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_identity_norm_changes_no_bit(dtype, tokens):
+    x = randn(tokens, 1100, dtype=dtype)
+    x[:, :2] = torch.tensor([6e4, 1e-4])
+    norm = Norm.identity(1100, dtype, x.device)
+    assert torch.equal(cuda.rms_norm(x, norm), x)
+    first_features = Linear(torch.eye(38, 1100).to(x))
+    assert torch.equal(cuda.norm_linear(x, None, norm, first_features)[0], x[:, :38])
