@@ -16,14 +16,14 @@ import typer
 from typer import Context
 
 from headrace.checkpoint.model_config import LayerConfig, ModelConfig
-from headrace.checkpoint.model_files import preview_model
+from headrace.checkpoint.model_files import preview_model, resolve_draft_model
 from headrace.commands.options import one_line_errors
 from headrace.commands.serve import ServeCommand
 from headrace.config.command_line import parse_command_line
 from headrace.errors import StartupError, UsageError
 from headrace.ipc.check_messages import Facts, Question, ask
 from headrace.ipc.process import configure_logging
-from headrace.launcher.compatibility import check_combinations
+from headrace.launcher.compatibility import check_combinations, check_draft_model
 
 _GPU_SIZE = "--gpu-size"
 _GIBIBYTES = re.compile(r"(\d{1,5}(?:\.\d+)?) ?(?:G|GB|GiB)?", re.IGNORECASE)
@@ -52,6 +52,8 @@ def check(ctx: Context) -> None:
         config = parse_command_line(words, os.environ)
         model, missing = preview_model(config, Path(scratch))
         check_combinations(config, model)
+        if config.speculative in (None, "ngram", "mtp"):  # Any other would be downloaded.
+            check_draft_model(config, resolve_draft_model(config, model))
         question = Question(config, model, gpu_bytes)
         with ThreadPoolExecutor() as threads:
             answers = list(threads.map(lambda part: ask(part, question), _PARTS))

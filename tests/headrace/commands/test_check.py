@@ -110,6 +110,7 @@ def test_the_flags_change_the_memory_as_they_would_for_the_server(check):
         ("--gpu-size 24 --kv-cache-tokens 1M", 1, "--kv-cache-tokens 1048576 is more than"),
         ("--gpu-size 24 -tp 3", 1, "can only be shared between"),
         ("--gpu-size 24 --chat-template {%x", 1, "not valid Jinja"),
+        ("--gpu-size 24 --speculative mtp", 1, "this llama has none"),
         ("--gpu-size huge", 2, "give a number of GiB"),
         ("--max-model-le 9", 2, "did you mean --max-model-len"),
     ],
