@@ -14,6 +14,7 @@ from headrace.checkpoint.model_config import read_model_config
 from headrace.checkpoint.model_files import resolve_model
 from headrace.config.server_config import ServerConfig
 from headrace.frontend.inputs.adapter_reader import read_adapter
+from headrace.kernels.state import FP8, FP8_MAX
 from tests.support.adapters import (
     STACKS,
     adapted_oracle,
@@ -135,6 +136,23 @@ def test_mistral3_loads_in_static_fp8_from_beside_its_tower(tmp_path):
     folder = save_copy(base, tmp_path / "fp8", quantized, quantization_config=settings)
     oracle = AutoModelForImageTextToText.from_pretrained(save_copy(base, tmp_path / "twin", twin))
     assert_agrees(Engine(folder), oracle, list(range(20, 100)))
+
+
+@on_the_cpu
+def test_granites_stacked_experts_load_in_fp8(tmp_path):
+    base = family_checkpoint(tmp_path / "base", "granitemoehybrid")
+    quantized, twin = load_file(base / "model.safetensors"), load_file(base / "model.safetensors")
+    names = [name for name in twin if name.endswith(("_proj.weight", "put_linear.weight"))]
+    assert any(twin[name].ndim == 3 for name in names)
+    for name in names:
+        scales = quantized[f"{name}_scale"] = twin[name].abs().amax(-1, keepdim=True) / FP8_MAX
+        quantized[name] = (twin[name] / scales).to(FP8)
+        twin[name] = quantized[name].float() * scales
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    settings["config_groups"] = {"0": {"weights": weights}}
+    folder = save_copy(base, tmp_path / "fp8", quantized, quantization_config=settings)
+    assert_agrees(Engine(folder), load_oracle(save_copy(base, tmp_path / "twin", twin)))
 
 
 def test_glm_skips_its_mtp_layer(tmp_path):
