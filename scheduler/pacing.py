@@ -1,15 +1,22 @@
-"""Chooses a step's token budget, which may be lower than `--max-num-batched-tokens`.
+"""Paces the worker: chooses each step's token budget, and how many steps are in flight.
 
 A step of decodes is bound by reading the weights, so a few hundred prompt tokens can be added to it
 for half of their usual cost. Spreading a short backlog of prompt tokens over a few such steps
 therefore raises throughput, and shortens the pause that running streams see.
 """
 
+from collections import deque
+
 SPREAD_STEPS = 3
 # A backlog of more tokens than this keeps the matmuls busy anyway, and should not wait.
 MAX_SPREAD_TOKENS = 2048
 # Matmuls cost about the same from just above one multiple of this many tokens up to the next.
 TOKEN_MULTIPLE = 256
+
+USUAL_DEPTH = 2
+MAX_DEPTH = 3
+_SHORT_STEP_SECONDS = 0.0015
+_TIMED_STEPS = 8  # Results can arrive in bursts, so one gap between them says little.
 
 
 def token_budget(limit: int, decodes: int, backlog: int) -> int:
@@ -18,3 +25,26 @@ def token_budget(limit: int, decodes: int, backlog: int) -> int:
         return limit
     target = decodes + max(backlog // SPREAD_STEPS, TOKEN_MULTIPLE // 2)
     return min(-(-target // TOKEN_MULTIPLE) * TOKEN_MULTIPLE, limit)
+
+
+class Pipeline:
+    """Chooses how many steps are in flight, from the times at which their results arrive.
+
+    With one step running and one queued behind it, a result has a whole step's time to reach the
+    scheduler and come back as the next step. A small model's step on a GPU can be shorter than
+    that, so a third step then waits in the worker's socket. It makes a new request wait one more
+    short step.
+    """
+
+    def __init__(self, on_gpu: bool) -> None:
+        self.depth = USUAL_DEPTH
+        self._on_gpu = on_gpu
+        self._arrivals: deque[float] = deque(maxlen=_TIMED_STEPS + 1)
+
+    def note_result(self, now: float) -> None:
+        self._arrivals.append(now)
+        is_short = (
+            len(self._arrivals) > _TIMED_STEPS
+            and now - self._arrivals[0] < _TIMED_STEPS * _SHORT_STEP_SECONDS
+        )
+        self.depth = MAX_DEPTH if self._on_gpu and is_short else USUAL_DEPTH

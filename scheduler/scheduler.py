@@ -35,12 +35,10 @@ from headrace.ipc.worker_messages import (
 )
 from headrace.results import Logprobs
 from headrace.scheduler.grammars import GrammarGate
+from headrace.scheduler.pacing import USUAL_DEPTH
 from headrace.scheduler.planner import Planner
 from headrace.scheduler.request import Request
 from headrace.scheduler.totals import Totals
-
-# With one step running and one queued behind it, the device never waits for the scheduler.
-DEFAULT_MAX_IN_FLIGHT = 2
 
 
 class Scheduler:
@@ -49,7 +47,7 @@ class Scheduler:
     def __init__(
         self,
         worker: WorkerReady,
-        max_in_flight: int = DEFAULT_MAX_IN_FLIGHT,
+        max_in_flight: int = USUAL_DEPTH,
         restarts: int = 0,
         prefix_caching: bool = True,
         totals: Totals | None = None,

@@ -48,6 +48,7 @@ from headrace.ipc.worker_messages import (
     ToWorker,
     WorkerReady,
 )
+from headrace.scheduler.pacing import MAX_DEPTH, Pipeline
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.stats_logger import StatsLogger, read_interval
 from headrace.scheduler.totals import map_totals
@@ -119,11 +120,13 @@ class Server:
         totals = map_totals(Path(process_config.private_folder, f"totals{process_config.replica}"))
         self._scheduler = Scheduler(
             ready,
+            MAX_DEPTH,
             restarts=process_config.restarts,
             prefix_caching=process_config.config.enable_prefix_caching,
             totals=totals,
             first_copy=time.monotonic_ns(),
         )
+        self._pipeline = Pipeline(on_gpu=ready.device.startswith("cuda"))
         self._step_seconds = process_config.config.step_seconds(ready.device)
         self._deadline = math.inf  # The worker's next result is due by then.
         self._greeted: dict[bytes, PixelTable] = {}  # By each frontend that has said `Hello`.
@@ -181,6 +184,7 @@ class Server:
         message = self._decode_from_worker(self._workers.recv())
         if isinstance(message, StepResult):
             self._scheduler.commit(message)
+            self._pipeline.note_result(time.monotonic())
             self._deadline = math.inf
         elif isinstance(message, GrammarCompiled):
             self._scheduler.grammar_compiled(message)
@@ -229,7 +233,8 @@ class Server:
     def _send_steps(self) -> None:
         """Sends every step that can be planned now, and starts the deadline for the next result."""
         while True:
-            step = self._scheduler.plan()
+            has_room = len(self._scheduler.in_flight) < self._pipeline.depth
+            step = self._scheduler.plan() if has_room else None
             for transfer in self._scheduler.take_transfers():
                 self._send_to_worker(transfer)
             if step is None:
