@@ -282,6 +282,8 @@ def packed_matvec(
     num_tiles = triton.cdiv(num_channels, _ROWS.value)
     can_be_crowded = _is_lean(linear) and not norm
     num_warps, registers = _choose_warps(num_tiles * len(out), in_features, can_be_crowded)
+    if experts is not None and in_features >= 4 * _WIDTH.value:
+        num_warps, registers = 4, 128  # The experts' two matmuls overlap better in short programs.
     launch_early(
         _packed_matvec, (num_tiles, len(out)), x, packed, linear.bias, out, residual, norm_weight,
         new_residual, experts, eps, x.stride(0) if len(x) > 1 else 0, in_features, out_features,
