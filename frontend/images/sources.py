@@ -91,10 +91,13 @@ class Fetcher:
         if self._folder is None:
             raise ImageError("is a file on the server, which needs --allowed-local-media-path")
         try:
+            # Before Python 3.13, `resolve` follows no more links once it has met a loop, as in
+            # "loop/../link". The result of that would change if it were resolved again.
             path = Path(name).resolve()
+            is_inside = path.is_relative_to(self._folder) and path == path.resolve()
         except (OSError, RuntimeError, ValueError):  # A loop of links, or a null character.
-            path = None
-        if path is None or not path.is_relative_to(self._folder):
+            is_inside = False
+        if not is_inside:
             raise ImageError("is a file outside the folder of --allowed-local-media-path")
         try:
             status = path.stat()

@@ -111,6 +111,7 @@ def test_a_file_is_read_only_inside_the_allowed_folder(preparer, tmp_path):
         each.mkdir()
         (each / "my café.png").write_bytes(saved(noise()))
     (folder / "link.png").symlink_to(beside / "my café.png")
+    (folder / "loop").symlink_to("loop")
     os.mkfifo(folder / "pipe")
     prepare, inside = preparer(allowed_local_media_path=str(folder)), folder / "my café.png"
     for url in inside.as_uri(), f"file://{inside}", f"file://localhost{inside}":
@@ -121,6 +122,7 @@ def test_a_file_is_read_only_inside_the_allowed_folder(preparer, tmp_path):
         "../photos-private/my café.png": outside,
         "%2e%2e/photos-private/absent.png": outside,
         "link.png": outside,
+        "loop/../link.png": outside,
         "a%00b": outside,
         "absent.png": "No such file",
         "pipe": "not a regular file",
