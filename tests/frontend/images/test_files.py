@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.images import resizing, sources
+from headrace.frontend.images import decoding, resizing, sources
 from headrace.frontend.images.decoding import decode_image, open_image
 from headrace.frontend.images.errors import ImageError
 from tests.support.image_files import data_url, image_part, noise, pictures, saved
@@ -34,11 +34,14 @@ def orientation(value):
     return exif
 
 
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
 def png_header(width, height):
     """Returns the start of a PNG that claims this size."""
-    chunk = b"IHDR" + struct.pack(">II5B", width, height, 8, 2, 0, 0, 0)
-    file = saved(noise())
-    return file[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + file[33:]
+    header, file = struct.pack(">II5B", width, height, 8, 2, 0, 0, 0), saved(noise())
+    return file[:8] + png_chunk(b"IHDR", header) + file[33:]
 
 
 FRAMES = {"save_all": True, "append_images": [flat("RGB", GREY)]}
@@ -102,6 +105,32 @@ def test_a_refusal_says_which_image_and_why(preparer, file, reason):
     with pytest.raises(InvalidRequestError, match=f"^messages: image 2 of 3 .*{reason}") as error:
         preparer()([image_part(noise()), image_part(file), image_part(noise())])
     assert error.value.code == "invalid_image"
+
+
+def test_a_small_jpeg_cannot_be_decoded_over_and_over():
+    file = saved(noise(), "JPEG", progressive=True)
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    with pytest.raises(ImageError, match="more than 100 scans"):
+        open_image(file[:-2] + 100 * last_scan + file[-2:])
+    video = b"\xff\xda" * 1000  # What follows a motion photo may have a scan's marker anywhere.
+    assert decoded(file + video) == decoded(file)
+
+
+def test_a_file_of_tiny_pieces_is_not_parsed_to_its_end(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_READS", 100)
+    png, jpeg = saved(noise()), saved(noise(), "JPEG")
+    assert decoded(png).size == decoded(jpeg).size
+    chunks = 100 * png_chunk(b"miNe", b"")
+    for file in png[:-12] + chunks + png[-12:], jpeg[:20] + bytes(100) + jpeg[20:]:
+        with pytest.raises(ImageError, match="damaged"):
+            decoded(file)
+
+
+def test_a_png_with_too_much_metadata_is_not_called_damaged():
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_itxt("XML:com.adobe.xmp", "a" * 2**21, zip=True)
+    with pytest.raises(ImageError, match=r"cannot be decoded: .* too large"):
+        decoded(saved(noise(), pnginfo=metadata))
 
 
 @pytest.mark.filterwarnings("ignore")
