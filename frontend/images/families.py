@@ -172,6 +172,10 @@ def read_family(vision: VisionConfig, kwargs: Mapping[str, Any]) -> Family:
     if unknown := sorted(kwargs.keys() - {*known, *_VIDEO_SETTINGS}):
         raise ValueError(f"cannot set {unknown[0]!r:.80}; this model takes {', '.join(known)}")
     given = {name: value for name, value in kwargs.items() if value is not None}
+    if isinstance(size := given.get("size"), dict):
+        keys = _Area.__struct_fields__ if family is _Qwen else _Edge.__struct_fields__
+        if unknown := sorted(size.keys() - {*keys}):
+            raise ValueError(f"cannot set {unknown[0]!r:.80} in size; it takes {', '.join(keys)}")
     try:
         return msgspec.convert(vision.processor | given, family)
     except msgspec.ValidationError as error:

@@ -30,9 +30,8 @@ from headrace.params import Chat
 
 logger = logging.getLogger(__name__)
 
-_TYPED = secrets.token_hex(
-    16
-)  # Stands for a placeholder that a user typed, while the chat renders.
+# While a chat renders, this stands for what is between the brackets of a typed placeholder.
+_TYPED = secrets.token_hex(16)
 
 
 class _Tokens(NamedTuple):
@@ -82,11 +81,13 @@ class ImageChat:
 
     def _hide_typed(self) -> Chat:
         """Returns the chat without the placeholder in any text, be it a message's or a tool's."""
+        bracket, name = self._placeholder[0], self._placeholder[1:-1]
         try:
-            json, placeholder = msgspec.json.encode(self._chat), self._placeholder.encode()
-            if placeholder not in json:
-                return self._chat
-            return msgspec.json.decode(json.replace(placeholder, _TYPED.encode()), type=Chat)
+            json = msgspec.json.encode(self._chat).decode()
+            # A call's arguments are JSON text, in which some clients escape the brackets.
+            for spelling in bracket, f"\\u{ord(bracket):04x}", f"\\u{ord(bracket):04X}":
+                json = json.replace(spelling + name, spelling + _TYPED)
+            return msgspec.json.decode(json, type=Chat) if _TYPED in json else self._chat
         except (TypeError, RecursionError, msgspec.MsgspecError) as error:
             raise _invalid(f"messages holds a value that is not JSON: {error}") from None
 
@@ -99,7 +100,7 @@ class ImageChat:
             )
         filled = []
         for piece, image in zip(pieces, [*self._images, None], strict=True):
-            filled.append(piece.replace(_TYPED, self._placeholder))
+            filled.append(piece.replace(_TYPED, self._placeholder[1:-1]))
             self._pictures += [None] * filled[-1].count(self._tokens.texts["image_token"])
             if image is not None:
                 filled.append(image.text.format_map(self._tokens.texts))

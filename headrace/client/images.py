@@ -12,7 +12,7 @@ from typing import Any
 from headrace.errors import InvalidRequestError
 
 _IMAGE_KEYS = {"image": ("image", "path"), "image_pil": ("image_pil",)}  # By the part's type.
-_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 
 
 def with_image_files(messages: Any) -> Any:
@@ -53,6 +53,8 @@ def _as_png(image: Any) -> bytes:
 
     if not isinstance(image, Image.Image):
         raise ValueError(f"give a pathlib.Path, bytes or a PIL image, not {type(image).__name__}")
+    if image.mode in ("I", "F"):  # Pillow would clip the values, which have no fixed range.
+        raise ValueError(f"its mode {image.mode} does not say which value is white; convert it")
     image = ImageOps.exif_transpose(image)
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")

@@ -204,6 +204,20 @@ def test_image_tokens_that_a_user_types_take_no_images_place(family, name):
     assert theirs.tokenizer.decode(job.prompt[: job.spans[0].start]).count(typed) == 2
 
 
+@pytest.mark.parametrize("escaped", [r"\u003cimage\u003e", r"\u003Cimage\u003E"])
+def test_an_image_token_may_be_escaped_in_a_calls_arguments(family, escaped):
+    """The JSON libraries of Go, Java and .NET write angle brackets like this."""
+    ours, theirs = family("qwen3_vl")
+
+    def prompt(spelling):
+        call = {"id": "a", "function": {"name": "f", "arguments": f'{{"text": "{spelling}"}}'}}
+        question = {"role": "user", "content": [image_part(noise()), escaped]}
+        return ours(Chat([question, {"role": "assistant", "tool_calls": [call]}])).prompt
+
+    assert prompt(escaped) == prompt(IMAGE)
+    assert escaped in theirs.tokenizer.decode(prompt(escaped))
+
+
 @pytest.mark.parametrize("content", [PARTS, "{{ m.content }}", "{{ '' + m.content }}"])
 def test_a_template_may_take_only_parts_or_only_strings(family, content):
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}]
@@ -227,6 +241,7 @@ def test_a_template_that_leaves_an_image_out_is_named(family):
         ("qwen3_vl", (8, 8), {"min_pixels": 2**40}, "raise that with --mm-processor-kwargs"),
         ("qwen3_vl", (8, 8), {"image_mean": 0}, "cannot set 'image_mean'; this model takes size"),
         ("qwen3_vl", (8, 8), {"max_pixels": "big"}, "mm_processor_kwargs is not valid"),
+        ("qwen3_vl", (8, 8), {"size": {"height": 8}}, "cannot set 'height' in size"),
         ("gemma4", (8, 8), {"max_soft_tokens": 280}, "this server allows 140"),
         ("idefics3", (8, 8), {"size": {"longest_edge": 10**6}}, "size.longest_edge"),
     ],

@@ -140,18 +140,20 @@ def test_the_client_takes_a_path_bytes_or_a_pil_image(seer, background, images, 
     sideways = noise(16, 8, next(_SEEDS))
     sideways.getexif()[0x0112] = 6
     printed = Image.new("CMYK", (8, 8), (0, 255, 255, 0))
-    given = [path, saved(images[1]), sideways, printed]
+    scan = Image.new("I;16B", (8, 8), 90 * 257)  # A scanner's TIFF opens like this.
+    given = [path, saved(images[1]), sideways, printed, scan]
     messages = [user(*({"type": "image", "image": each} for each in given))]
     with Client(seer.address) as client:
         reply = background(client.chat, messages, SamplingParams(max_tokens=1))
         request = seer.answer([100])
         assert reply.result().prompt_token_ids == request.prompt == client.tokenize(Chat(messages))
         expected = [*images, sideways.rotate(-90, expand=True), printed.convert("RGB")]
+        expected.append(Image.new("RGB", (8, 8), (90, 90, 90)))
         assert [each.tobytes() for each in pictures(request)] == [e.tobytes() for e in expected]
         assert messages[0]["content"][0]["image"] is path
 
         refusals = {str(path): "pathlib.Path", tmp_path / "b": "No such file", 3: "not int"}
-        for image, reason in refusals.items():
+        for image, reason in *refusals.items(), (Image.new("F", (8, 8)), "mode F"):
             with pytest.raises(InvalidRequestError, match=reason):
                 client.chat([user({"type": "image", "image": image})])
 
