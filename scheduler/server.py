@@ -253,6 +253,7 @@ class Server:
         if not self._send(self._frontends, frontend, message):
             logger.warning("a frontend has gone; aborting its requests")
             self._scheduler.abort_all(frontend)
+            self._greeted.pop(frontend, None)  # This frees its pictures.
             self._send_steps()  # Use the freed slots now, since no further message may come.
 
     def _send(self, socket: zmq.Socket[bytes], peer: bytes, message: msgspec.Struct) -> bool:
