@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
 
 from headrace.checkpoint.families.long_rope import with_long_rope
 from headrace.checkpoint.heads.mtp import describe_own_head
@@ -26,6 +27,7 @@ from headrace.checkpoint.model_config import (
 )
 from headrace.checkpoint.quantization_config import QUANTIZATION_FILES
 from headrace.checkpoint.tekken import TEKKEN, convert_tekken
+from headrace.checkpoint.tensor_names import tower_name
 from headrace.config.flags import flag_name
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
@@ -55,7 +57,11 @@ def resolve_model(config: ServerConfig, scratch: Path | None = None) -> ModelCon
 
     A tokenizer that has to be converted goes in `scratch`, or else among the temporary files.
     """
-    return _resolve_model(config, *_locate_target(config), scratch)
+    model = _resolve_model(config, *_locate_target(config), scratch)
+    if model.vision and _lacks_tower(Path(model.folder)):
+        logger.warning("warning: the server takes no images, because the weights have no tower")
+        return replace(model, vision=None)
+    return model
 
 
 def preview_model(config: ServerConfig, scratch: Path) -> tuple[ModelConfig, list[str]]:
@@ -204,6 +210,18 @@ def _download_settings(
     if not _has_separate_tokenizer(config):
         repository.fetch(_tokenizer_files(repository.files, config))
     return _read_config(repository.folder, config, scratch)
+
+
+def _lacks_tower(folder: Path) -> bool:
+    """A text-only fine-tune may keep a vision model's settings, but not its tower's tensors."""
+    if not (folder / _WEIGHTS).exists():
+        names = read_json(folder / _INDEX, required=False).get("weight_map")
+        return isinstance(names, dict) and not any(map(tower_name, names))
+    try:
+        with safe_open(folder / _WEIGHTS, "numpy") as file:
+            return not any(map(tower_name, file.keys()))
+    except (OSError, SafetensorError):
+        return False  # The worker says what is wrong with the file.
 
 
 def _require_weights(name: str, repository: "Repository") -> None:

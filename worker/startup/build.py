@@ -82,7 +82,11 @@ def start_runner(
 
         segment_bytes, working_bytes = warmup.profile_memory(runner) if on_gpu else (0, 0)
         if tower and on_gpu:
-            working_bytes += tower.working_bytes + tower.held_bytes
+            working_bytes += (tower_bytes := tower.working_bytes + tower.held_bytes)
+            logger.info(
+                "the vision tower takes %.1f GiB from the KV cache; --language-model-only saves it",
+                tower_bytes / 2**30,
+            )
         cache_bytes = memory.cache_bytes(config, target, working_bytes)
         capacity = memory.allocate_caches(config, runner, capacity, cache_bytes)
 

@@ -1,9 +1,13 @@
 """Checks each family's pictures against transformers, and how they go with the other features."""
 
+import json
+
 import pytest
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+from headrace.checkpoint.model_files import resolve_model
+from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
 from headrace.frontend.inputs.adapter_reader import read_adapter
 from headrace.worker.startup import host_memory
@@ -143,3 +147,16 @@ def test_a_missing_tensor_of_the_tower_is_named_and_leaves_text_alone(tmp_path):
         engine.runner.tower.load()
     check(engine, load_vision_oracle(base), mixed_prompts("qwen3_vl")[1:2], max_tokens=2)
     assert Engine(base, language_model_only=True).runner.tower is None
+
+
+def test_a_fine_tune_that_has_dropped_its_tower_is_a_text_model(tmp_path):
+    base = vision_checkpoint(tmp_path / "base", "qwen3_vl")
+    tensors = load_file(base / "model.safetensors")
+    text = {name: each for name, each in tensors.items() if ".visual." not in name}
+    for folder, names in (save_copy(base, tmp_path / "text", text), text), (base, tensors):
+        config, sees = ServerConfig(model=str(folder)), folder == base
+        assert bool(resolve_model(config).vision) == sees
+        (folder / "model.safetensors").rename(folder / "shard.safetensors")
+        index = {"weight_map": dict.fromkeys(names, "shard.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert bool(resolve_model(config).vision) == sees
