@@ -66,7 +66,7 @@ class Scrape(Collector):
         for name, help_text, value in (
             ("vllm:num_requests_running", "Requests in the batch.", stats.running),
             ("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting),
-            ("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", usage),
+            ("vllm:kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", usage),
             ("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
             ("headrace:host_cache_used_bytes", "KV cache in host memory.", stats.host_bytes_used),
             ("headrace:host_cache_limit_bytes", "The most that it may be.", stats.host_bytes_total),

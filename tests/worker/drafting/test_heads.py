@@ -203,7 +203,7 @@ def test_missing_and_wrong_tensors_are_named(llama, eagle3, tmp_path):
     for name, changed in (("lacks", tensors), ("leads outside", tensors | {"d2t": d2t + 9})):
         with pytest.raises(StartupError, match=name):
             Engine(llama, speculative=save_copy(eagle3, tmp_path / name, changed))
-    with pytest.raises(StartupError, match=r"needs a Qwen3\.5 checkpoint, and this is llama"):
+    with pytest.raises(StartupError, match="has an MTP head, and this llama has none"):
         Engine(llama, speculative="mtp")
     with pytest.raises(StartupError, match=r"needs the tensors mtp\.\*"):
         Engine(family_checkpoint(tmp_path / "headless", "qwen3_5"), speculative="mtp")

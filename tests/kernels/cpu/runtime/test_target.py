@@ -13,6 +13,7 @@ from headrace.kernels.cpu.runtime.target import cache_folder
 NOT_COMPILED_IN = {
     "headrace.config.addresses.user_folder",
     "headrace.kernels.interface.AttentionFn",
+    "headrace.kernels.interface.AverageFn",
     "headrace.kernels.interface.DeltaNetFn",
     "headrace.kernels.interface.LoraFn",
     "headrace.kernels.interface.MoeFn",
