@@ -2,7 +2,8 @@
 
 A step writes its changes to the arena, replays the forward graph, replays the sampling graph, and
 starts copying the tokens to the host. The host launches step N + 1 before it waits for step N, so
-the device always has work queued. At most two steps are in flight, each with its own host buffers.
+the device always has work queued. The runner holds at most two steps, each with its own host
+buffers. Any third step that the scheduler has sent waits in the socket.
 
 `worker/server.py` calls `run` on rank 0, and `worker/relay.py` calls `follow` on the other ranks.
 """

@@ -2,8 +2,8 @@
 
 From Hopper on, a kernel given to `launch_early` starts while the kernels before it still run. Until
 it has called `wait_for_inputs`, such a kernel may only read what was complete before the last plain
-`launch`: weights, and the step's plan. Every program must make that call, even one with nothing to
-do, because the next kernel takes this kernel's end to mean that all earlier ones have ended too.
+`launch`: weights, and the step's plan. Some program must make that call, even if none has any work,
+because the next kernel takes this kernel's end to mean that all earlier ones have ended too.
 """
 
 import functools

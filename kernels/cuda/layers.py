@@ -2,9 +2,9 @@
 
 One token goes to `matmul/matvec.py` or `matmul/fp8_matvec.py`, up to 128 tokens to
 `matmul/small_batch.py`, and more to cuBLAS. A matrix in a `GroupFormat` goes to
-`matmul/packed_gemm.py`, or on Hopper with one token to `matmul/hopper/packed_matvec.py`. `linear`
-may return split-K partial sums, [splits, tokens, out_features], and leave it to the next norm to
-add them up. That saves a kernel.
+`matmul/packed_gemm.py`, or on Hopper, if it has 4 bits, to `matmul/hopper/`. `linear` may return
+split-K partial sums, [splits, tokens, out_features], and leave it to the next norm to add them up.
+That saves a kernel.
 """
 
 from dataclasses import replace

@@ -109,6 +109,7 @@ class SelfAttention:
             if config.v_norm:
                 self._head_norms += (Norm(torch.ones_like(q_norm.weight), q_norm.eps),)
 
+        # Whether `ops.attend_one_token`, which fuses RoPE with attention, has all these switches.
         self._can_fuse = (
             self._has_own_kv
             and head_dim in (16, 32, 64, 128, 256, 512)

@@ -344,7 +344,7 @@ def _hopper_gemm(
     GATING: gl.constexpr,  # if it `has_gate`, a matrix has 2 * out_features channels: gate, then up
     BLOCK_M: gl.constexpr,  # tokens or pairs per tile
     CONSUMERS: gl.constexpr,  # Each has the launch's warps, and 16 channels for each of those.
-    STAGES: gl.constexpr,  # buffers in the ring
+    STAGES: gl.constexpr,  # buffers in the ring; a lone consumer would deadlock with only one
     REGISTERS: gl.constexpr,  # the fields of a `tilings.Registers`
     USE_PDL: gl.constexpr,
 ):
@@ -353,6 +353,8 @@ def _hopper_gemm(
     The grid is (programs,), and they take the items in turn.
     """
     gl.static_assert(USE_PDL)
+    # Each thread that copies arrives at a "full" barrier: 64 for the weights, and for the tokens
+    # one that starts TMA or 64 that gather.
     if pair_counts is None:
         launch_dependents(USE_PDL)  # The tokens' producer alone waits, and all results follow it.
         ring = _new_ring(packed, x.dtype, BLOCK_M, CONSUMERS, STAGES, PACKING, 64 + 1)
