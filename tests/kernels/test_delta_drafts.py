@@ -39,7 +39,9 @@ class Sequences:
         self.states.allocate(ROWS)
         for part in vars(self.states.stacked).values():
             part.fill_(torch.nan)
-        self.arena = Arena(Capacity("float32", 2 * LENGTH, ROWS, 64, DRAFT_SLOTS), 64, 1, DEVICE)
+        self.arena = Arena(
+            Capacity("float32", 2 * LENGTH, ROWS, 64, DRAFT_SLOTS + ROWS), 64, 1, DEVICE
+        )
         self.outputs = torch.zeros(1 + ROWS, LENGTH, shape[1] * shape[3], dtype=dtype)
 
     def step(self, decodes, prefills, padding=1, first_depth=0):
