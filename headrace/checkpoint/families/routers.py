@@ -43,8 +43,9 @@ def describe_mlp(settings: Settings, index: int) -> Fields:
 
 def mtp_renames(settings: Settings) -> list[tuple[str, str]]:
     """Returns `Layout.renames` that move the MTP layers, which follow the model's, under "mtp."."""
-    first = settings["num_hidden_layers"]
+    first, count = settings["num_hidden_layers"], settings.get("num_nextn_predict_layers")
+    if count == 0:  # Some checkpoints turn the layer off, but still store it.
+        return [(f"model.layers.{first}.", "mtp.unused.")]
     return [
-        (f"model.layers.{first + index}.", f"mtp.layers.{index}.")
-        for index in range(settings.get("num_nextn_predict_layers") or 0)
+        (f"model.layers.{first + index}.", f"mtp.layers.{index}.") for index in range(count or 0)
     ]

@@ -155,12 +155,14 @@ def test_granites_stacked_experts_load_in_fp8(tmp_path):
     assert_agrees(Engine(folder), load_oracle(save_copy(base, tmp_path / "twin", twin)))
 
 
-def test_glm_skips_its_mtp_layer(tmp_path):
+@pytest.mark.parametrize("declared", [0, 1])
+def test_glm_skips_its_mtp_layer(declared, tmp_path):
     base = family_checkpoint(tmp_path / "base", "glm4_moe")
     tensors = load_file(base / "model.safetensors") | {
         "model.layers.2.enorm.weight": torch.ones(64)
     }
-    assert_agrees(Engine(save_copy(base, tmp_path / "mtp", tensors)), load_oracle(base))
+    folder = save_copy(base, tmp_path / "mtp", tensors, num_nextn_predict_layers=declared)
+    assert_agrees(Engine(folder), load_oracle(base))
 
 
 def test_olmo_3_may_have_one_section_of_rope_parameters_for_all_layers(tmp_path):
