@@ -69,6 +69,8 @@ def read_message(message: Message, path: str, template_roles: Container[str]) ->
     normalized |= {"role": role, "content": content}
     if "audio" in normalized:
         raise _invalid(f"{path}.audio is not supported")
+    if normalized.get("images"):  # This is Ollama's form.
+        raise _invalid(f"{path}.images is not supported; send each as an image_url part of content")
     for key in _REASONING_KEYS:
         if not isinstance(normalized.get(key, ""), str):
             raise _invalid(f"{path}.{key} must be a string")

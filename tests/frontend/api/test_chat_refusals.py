@@ -85,6 +85,7 @@ def turn(role, content, **fields):
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search"),
         (MESSAGES, {"messages": [*HELLO, *turn("system", [ADDITION])]}, "'ls'"),
         (CHAT, {"modalities": ["audio"]}, "not supported"),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "images": ["AA=="]}]}, "image_url"),
         (CHAT, {"echo": True}, "not supported"),
         (CHAT, {"reasoning_effort": "huge"}, "'huge'"),
         (CHAT, {"thinking_token_budget": -1}, "between"),
