@@ -67,7 +67,7 @@ def describe_vision(config_json: Settings, processor: Settings, kwargs: Settings
     if family is None or not processor or not config_json.get("vision_config"):
         return None
     tower = family.tower | config_json["vision_config"]
-    processor = {name: value for name, value in (processor | kwargs).items() if value is not None}
+    processor = _override(processor, kwargs)
     fields = family.describe(config_json, tower, processor)
     if fields["max_tokens"] < 1:
         raise StartupError("the image processor's size leaves no room for a single image token")
@@ -86,6 +86,14 @@ def describe_vision(config_json: Settings, processor: Settings, kwargs: Settings
     }
 
 
+def _override(processor: Settings, kwargs: Settings) -> Settings:
+    """Applies `kwargs`. Their `size` replaces just the bounds that it has, under either name."""
+    if isinstance(size := kwargs.get("size"), dict):
+        replaced = {older_name: None for older_name, name in _OLDER_NAMES.items() if name in size}
+        kwargs = replaced | kwargs | {"size": (processor.get("size") or {}) | size}
+    return {name: value for name, value in (processor | kwargs).items() if value is not None}
+
+
 def _normalization(processor: Settings) -> Fields:
     """Folds the processor's rescaling and normalization into one multiplication and addition."""
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
@@ -101,7 +109,7 @@ def _normalization(processor: Settings) -> Fields:
 
 def _describe_qwen3_5(config_json: Settings, tower: Settings, processor: Settings) -> Fields:
     size = {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280} | processor.get("size", {})
-    for older_name, name in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
+    for older_name, name in _OLDER_NAMES.items():
         size[name] = processor.pop(older_name, size[name])
     processor["size"] = size  # In spite of their names, the two count pixels.
     token_size = tower["patch_size"] * tower["spatial_merge_size"]
@@ -154,6 +162,7 @@ def _describe_mistral3(config_json: Settings, tower: Settings, processor: Settin
     return {"token_size": token_size, "max_tokens": side**2, "mask_size": 2 * (side * merge) ** 2}
 
 
+_OLDER_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _UNCHANGED = {"image_mean": 0, "image_std": 1, "do_normalize": False}
 _CLIP = {

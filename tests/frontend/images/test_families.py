@@ -252,6 +252,27 @@ def test_what_cannot_be_resized_is_refused(family, name, shape, kwargs, message)
         family(name)[0](Chat(messages, mm_processor_kwargs=kwargs))
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"size": {"shortest_edge": 256, "longest_edge": 4096}},
+        {"min_pixels": 256, "max_pixels": 4096},
+    ],
+)
+@pytest.mark.parametrize(
+    ("kwargs", "expected"),
+    [
+        ({"size": {"longest_edge": 1024}}, (256, 1024)),
+        ({"size": {"shortest_edge": 64}}, (64, 4096)),
+        ({"size": {"shortest_edge": 64}, "max_pixels": 1024}, (64, 1024)),
+    ],
+)
+def test_the_flag_replaces_just_those_of_qwens_bounds_that_it_names(stored, kwargs, expected):
+    config = {"model_type": "qwen3_vl", "text_config": {}, "vision_config": {"patch_size": 4}}
+    size = describe_vision(config, stored, kwargs)["processor"]["size"]
+    assert (size["shortest_edge"], size["longest_edge"]) == expected
+
+
 def test_an_unknown_setting_stops_the_server(family):
     with pytest.raises(StartupError, match="--mm-processor-kwargs cannot set 'max_pixel'"):
         family("qwen3_vl", max_pixel=1)
