@@ -188,8 +188,9 @@ def test_an_abort_frees_everything(cluster):
     assert cluster.idle_stats().generated_tokens < 250
 
 
-def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
+def test_the_requests_of_a_vanished_frontend_are_aborted_and_it_is_forgotten(cluster):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.routing_id = b"other"
         other = Peer(dealer, cluster.process_config.request_addresses[0], FromScheduler)
         other.send(Hello())
         assert other.receive() == cluster.info
@@ -197,6 +198,14 @@ def test_the_requests_of_a_vanished_frontend_are_aborted(cluster):
             other.send(Submit(number, [1, 2, 3], Sampling(max_tokens=250)))
         cluster.receive(other)
     assert cluster.idle_stats().generated_tokens < 20 * 250
+
+    # The scheduler ignores all but `Hello` from a frontend for which it has no table of pictures.
+    dealer = cluster.context.socket(zmq.DEALER)
+    dealer.routing_id = b"other"
+    other = Peer(dealer, cluster.process_config.request_addresses[0], FromScheduler)
+    other.send(AskStats())
+    other.send(Hello())
+    assert other.receive() == cluster.info
 
 
 def test_the_scheduler_accepts_each_replacement_of_a_worker_that_connects_over_tcp():
