@@ -117,6 +117,7 @@ class Planner:
         plan = _Plan(token_budget(limit, num_decodes, self._backlog(prefills)) - num_decodes)
         for request in need_block:
             self.cache.allocate(request, 1)
+        self.cache.host.decodes = num_decodes
         self._plan_prefills(plan, prefills)
         if not decodes and not plan.chunks:
             return None

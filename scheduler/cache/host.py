@@ -13,6 +13,7 @@ copies in order, so the units that one copy reads are free at once for the next 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from operator import add, mul
 
@@ -72,6 +73,8 @@ class HostTier:
         """The load that brings each block which is on its way to the device."""
         self.copies: dict[int, _Pending] = {}
         """The copies under way, by number."""
+        self.decodes = 0
+        """The number of decodes in the step that is being planned."""
         self._memory = worker.host or HostMemory(0, 0, [], 0)
         self._blocks, self._outbox, self._numbers = blocks, outbox, count(first_copy)
 
@@ -83,9 +86,7 @@ class HostTier:
         self._requested = 0
         self._free: list[int] = []
 
-        def in_each_group(count: int, snapshots: int = 0) -> list[int]:
-            return [count] * len(worker.groups) + [snapshots] * bool(worker.snapshots)
-
+        in_each_group = self._in_each_group = partial(_counts, worker)
         most = _RESERVE_STEPS * worker.max_num_batched_tokens // BLOCK_SIZE
         reserve = blocks.most_that_fit(in_each_group(1), most * _RESERVE_PARTS) // _RESERVE_PARTS
         self._reserve = in_each_group(reserve, 2)
@@ -174,7 +175,10 @@ class HostTier:
         if not self._headroom:
             return True
         needs = list(map(add, needs, self._margin))
-        self._store_until(needs, rows)
+        if not self._blocks.fits(needs, rows, keeping=IDLE):
+            # Decodes take blocks while the store runs. Unless it also frees one for each of them,
+            # the caller would find too little room after every store, and wait for yet another.
+            self._store_until(list(map(add, needs, self._in_each_group(self.decodes))), rows)
         return not self._blocks.queues[SAVING] or self._blocks.fits(needs, rows, keeping=SAVING)
 
     def _store_until(self, needs: Sequence[int], rows: int = 0) -> None:
@@ -281,3 +285,8 @@ class HostTier:
             copy.units.append(entries[key].units)
         self.copies[copy.number] = pending
         self._outbox.append(copy)
+
+
+def _counts(worker: WorkerReady, blocks: int, snapshots: int = 0) -> list[int]:
+    """Returns a count for each pool: `blocks` for every cache group, and then any `snapshots`."""
+    return [blocks] * len(worker.groups) + [snapshots] * bool(worker.snapshots)

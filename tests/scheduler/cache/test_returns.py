@@ -81,6 +81,20 @@ def test_decodes_go_on_while_no_copy_ends():
     assert engine.scheduler.stats().host_cached_tokens == LENGTH  # They shared one load.
 
 
+@pytest.mark.parametrize("returns", [False, True])
+def test_decodes_do_not_keep_a_long_prompt_waiting_for_one_store_after_another(returns):
+    engine = with_host(blocks=400, units=1000, seqs=20, tokens=1024, max_model_len=1024)
+    for number in range(8):
+        engine.hit(prompt(960, 1000 * number))  # That is more than the device keeps in reserve.
+    for number in range(16):  # In every step, one of these needs a block.
+        engine.add(prompt(1 + number, 10_000 + 100 * number), 100)
+    engine.run(4)
+    long = engine.add(prompt(961, 0 if returns else 20_000))
+    engine.run(8)
+    assert engine.finished[-1] == long
+    assert engine.outputs[long][0].cached_tokens == 960 * returns
+
+
 def test_others_pass_a_request_that_is_loading_but_only_once():
     engine = with_host(blocks=64, units=300, seqs=1, max_model_len=1024)
     for number in range(8):
