@@ -62,12 +62,13 @@ class FakeMemory:
         self.answers += [Copied(copy.number)] * len(self.ready.pids)
 
     def grow(self, units):
-        """Takes up to so many more of the units that have been asked for."""
+        """Takes up to so many more of the units asked for. Other ranks get them all at once."""
+        self.answers += [Grown(rank, self.wanted) for rank in range(1, len(self.ready.pids))]
         refused = min(self.granted + units, self.wanted) > self.host_units
         self.granted = max(min(self.granted + units, self.wanted, self.host_units), self.granted)
         if refused or self.granted >= self.wanted:
             self.wanted = 0
-        self.answers += [Grown(rank, self.granted, refused) for rank in range(len(self.ready.pids))]
+        self.answers.append(Grown(0, self.granted, refused))
 
     def finish(self):
         """Does all that has been asked for, and returns the answers."""

@@ -97,7 +97,7 @@ def random_worker(rng, snapshots, returns):
         spare_rows=rng.choice([0, 1, 4]),
         max_loras=rng.choice([0, 0, 1, 2]),
         max_drafts=rng.choice([1, 4, 15]),
-        drafting_tokens=0 if snapshots else rng.choice([0, 6, 32]),
+        drafting_tokens=rng.choice([0, 6, 32]),
         snapshots=snapshots,
         host=host if returns or rng.random() < 0.4 else None,
         pids=[1234] * rng.choice([1, 2]),
