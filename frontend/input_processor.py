@@ -86,6 +86,9 @@ class InputProcessor:
         config: ServerConfig,
         engine: EngineClient,
     ) -> None:
+        self.config = config
+        self.tasks: tuple[str, ...] = ("generate",)
+        """What the model does. `ServedModels` sends it only requests for one of these tasks."""
         self.engine = engine
         self.intake = Intake()
         self.catalog = ModelCatalog(config, model, engine)

@@ -17,6 +17,7 @@ REASONS = (
     "invalid_request",
     "context_length_exceeded",
     "model_not_found",
+    "unsupported_task",
     "response_not_found",
     "previous_response_not_found",
     "item_not_found",

@@ -36,6 +36,7 @@ from headrace.frontend.lifecycle import (
 from headrace.frontend.limits.offload import SWITCH_SECONDS
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.server import ClientServer
+from headrace.frontend.served_models import ServedModels
 from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.launcher_messages import ProcessConfig
 
@@ -112,13 +113,14 @@ async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: 
     stop, draining = asyncio.Event(), asyncio.Event()
     engine = EngineClient(context, process_config.request_addresses, config.max_queued_requests)
     processor = InputProcessor(process_config.model, tokenizer, defaults, config, engine)
+    models = ServedModels([processor])
     refusals = Refusals()
     clients = None
     if process_config.rank == 0:  # Unlike the HTTP port, a ZeroMQ address cannot be shared.
         address = process_config.client_address
-        clients = ClientServer(context, address, processor, config.api_keys, refusals)
+        clients = ClientServer(context, address, models, config.api_keys, refusals)
     store = SharedStore(context, process_config)
-    http = HttpServer(build_app(process_config, processor, store, refusals), config, refusals, stop)
+    http = HttpServer(build_app(process_config, models, store, refusals), config, refusals, stop)
 
     def shut_down() -> None:
         engine.fail_all(stop_reason(process_config))

@@ -1,6 +1,5 @@
 """Builds the ASGI application: the table of HTTP routes, behind the access checks and the logs."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.responses import RedirectResponse
@@ -13,45 +12,53 @@ from headrace.frontend.api.admin.operations import operation_routes
 from headrace.frontend.api.admin.tokens import detokenize, tokenize, tokenizer_info
 from headrace.frontend.api.anthropic.messages import anthropic_error, count_tokens, create_message
 from headrace.frontend.api.auth import CrossOrigin, require_api_key
-from headrace.frontend.api.endpoint import REQUEST_ID, Endpoint
+from headrace.frontend.api.endpoint import (
+    REQUEST_ID,
+    Endpoint,
+    HttpRequest,
+    ModelEndpoint,
+    ModelHandler,
+)
 from headrace.frontend.api.openai.chat_completions import create_chat_completion
 from headrace.frontend.api.openai.completions import create_completion
 from headrace.frontend.api.replies import ErrorReply, Reply, openai_error
 from headrace.frontend.api.request_log import log_access, record_refusals
 from headrace.frontend.api.responses.routes import response_routes
 from headrace.frontend.api.responses.shared_store import SharedStore
-from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.refusals import Refusals
+from headrace.frontend.served_models import ANY_TASK, GENERATE, ServedModels, Tasks
 from headrace.ipc.launcher_messages import ProcessConfig
-
-_Handler = Callable[[InputProcessor, bytes], Awaitable[Reply]]
 
 
 def build_app(
-    process_config: ProcessConfig, processor: InputProcessor, store: SharedStore, refusals: Refusals
+    process_config: ProcessConfig, models: ServedModels, store: SharedStore, refusals: Refusals
 ) -> ASGIApp:
     config = process_config.config
 
-    def post_route(path: str, handler: _Handler, anthropic: bool = False) -> Route:
+    def post_route(
+        path: str, handler: ModelHandler, tasks: Tasks, anthropic: bool = False
+    ) -> Route:
         error_format = anthropic_error if anthropic else openai_error
         id_headers = (REQUEST_ID, b"request-id") if anthropic else (REQUEST_ID,)
-        handlers = {"POST": lambda request: handler(processor, request.body)}
-        return Route(path, Endpoint(handlers, error_format, id_headers, processor.intake))
+        return Route(path, ModelEndpoint(models, tasks, handler, error_format, id_headers))
+
+    async def describe_tokenizer(request: HttpRequest) -> Reply:
+        return await tokenizer_info(models.choose(request.query.get("model")))
 
     routes = [
-        post_route("/v1/completions", create_completion),
-        post_route("/v1/chat/completions", create_chat_completion),
-        *response_routes(processor, store),
-        post_route("/v1/messages", create_message, anthropic=True),
-        post_route("/v1/messages/count_tokens", count_tokens, anthropic=True),
-        post_route("/tokenize", tokenize),
-        post_route("/detokenize", detokenize),
-        Route("/tokenizer_info", Endpoint({"GET": lambda _: tokenizer_info(processor)})),
-        *operation_routes(process_config, processor, refusals),
+        post_route("/v1/completions", create_completion, GENERATE),
+        post_route("/v1/chat/completions", create_chat_completion, GENERATE),
+        *response_routes(models, store),
+        post_route("/v1/messages", create_message, GENERATE, anthropic=True),
+        post_route("/v1/messages/count_tokens", count_tokens, GENERATE, anthropic=True),
+        post_route("/tokenize", tokenize, ANY_TASK),
+        post_route("/detokenize", detokenize, ANY_TASK),
+        Route("/tokenizer_info", Endpoint({"GET": describe_tokenizer})),
+        *operation_routes(process_config, models.first, refusals),
     ]
     if config.allow_runtime_lora_updating:
-        routes.append(post_route("/v1/load_lora_adapter", load_adapter))
-        routes.append(post_route("/v1/unload_lora_adapter", unload_adapter))
+        routes.append(post_route("/v1/load_lora_adapter", load_adapter, ANY_TASK))
+        routes.append(post_route("/v1/unload_lora_adapter", unload_adapter, ANY_TASK))
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
     app: ASGIApp = Router(routes, redirect_slashes=False, default=partial(_no_route, routes))
     if config.api_keys:

@@ -6,17 +6,23 @@ Nothing wraps `send`, so a streamed chunk goes straight to the server's transpor
 
 import asyncio
 import re
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from msgspec import Struct
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.replies import ErrorFormat, ErrorReply, Reply, openai_error, random_id
-from headrace.frontend.limits.body import read_body
+from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.inputs.decoding import UNDECODABLE, decode_json
+from headrace.frontend.limits.body import hand_over, read_body
 from headrace.frontend.limits.budget import Share
 from headrace.frontend.limits.intake import Intake
+from headrace.frontend.limits.offload import offload
+from headrace.frontend.served_models import ServedModels, Tasks
 
 REQUEST_ID = b"x-request-id"
 _VALID_ID = re.compile(rb"[!-~]{1,200}")  # Printable ASCII without spaces.
@@ -28,6 +34,8 @@ class HttpRequest:
 
     body: bytes
     scope: Scope
+    share: Share | None = None
+    """The room that the body takes in its endpoint's `intake`."""
 
     @property
     def path_params(self) -> Mapping[str, str]:
@@ -41,6 +49,7 @@ class HttpRequest:
 
 
 Handler = Callable[[HttpRequest], Awaitable[Reply]]
+ModelHandler = Callable[[InputProcessor, bytes], Awaitable[Reply]]
 
 
 class Endpoint:
@@ -100,8 +109,11 @@ class Endpoint:
             if (body := await read_body(receive, int(declared), share)) is None:
                 return None
             watcher.start()
-            async with self._intake.preparing(len(body)):
-                return await handler(HttpRequest(body, scope))
+            return await self._prepare(handler, HttpRequest(body, scope, share), self._intake)
+
+    async def _prepare(self, handler: Handler, request: HttpRequest, intake: Intake) -> Reply:
+        async with intake.preparing(len(request.body)):
+            return await handler(request)
 
     def _add_request_id(self, reply: Reply, scope: Scope) -> Reply:
         """Adds the client's own `x-request-id` to the reply if it is valid, or else a new id."""
@@ -109,6 +121,49 @@ class Endpoint:
         id = client_id if _VALID_ID.fullmatch(client_id) else random_id("req_").encode()
         reply.raw_headers += [(name, id) for name in self._id_headers]
         return reply
+
+
+class ModelEndpoint(Endpoint):
+    """A POST route whose handler gets the model that the body's `model` field and `tasks` pick."""
+
+    def __init__(
+        self,
+        models: ServedModels,
+        tasks: Tasks,
+        handler: ModelHandler,
+        error_format: ErrorFormat = openai_error,
+        id_headers: tuple[bytes, ...] = (REQUEST_ID,),
+    ) -> None:
+        super().__init__({"POST": self._dispatch}, error_format, id_headers, models.intake)
+        self._models, self._tasks, self._handler = models, tasks, handler
+
+    async def _prepare(self, handler: Handler, request: HttpRequest, intake: Intake) -> Reply:
+        return await handler(request)  # It takes its turn once its model is known.
+
+    async def _dispatch(self, request: HttpRequest) -> Reply:
+        body, name = request.body, None
+        if len(self._models) > 1:  # A lone model's handler checks the name itself.
+            name = await offload(_model_named_in, body, size=len(body))
+        processor = self._models.choose(name, self._tasks)
+        assert request.share is not None
+        hand_over(request.share, processor.intake.bodies)
+        async with processor.intake.preparing(len(body)):
+            return await self._handler(processor, body)
+
+
+class _Named(Struct):
+    """The one field that picks a model. The decoder skips the others without building them."""
+
+    model: str | None = None
+
+
+def _model_named_in(body: bytes) -> str | None:
+    """Returns a body's `model`, or None for a malformed body, which its handler then refuses."""
+    try:
+        named: _Named = decode_json(body.removeprefix(BOM_UTF8), _Named)
+    except UNDECODABLE:
+        return None
+    return named.model
 
 
 class _DisconnectWatcher:

@@ -48,6 +48,9 @@ class ModelCatalog:
             except (StartupError, InvalidRequestError) as error:
                 raise StartupError(f"the adapter {name!r} cannot be loaded: {error}") from None
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.base_names or name in self.entries
+
     def choose(self, model: str | None, params: SamplingParams | None = None) -> str:
         """Checks an HTTP request's `model`, and returns the model name to put in the reply.
 
@@ -67,16 +70,8 @@ class ModelCatalog:
     def find(self, name: str, field: str) -> Adapter:
         """Returns the adapter called `name`. `field` is the request field that an error names."""
         if name not in self.entries:
-            kind = "model" if field == "model" else "adapter"
-            names = [*self.base_names, *self.entries] if kind == "model" else list(self.entries)
-            shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) or "none"
-            if len(names) > _NAMES_SHOWN:
-                shown += " and more"
-            raise InvalidRequestError(
-                f"the {kind} {name!r} does not exist; this server has {shown}",
-                field,
-                "model_not_found",
-            )
+            base_names = self.base_names if field == "model" else []
+            raise unknown_name_error(name, [*base_names, *self.entries], field)
         return self.entries[name].adapter
 
     async def load(self, name: str, source: str, replace: bool) -> None:
@@ -104,7 +99,7 @@ class ModelCatalog:
         del self.entries[name]
 
     def _check_name_free(self, name: str) -> None:
-        if name in self.base_names or name in self.entries:
+        if name in self:
             raise InvalidRequestError(f"the name {name!r} is in use", "lora_name")
 
     def _register(self, name: str, source: str, adapter: Adapter) -> None:
@@ -113,3 +108,13 @@ class ModelCatalog:
         if name in self.entries:
             self.unload(name)
         self.entries[name] = LoadedAdapter(source, adapter)
+
+
+def unknown_name_error(name: str, known: list[str], field: str) -> InvalidRequestError:
+    """Returns the error for a model's or an adapter's name in `field` that is not `known`."""
+    kind = "model" if field == "model" else "adapter"
+    shown = ", ".join(map(repr, known[:_NAMES_SHOWN])) or "none"
+    if len(known) > _NAMES_SHOWN:
+        shown += " and more"
+    message = f"the {kind} {name!r} does not exist; this server has {shown}"
+    return InvalidRequestError(message, field, "model_not_found")

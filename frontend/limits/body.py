@@ -6,7 +6,7 @@ import io
 from starlette.types import Receive
 
 from headrace.errors import InvalidRequestError, OverloadedError
-from headrace.frontend.limits.budget import Share
+from headrace.frontend.limits.budget import Budget, Share
 from headrace.frontend.limits.intake import TRANSFER_SECONDS
 from headrace.frontend.limits.offload import LARGE_BYTES, SMALL_BYTES
 from headrace.frontend.limits.sizes import BODY, JsonCounter
@@ -44,3 +44,16 @@ async def read_body(receive: Receive, declared: int, share: Share) -> bytes | No
         reason = f"the body did not arrive within {TRANSFER_SECONDS} s"
         raise InvalidRequestError(reason, code="request_timeout") from None
     return None
+
+
+def hand_over(share: Share, budget: Budget) -> None:
+    """Moves a body that has been read to its model's budget, or refuses it if that is full.
+
+    Bodies that wait for one model then take no room from those that arrive for another.
+    """
+    if share.budget is not budget and (size := share.size):
+        if size > budget.free:
+            raise OverloadedError(_NO_ROOM)
+        share.resize(0)
+        share.budget = budget
+        share.resize(size)

@@ -29,6 +29,7 @@ class _Batch(Struct, tag="Generate", forbid_unknown_fields=True):
     prompts: Annotated[list[Raw], Meta(max_length=FRAME_PART.objects)]
     params: Annotated[list[Raw], Meta(max_length=FRAME_PART.objects)]
     stream: bool
+    model: str | None = None
 
 
 class _Head(Struct):
@@ -45,7 +46,7 @@ def decode_frame(frame: memoryview) -> ToFrontend:
         batch: _Batch = _decode(msgspec.msgpack.Decoder(_Batch), frame, "$", counted=True)
         prompts = _decode_parts(_PROMPT, batch.prompts, "prompts")
         params = _decode_parts(_PARAMS, batch.params, "params")
-        return Generate(batch.call, prompts, params, batch.stream)
+        return Generate(batch.call, prompts, params, batch.stream, batch.model)
     message: ToFrontend = _decode(_MESSAGE, frame, "$")
     return message
 

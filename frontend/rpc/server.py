@@ -19,6 +19,7 @@ from headrace.frontend.limits.sizes import FRAME
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
+from headrace.frontend.served_models import GENERATE, ServedModels
 from headrace.ipc.client_messages import (
     Cancel,
     Detokenize,
@@ -55,11 +56,11 @@ class ClientServer:
         self,
         context: zmq.Context[zmq.Socket[bytes]],
         address: str,
-        processor: InputProcessor,
+        models: ServedModels,
         api_keys: list[str],
         refusals: Refusals,
     ) -> None:
-        self._processor = processor
+        self._models = models
         self._refusals = refusals
         self._peers: dict[bytes, Peer] = {}
         # For each client with a large frame still to decode: that frame and those after it.
@@ -131,7 +132,7 @@ class ClientServer:
         try:
             while inbox:
                 size = len(inbox[0])
-                async with self._processor.intake.preparing(size):
+                async with self._models.intake.preparing(size):
                     message = await offload(_read, inbox.popleft())
                 self._handle(identity, message, size)
                 await asyncio.sleep(0)  # A large call now asks for its turn before the next frame.
@@ -155,9 +156,8 @@ class ClientServer:
         peer = self._peer(identity)
         call = peer.calls.get(message.call)
         if isinstance(message, Ping):
-            peer.send(
-                Pong(message.call, self._processor.catalog.base, self._processor.engine.ready)
-            )
+            ready = all(processor.engine.ready for processor in self._models)
+            peer.send(Pong(message.call, self._models.first.catalog.base, ready))
         elif isinstance(message, Cancel):
             if call is not None:
                 call.cancelled = True
@@ -182,8 +182,9 @@ class ClientServer:
             if isinstance(message, Generate):
                 reply = await self._generate(peer, message, size)
             else:
-                async with self._processor.intake.preparing(size):
-                    reply = await self._convert(message)
+                processor = self._models.choose(message.model)
+                async with processor.intake.preparing(size):
+                    reply = await self._convert(processor, message)
         except HeadraceError as error:
             self._refusals.record(error, _CALL)
             reply = _failure(message.call, error)
@@ -193,21 +194,24 @@ class ClientServer:
         peer.send(reply)
         peer.calls.pop(message.call, None)
 
-    async def _convert(self, message: Tokenize | Detokenize) -> Tokenized | Detokenized:
+    async def _convert(
+        self, processor: InputProcessor, message: Tokenize | Detokenize
+    ) -> Tokenized | Detokenized:
         if isinstance(message, Tokenize):
-            tokens = await self._processor.tokenize(
+            tokens = await processor.tokenize(
                 message.prompt, message.add_special_tokens, message.truncate_prompt_tokens
             )
             return Tokenized(message.call, tokens)
-        text = await self._processor.detokenize(message.token_ids, message.skip_special_tokens)
+        text = await processor.detokenize(message.token_ids, message.skip_special_tokens)
         return Detokenized(message.call, text)
 
     async def _generate(self, peer: Peer, message: Generate, size: int) -> Pieces:
         """Runs a generation and sends its pieces, except the last message, which it returns."""
         call = peer.calls[message.call]
-        async with self._processor.intake.preparing(size):
-            jobs = await self._processor.prepare(message.prompts, message.params)
-        with self._processor.start(jobs, message.stream) as generation:
+        processor = self._choose_for(message)
+        async with processor.intake.preparing(size):
+            jobs = await processor.prepare(message.prompts, message.params)
+        with processor.start(jobs, message.stream) as generation:
             call.generation = generation
             if call.cancelled:
                 generation.cancel()
@@ -217,6 +221,18 @@ class ClientServer:
                 if generation.done:
                     return Pieces(message.call, pieces, True)
                 peer.send(Pieces(message.call, pieces, False))
+
+    def _choose_for(self, message: Generate) -> InputProcessor:
+        """Returns a generation's model. An adapter may be named as the model, or may pick it."""
+        name = message.model
+        if name is None and message.params and (adapter := message.params[0].adapter):
+            name = next((adapter for each in self._models if adapter in each.catalog.entries), None)
+            return self._models.choose(name, GENERATE)
+        processor = self._models.choose(name, GENERATE)
+        if name in processor.catalog.entries:
+            for params in message.params:
+                processor.catalog.choose(name, params)
+        return processor
 
 
 def _read(frame: memoryview) -> ToFrontend | _Invalid:

@@ -25,6 +25,8 @@ class Generate(Struct, tag=True, forbid_unknown_fields=True):
     """This holds either one set of parameters for all prompts, or one for each."""
     stream: bool
     """If this is false, each choice comes whole, as soon as it finishes."""
+    model: str | None = None
+    """This names a served model or an adapter. None picks the first model that fits the call."""
 
 
 class Cancel(Struct, tag=True, forbid_unknown_fields=True):
@@ -43,6 +45,7 @@ class Tokenize(Struct, tag=True, forbid_unknown_fields=True):
     prompt: Prompt
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
+    model: str | None = None
 
 
 class Detokenize(Struct, tag=True, forbid_unknown_fields=True):
@@ -51,6 +54,7 @@ class Detokenize(Struct, tag=True, forbid_unknown_fields=True):
     call: int
     token_ids: list[int]
     skip_special_tokens: bool = False
+    model: str | None = None
 
 
 class Ping(Struct, tag=True, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.api.endpoint import REQUEST_ID, Endpoint, HttpRequest
+from headrace.frontend.api.endpoint import REQUEST_ID, Endpoint, HttpRequest, ModelEndpoint
 from headrace.frontend.api.fields import renaming_fields
 from headrace.frontend.api.replies import Reply, json_reply
 from headrace.frontend.api.responses.history import read_conversation
@@ -22,19 +22,19 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.pieces import write_pieces
+from headrace.frontend.served_models import GENERATE, ServedModels
 
 
-def response_routes(processor: InputProcessor, store: SharedStore) -> list[Route]:
-    create = {"POST": partial(_create, processor, store)}
+def response_routes(models: ServedModels, store: SharedStore) -> list[Route]:
     by_id = {"GET": partial(_retrieve, store), "DELETE": partial(_delete, store)}
     return [
-        Route("/v1/responses", Endpoint(create, id_headers=(REQUEST_ID,), intake=processor.intake)),
+        Route("/v1/responses", ModelEndpoint(models, GENERATE, partial(_create, store))),
         Route("/v1/responses/{id}", Endpoint(by_id, id_headers=(REQUEST_ID,))),
     ]
 
 
-async def _create(processor: InputProcessor, store: SharedStore, http: HttpRequest) -> Reply:
-    request = await offload(ResponseRequest, http.body)
+async def _create(store: SharedStore, processor: InputProcessor, body: bytes) -> Reply:
+    request = await offload(ResponseRequest, body)
     options = request.options
     model_name = processor.catalog.choose(options.model, request.params)
     conversation = await read_conversation(store, options.previous_response_id, request.entries)
