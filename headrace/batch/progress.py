@@ -39,7 +39,7 @@ class Progress:
 
     def count(self, record: Record) -> None:
         """Counts one finished line, and reports it if it failed."""
-        self._tokens += record.output_tokens
+        self._tokens += record.tokens
         if record.error is None:
             self.answered += 1
         else:

@@ -46,10 +46,12 @@ class Record(Struct, omit_defaults=True):
     text: str | None = None
 
     @property
-    def output_tokens(self) -> int:
-        """The number of generated tokens, under either name that the APIs give it."""
+    def tokens(self) -> int:
+        """The tokens that were generated or, on a route that generates none, that were read."""
         match self.response and self.response.body:
             case {"usage": {"completion_tokens": int(count)} | {"output_tokens": int(count)}}:
+                return count
+            case {"usage": {"prompt_tokens": int(count)}}:
                 return count
         return 0
 

@@ -16,12 +16,19 @@ import msgspec
 
 from headrace.batch import JSON_ERRORS, BatchError, Format
 from headrace.batch.text_files import Line
+from headrace.client.http_client import Models
 from headrace.surrogates import replace_half_surrogates
 
 ID_PREFIX = "headrace-"
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
-_ROUTES = (_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages")
+_ROUTE_TASKS = {
+    **dict.fromkeys((_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages"), ("generate",)),
+    "/v1/embeddings": ("embed",),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/v1/score"), ("score", "embed")),
+    "/classify": ("classify",),
+}
+"""The routes that a line may name, each with the tasks by which a model fits it, best first."""
 
 # A line that opens a JSON object with a `custom_id` or a `body`. The JSON need not be valid.
 _OPENAI_LINE = re.compile(r'\s*\{(.*[,\s])?("custom_id"\s*:|"body"\s*:\s*\{)')
@@ -128,12 +135,12 @@ def plain_requests(
 
 
 def openai_requests(
-    lines: list[Line], served_model: str, model_override: str | None
+    lines: list[Line], models: Models, model_override: str | None
 ) -> list[Request | BadLine]:
     """Returns a request or a bad line for each line of an OpenAI batch file.
 
     `model_override` replaces the model in every line. Without it, a line that names no model gets
-    `served_model`.
+    the first of `models` that fits its route.
     """
     first_use: dict[str, int] = {}
     entries: list[Request | BadLine] = []
@@ -147,13 +154,13 @@ def openai_requests(
             entries.append(BadLine(line.number, None, message))
             continue
         try:
-            entries.append(_openai_request(line, served_model, model_override))
+            entries.append(_openai_request(line, models, model_override))
         except ValueError as error:
             entries.append(BadLine(line.number, custom_id, str(error)))
     return entries
 
 
-def _openai_request(line: Line, served_model: str, model_override: str | None) -> Request:
+def _openai_request(line: Line, models: Models, model_override: str | None) -> Request:
     """Parses one line of an OpenAI batch file, or raises a ValueError that says what is wrong."""
     if line.error:
         raise ValueError(line.error)
@@ -161,13 +168,13 @@ def _openai_request(line: Line, served_model: str, model_override: str | None) -
         entry = msgspec.json.decode(_json_of(line), type=_OpenAiLine)
     except JSON_ERRORS as error:
         raise ValueError(f"the line is not a batch request: {error}") from None
-    # Azure's batch files leave out the /v1.
-    route = entry.url if entry.url.startswith("/v1/") else f"/v1{entry.url}"
-    if route not in _ROUTES:
-        raise ValueError(f"url must be one of {', '.join(_ROUTES)}, not {entry.url!r}")
+    # Azure's batch files leave out the /v1, and so may vLLM's for /rerank and /score.
+    route = entry.url if entry.url in _ROUTE_TASKS else f"/v1{entry.url}"
+    if route not in _ROUTE_TASKS:
+        raise ValueError(f"url must be one of {', '.join(_ROUTE_TASKS)}, not {entry.url!r}")
     if entry.body.get("stream") == msgspec.Raw(b"true"):
         raise ValueError("body.stream cannot be true in a batch")
-    fields = {"model": served_model, **entry.body}
+    fields = {"model": models.first(*_ROUTE_TASKS[route]), **entry.body}
     if model_override:
         fields["model"] = model_override
     body = msgspec.json.encode(fields)

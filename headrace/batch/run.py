@@ -95,11 +95,12 @@ async def _run(batch: Batch, lines: list[Line], format: Format, client: HttpClie
     assert task is not None
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with client:
-        served_model = await client.first_model()
+        models = await client.models()
         if format is Format.openai:
-            entries = openai_requests(lines, served_model, batch.model)
+            entries = openai_requests(lines, models, batch.model)
         else:
-            entries = plain_requests(lines, batch.model or served_model, batch.prompt_options)
+            model = batch.model or models.first("generate")
+            entries = plain_requests(lines, model, batch.prompt_options)
         with (
             ResultsFile(batch.target, entries) as results,
             Progress(batch.name, len(entries), len(results.answered)) as progress,

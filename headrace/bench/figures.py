@@ -9,7 +9,7 @@ from headrace.bench.load import Trace
 PERCENTILES = (50, 90, 99)
 
 
-class Figures(Struct):
+class Figures(Struct, omit_defaults=True):
     """One round's results, as `--output` saves them. Each dict maps "p50" and so on to a time."""
 
     tokens_per_s: float
@@ -20,6 +20,8 @@ class Figures(Struct):
     """The time between two consecutive chunks of a stream."""
     request_ms: dict[str, float]
     """The time from sending a request to its last chunk."""
+    texts_per_s: float = 0
+    """Only embedding workloads have this. Their `tokens_per_s` counts the texts' tokens."""
 
 
 def summarize(traces: list[Trace]) -> Figures:
@@ -29,6 +31,7 @@ def summarize(traces: list[Trace]) -> Figures:
         first_token_ms=_percentiles([trace.arrivals[0] - trace.sent for trace in traces]),
         gap_ms=_percentiles([b - a for trace in traces for a, b in pairwise(trace.arrivals)]),
         request_ms=_percentiles([trace.arrivals[-1] - trace.sent for trace in traces]),
+        texts_per_s=round(sum(trace.texts for trace in traces) / seconds, 1),
     )
 
 

@@ -8,9 +8,10 @@ import multiprocessing
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import Pool
 
 import aiohttp
@@ -50,7 +51,9 @@ class Trace:
     arrivals: list[float]
     """When each chunk that has choices arrived."""
     tokens: int
-    """The number of output tokens."""
+    """The number of output tokens, or for embeddings that of the texts' tokens."""
+    texts: int = 0
+    """The number of texts that were embedded."""
 
 
 class _Usage(msgspec.Struct):
@@ -63,11 +66,20 @@ class _Chunk(msgspec.Struct):
     error: object = None
 
 
+class _EmbeddingUsage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _Embeddings(msgspec.Struct):
+    data: list[msgspec.Raw]
+    usage: _EmbeddingUsage
+
+
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-def first_model(server: Server) -> str:
-    """Returns the name of the first model that the server lists."""
+def served_models(server: Server) -> Models:
+    """Returns the server's models, of which there is at least one."""
 
     async def list_models() -> Models:
         async with server.session() as http, http.get(f"{server.url}/v1/models") as reply:
@@ -75,10 +87,10 @@ def first_model(server: Server) -> str:
             return msgspec.json.decode(await reply.read(), type=Models)
 
     with _translate_errors(server):
-        models = asyncio.run(list_models()).data
-    if not models:
+        models = asyncio.run(list_models())
+    if not models.data:
         raise BenchError(f"{server.url} lists no model; name one with --model")
-    return models[0].id
+    return models
 
 
 @contextmanager
@@ -107,17 +119,13 @@ def send_all(
 def _send_share(share: tuple[Server, list[Conversation], int]) -> list[Trace]:
     """Runs in a reader process, and sends that reader's conversations over its streams."""
     server, conversations, streams = share
-    encoded = [
-        [(_route(body), msgspec.json.encode(body), body["max_tokens"]) for body in bodies]
-        for bodies in conversations
-    ]
-    pending = iter(encoded)
+    pending = iter([[_sender(server, body) for body in bodies] for bodies in conversations])
     traces: list[Trace] = []
 
     async def stream(http: aiohttp.ClientSession) -> None:
         for turns in pending:
-            for route, body, max_tokens in turns:
-                traces.append(await _send(http, server.url + route, body, max_tokens))
+            for send in turns:
+                traces.append(await send(http))
 
     async def run() -> None:
         async with server.session() as http:
@@ -128,11 +136,29 @@ def _send_share(share: tuple[Server, list[Conversation], int]) -> list[Trace]:
     return traces
 
 
-def _route(body: Body) -> str:
-    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+def _sender(server: Server, body: Body) -> Callable[[aiohttp.ClientSession], Awaitable[Trace]]:
+    """Encodes a request before the timing starts, and returns the function that sends it."""
+    encoded = msgspec.json.encode(body)
+    if isinstance(texts := body.get("input"), list):
+        return partial(_embed, f"{server.url}/v1/embeddings", encoded, len(texts))
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return partial(_generate, server.url + route, encoded, body["max_tokens"])
 
 
-async def _send(http: aiohttp.ClientSession, url: str, body: bytes, max_tokens: object) -> Trace:
+async def _embed(url: str, body: bytes, texts: int, http: aiohttp.ClientSession) -> Trace:
+    """Times one request for embeddings. The reply must have one for each text."""
+    sent = time.monotonic()
+    async with http.post(url, data=body) as reply:
+        await _check_status(reply)
+        embeddings = msgspec.json.decode(await reply.read(), type=_Embeddings)
+    if len(embeddings.data) != texts:
+        raise BenchError(f"a reply has {len(embeddings.data)} embeddings in place of {texts}")
+    return Trace(sent, [time.monotonic()], embeddings.usage.prompt_tokens, texts)
+
+
+async def _generate(
+    url: str, body: bytes, max_tokens: object, http: aiohttp.ClientSession
+) -> Trace:
     """Streams one completion and times its chunks. The reply must have exactly `max_tokens`."""
     arrivals = []
     usage = None

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
+from headrace.bench.texts import random_texts
+
 Body = dict[str, object]
 Conversation = list[Body]
 """The requests that one stream sends in turn. Each prompt extends the one before it."""
@@ -85,10 +87,14 @@ class Workload:
 
     That is a new one, or else the same one in every request. The prompt's tokens are then words.
     """
+    texts: int = 0
+    """With this, each request asks for the embeddings of so many texts, and generates nothing."""
 
     def conversations(self, seed: str, models: Sequence[str]) -> list[Conversation]:
         """Returns the JSON bodies of one round's requests, spread evenly over `models`."""
         rng = random.Random(seed)
+        if self.texts:
+            return [[self._embedding_request(rng, models, i)] for i in range(self.requests)]
         prompts = self._chats(rng) if self.screenshots else self._token_prompts(rng)
         conversations = []
         for _ in range(self.requests):
@@ -114,6 +120,14 @@ class Workload:
         return replace(
             self, requests=self.streams, prompt_tokens=prompt_tokens, output_tokens=(8, 16), turns=1
         )
+
+    def _embedding_request(self, rng: random.Random, models: Sequence[str], index: int) -> Body:
+        return {
+            "model": models[index % len(models)],
+            "input": random_texts(rng, self.texts, self.prompt_tokens),
+            "encoding_format": "base64",  # As OpenAI's client asks for.
+            "truncate_prompt_tokens": -1,  # Some models take only 256 tokens.
+        }
 
     def _token_prompts(self, rng: random.Random) -> Iterator[Body]:
         """Yields the prompt of each turn of one conversation after another."""
@@ -161,7 +175,9 @@ PRESETS = {
     "image": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="new"),
     "reimage": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="same"),
     "screens": Workload(8, 8, (10, 40), (64, 128), _TOP_P, turns=8, screenshots="new"),
+    "embed": Workload(8, 256, (20, 500), (0, 0), _GREEDY, texts=64),
     "cpu-solo": Workload(1, 3, (128, 128), (128, 128), _GREEDY),
     "cpu-batch": Workload(16, 16, (128, 128), (128, 128), _GREEDY),
+    "cpu-embed": Workload(4, 32, (20, 500), (0, 0), _GREEDY, texts=16),
 }
 DEFAULT_PRESETS = ["solo", "chat", "flood", "knobs", "json", "prefix", "long"]

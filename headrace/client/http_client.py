@@ -29,12 +29,19 @@ _UNAVAILABLE_STATUSES = (401, 403, 429, 502, 503, 504)
 
 class _Model(msgspec.Struct):
     id: str
+    tasks: list[str] = []
+    """Other servers than Headrace do not list these."""
 
 
 class Models(msgspec.Struct):
     """The body of `GET /v1/models`."""
 
     data: list[_Model]
+
+    def first(self, *tasks: str) -> str:
+        """Returns the first model for the first of the tasks that has one, or else the first."""
+        fitting = (model for task in tasks for model in self.data if task in model.tasks)
+        return next(fitting, self.data[0]).id
 
 
 class _ErrorDetail(msgspec.Struct):
@@ -96,11 +103,15 @@ class HttpClient:
                 raise self._unavailable(path, reply.status, body)
             return msgspec.json.decode(body, type=reply_type)
 
-    async def first_model(self) -> str:
-        """Returns the name of the first model that the server lists."""
-        if not (models := (await self.get("/v1/models", Models)).data):
+    async def models(self) -> Models:
+        """Returns the server's models, of which there is at least one."""
+        if not (models := await self.get("/v1/models", Models)).data:
             raise ServerUnavailableError(f"{self.url} lists no model")
-        return models[0].id
+        return models
+
+    async def first_model(self) -> str:
+        """Returns the name of the server's first model that generates text."""
+        return (await self.models()).first("generate")
 
     async def post(self, path: str, body: bytes) -> tuple[int, bytes]:
         """Posts JSON, and returns the response's status and body even if the request is refused.

@@ -23,7 +23,7 @@ def bench(
     base_url: Annotated[str, Option(help="The server's URL.")] = DEFAULT_URL,
     model: Annotated[
         list[str] | None,
-        Option(help="The model; by default, the server's first. Repeat it to use several evenly."),
+        Option(help="The model; by default, the first that fits. Repeat it to use several evenly."),
     ] = None,
     api_key: ApiKey = None,
     streams: Annotated[
@@ -54,10 +54,12 @@ def bench(
     server = load.Server(HttpClient(base_url, api_key), timeout)
     results: dict[str, figures.Figures] = {}
     with one_line_errors(OSError):
-        models = model or [load.first_model(server)]
+        served = None if model else load.served_models(server)
         with load.start_readers() as readers:
 
             def measure(workload: Workload, round_seed: str) -> figures.Figures:
+                task = "embed" if workload.texts else "generate"
+                models = [served.first(task)] if served else model or []
                 conversations = workload.conversations(round_seed, models)
                 traces = load.send_all(readers, server, conversations, workload.streams)
                 return figures.summarize(traces)
@@ -78,7 +80,8 @@ def bench(
 
                 latencies = (best.first_token_ms, best.gap_ms, best.request_ms)
                 groups = [_cells(*(f"{ms:.1f}" for ms in times.values())) for times in latencies]
-                typer.echo(_line(name, f"{best.tokens_per_s:,.0f}", *groups))
+                texts = f"  {best.texts_per_s:,.1f} texts/s" if workload.texts else ""
+                typer.echo(_line(name, f"{best.tokens_per_s:,.0f}", *groups) + texts)
                 if output:  # Saved after each workload, so that a later failure loses nothing.
                     output.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
 

@@ -38,6 +38,9 @@ def fake():
             server.seen.append((self.headers["authorization"], body))
             self.send_response(200)
             self.end_headers()
+            if self.path == "/v1/embeddings":
+                self.wfile.write(json.dumps(server.reply(body)).encode())
+                return
             for event in server.reply(body):
                 self.wfile.write(f": waiting\r\n\r\ndata:{json.dumps(event)}\r\n\r\n".encode())
 
@@ -76,12 +79,30 @@ def test_the_default_presets_run_on_a_cluster_and_never_twice_from_its_cache(tmp
         assert 0 < each["first_token_ms"]["p50"] < each["request_ms"]["p99"]
 
 
+def embeddings(count):
+    return {"data": [{"embedding": ""}] * count, "usage": {"prompt_tokens": 100 * count}}
+
+
 def test_every_other_preset_runs(fake):
-    fake.reply = lambda body: events(body["max_tokens"])
+    fake.reply = lambda body: (
+        embeddings(len(body["input"])) if "input" in body else events(body["max_tokens"])
+    )
     names = [name for name in PRESETS if name not in DEFAULT_PRESETS]
     done = bench(fake.url, *names, "--model", "m", "--requests", 1)
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stdout.splitlines()[2:]] == names
+
+
+def test_an_embedding_workload_counts_texts_and_needs_a_vector_for_each(fake, tmp_path):
+    fake.reply = lambda body: embeddings(len(body["input"]))
+    flags = "--model", "m", "--requests", 4, "--output", tmp_path / "figures.json"
+    assert " texts/s" in bench(fake.url, "cpu-embed", *flags).stdout
+    figures = json.loads(flags[-1].read_text())["cpu-embed"]
+    assert figures["tokens_per_s"] == pytest.approx(100 * figures["texts_per_s"], rel=0.01)
+    texts = [text for _, body in fake.seen for text in body["input"]]
+    assert len(set(texts)) == 8 * 16 and all(20 <= len(text.split()) <= 500 for text in texts)
+    fake.reply = lambda _: embeddings(3)
+    assert "3 embeddings in place of 16" in bench(fake.url, "cpu-embed", *flags).stderr
 
 
 def test_each_turn_of_a_conversation_extends_the_one_before(fake):

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,10 +20,12 @@ from headrace.batch.requests import (
 )
 from headrace.batch.results import ResultsFile
 from headrace.batch.text_files import read_lines
+from headrace.client.http_client import Models
 from headrace.errors import InvalidRequestError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PROMPTS = ["Café au lait?", '  "quoted", with\ta tab ', "鰻 🦜", "one\u2028line\x0c\x85", "\ufffd"]
+SERVED = msgspec.convert({"data": [{"id": "served"}]}, Models)
 UTF_16_AND_32 = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
@@ -151,7 +154,7 @@ def test_another_encoding_is_advised_only_if_there_is_no_bom():
 
 def test_a_request_that_does_not_decode_keeps_its_custom_id():
     data = entry("a").encode().replace(b"Hi", b"\xe9")
-    [bad] = openai_requests(read(data), "served", None)
+    [bad] = openai_requests(read(data), SERVED, None)
     assert bad.custom_id == "a" and "not valid UTF-8" in bad.message
 
 
@@ -202,7 +205,7 @@ def test_other_formats_do_not_pass_for_prompts(name, text):
         (entry(7), None, "custom_id"),
         (entry("a"), None, "'a' is already used on line 1"),
         (entry("b", method="GET"), "b", "method"),
-        (entry("b", url="/v1/embeddings"), "b", "/v1/embeddings"),
+        (entry("b", url="/v1/moderations"), "b", "/v1/moderations"),
         (entry("b", body="Hi"), "b", "body"),
         (entry("b", body={"stream": True}), "b", "stream"),
         (entry("b", body={"temperature": float("nan")}), None, "malformed"),
@@ -214,21 +217,38 @@ def test_other_formats_do_not_pass_for_prompts(name, text):
 )
 def test_a_bad_request_names_its_error(line, custom_id, words):
     lines = read(f"{entry('a')}\n\n{line}\n{entry('z')}".encode())
-    first, bad, last = openai_requests(lines, "served", None)
+    first, bad, last = openai_requests(lines, SERVED, None)
     assert (first.custom_id, last.custom_id, last.line) == ("a", "z", 4)
     assert (bad.line, bad.custom_id) == (3, custom_id) and words in bad.message
 
 
+def test_a_line_without_a_model_gets_the_first_that_fits_its_route():
+    tasks = {"embedder": ["embed"], "chat": ["generate"], "ranker": ["score", "classify"]}
+    listed = [{"id": name, "tasks": each} for name, each in tasks.items()]
+    expected = {
+        "/chat/completions": ("/v1/chat/completions", "chat"),
+        "/v1/embeddings": ("/v1/embeddings", "embedder"),
+        "/rerank": ("/v1/rerank", "ranker"),
+        "/v2/rerank": ("/v2/rerank", "ranker"),
+        "/score": ("/v1/score", "ranker"),
+        "/classify": ("/classify", "ranker"),
+    }
+    lines = read("\n".join(entry(url, url=url) for url in expected).encode())
+    requests = openai_requests(lines, msgspec.convert({"data": listed}, Models), None)
+    sent = {each.custom_id: (each.route, json.loads(each.body)["model"]) for each in requests}
+    assert sent == expected
+
+
 def test_a_text_cut_inside_an_emoji_is_sent():
     line = entry("a", body={"prompt": "\\ cut \ud83e"})
-    [request] = openai_requests(read(line.encode()), "served", None)
+    [request] = openai_requests(read(line.encode()), SERVED, None)
     assert json.loads(request.body)["prompt"] == "\\ cut \ufffd"
 
 
 def test_a_body_goes_out_as_written_and_spacing_does_not_change_its_id():
     line = '{"custom_id":"a","url":"/chat/completions","body":{"seed":9007199254740993,"x":[1,2]}}'
     [request], [spaced] = (
-        openai_requests(read(text.encode()), "served", None)
+        openai_requests(read(text.encode()), SERVED, None)
         for text in (line, line.replace(",", " , "))
     )
     assert request.body == b'{"model":"served","seed":9007199254740993,"x":[1,2]}'
@@ -240,7 +260,10 @@ def test_a_body_goes_out_as_written_and_spacing_does_not_change_its_id():
 def test_a_damaged_file_accounts_for_every_line(at, removed, added):
     data = f"{entry('a')}\n{entry('b')}\n".encode()
     lines = read(data[:at] + added + data[at + removed :], "utf-8")
-    for entries in (openai_requests(lines, "m", None), plain_requests(lines, "m", PromptOptions())):
+    for entries in (
+        openai_requests(lines, SERVED, None),
+        plain_requests(lines, "m", PromptOptions()),
+    ):
         assert [each.line for each in entries] == [line.number for line in lines]
         for line, each in zip(lines, entries, strict=True):
             assert isinstance(each, BadLine) or (not line.error and json.loads(each.body)["model"])
