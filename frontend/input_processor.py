@@ -96,7 +96,7 @@ class InputProcessor:
         self.fill_in_middle = find_fill_in_middle(self.vocabulary)
         self._model = model
         self.tokenizer = tokenizer
-        self._defaults = defaults
+        self.defaults = defaults
         self._seeds = random.Random(defaults.seed)  # For the requests that have no seed.
         self._logprobs_mode = config.logprobs_mode
         self._planner = ChatPlanner(
@@ -216,7 +216,7 @@ class InputProcessor:
     ) -> _ResolvedParams:
         adapter = None if params.adapter is None else self.catalog.find(params.adapter, "adapter")
         sampling, unenforced = await resolve_sampling(
-            params, self._model, self._defaults, self.tokenizer, self._logprobs_mode, grammar_field
+            params, self._model, self.defaults, self.tokenizer, self._logprobs_mode, grammar_field
         )
         return _ResolvedParams(params, stops, sampling, adapter, unenforced)
 
@@ -251,8 +251,10 @@ class InputProcessor:
             if not tokens or prompt == "":
                 raise InvalidRequestError(f"{field} must not be empty", field)
             await _check_ids(field, tokens, self._model.token_count)
-            if chat is not None:
+            if chat is not None and not chat.raw_reply:
                 sampling, markup = await self._planner.plan(chat, text or "", params, sampling)
+            elif chat is not None:
+                sampling = await self._planner.plan_raw(chat, text or "", params, sampling)
             if spans:
                 _check_adapter_for_images(adapter)
                 text = None
@@ -312,7 +314,7 @@ class InputProcessor:
 
     def _resolve_max_tokens(self, prompt: Prompt, params: SamplingParams, available: int) -> int:
         """Returns the request's `max_tokens` or else a default, cut to `available` tokens."""
-        limit = self._defaults.max_tokens_limit
+        limit = self.defaults.max_tokens_limit
         if limit is not None:
             if params.min_tokens > limit:
                 message = f"min_tokens must not exceed this server's max_new_tokens ({limit})"
@@ -321,7 +323,7 @@ class InputProcessor:
         if params.max_tokens is not None:
             return available if params.max_tokens == NO_LIMIT else min(params.max_tokens, available)
         default = available if isinstance(prompt, Chat) else DEFAULT_MAX_TOKENS
-        return min(max(self._defaults.max_new_tokens or default, params.min_tokens), available)
+        return min(max(self.defaults.max_new_tokens or default, params.min_tokens), available)
 
 
 def _batches(prompts: Sequence[Prompt]) -> Iterator[slice]:

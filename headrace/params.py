@@ -3,9 +3,11 @@
 These types only carry values. The frontend validates them, whichever API they arrive through.
 """
 
-from typing import Any, Literal
+import copy
+from types import MappingProxyType
+from typing import Any, Literal, Self, cast
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolChoice = Literal["auto", "none", "required"] | dict[str, Any]
@@ -32,7 +34,8 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     """
 
     n: int = 1
-    max_tokens: int | None = None
+    max_tokens: int | None = cast(None, UNSET)
+    """If this is left out, it reads as None. Only `LLM` tells the two apart, as vLLM does."""
     min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
@@ -58,6 +61,10 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     echo: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    """vLLM's scripts set this. It has no effect, since no spaces are ever added."""
+    detokenize: bool = True
+    """If this is false, `LLM` leaves the text of its results empty."""
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
@@ -65,6 +72,39 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     cache_salt: str | None = None
     adapter: str | None = None
     """The name of a LoRA adapter that the server has loaded."""
+
+    def clone(self) -> Self:
+        """Returns a deep copy."""
+        return copy.deepcopy(self)
+
+
+# In vLLM, a `max_tokens` that is left out means 16, and None means no limit. So the struct stores
+# UNSET, which survives every kind of copy, and a property hides it from all other readers.
+_MAX_TOKENS_SLOT = vars(SamplingParams)["max_tokens"]
+
+
+def sets_max_tokens(params: SamplingParams) -> bool:
+    """Returns whether `max_tokens` was given, even as None."""
+    return _MAX_TOKENS_SLOT.__get__(params) is not UNSET
+
+
+cast(Any, SamplingParams).max_tokens = property(
+    lambda params: _MAX_TOKENS_SLOT.__get__(params) if sets_max_tokens(params) else None,
+    _MAX_TOKENS_SLOT.__set__,
+)
+
+NEUTRAL_SAMPLING: MappingProxyType[str, Any] = MappingProxyType(
+    {
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": 0.0,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "repetition_penalty": 1.0,
+    }
+)
+"""For each parameter that a model may have a default for, the value that has no effect."""
 
 
 class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
@@ -81,6 +121,8 @@ class Chat(Struct, tag="chat", omit_defaults=True, forbid_unknown_fields=True):
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     """Settings for how this chat's images are resized, such as `{"max_pixels": 262144}`."""
+    raw_reply: bool = False
+    """Whether the reply is plain text, with no reasoning or tool calls enforced or parsed."""
 
 
 class PromptEmbeds(Struct, tag="embeds", forbid_unknown_fields=True):

@@ -1,5 +1,6 @@
 """Defines what a caller gets back: completions, with their logprobs and tool calls."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -16,6 +17,17 @@ class Logprobs(Struct, array_like=True, gc=False):
     """The token's rank, from 1: one more than the number of strictly likelier tokens."""
     top_token_ids: list[int]
     top_logprobs: list[float]
+
+    def ranked(self, top: int | None = None) -> Iterator[tuple[int, float, int]]:
+        """Yields (id, logprob, rank) for the token, and then for the others among the `top`."""
+        yield self.token_id, self.logprob, self.rank
+        rank, previous = 0, None
+        likeliest = zip(self.top_token_ids[:top], self.top_logprobs, strict=False)
+        for position, (token, value) in enumerate(likeliest, 1):
+            if value != previous:  # Tied tokens share a rank.
+                rank, previous = position, value
+            if token != self.token_id:
+                yield token, value, rank
 
 
 class ToolCall(Struct, gc=False):

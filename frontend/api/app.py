@@ -25,6 +25,7 @@ from headrace.frontend.api.replies import ErrorReply, Reply, openai_error
 from headrace.frontend.api.request_log import log_access, record_refusals
 from headrace.frontend.api.responses.routes import response_routes
 from headrace.frontend.api.responses.shared_store import SharedStore
+from headrace.frontend.api.rollouts.routes import rollout_routes
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.served_models import ANY_TASK, GENERATE, ServedModels, Tasks
 from headrace.ipc.launcher_messages import ProcessConfig
@@ -51,6 +52,7 @@ def build_app(
         *response_routes(models, store),
         post_route("/v1/messages", create_message, GENERATE, anthropic=True),
         post_route("/v1/messages/count_tokens", count_tokens, GENERATE, anthropic=True),
+        *rollout_routes(models),
         post_route("/tokenize", tokenize, ANY_TASK),
         post_route("/detokenize", detokenize, ANY_TASK),
         Route("/tokenizer_info", Endpoint({"GET": describe_tokenizer})),

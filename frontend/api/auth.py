@@ -18,7 +18,7 @@ from headrace.frontend.api.admin.console import FILES
 from headrace.frontend.api.anthropic.messages import anthropic_error
 from headrace.frontend.api.replies import ErrorReply, openai_error
 
-OPEN_PATHS = frozenset({"/health", "/live", *FILES})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/live", "/liveness", *FILES})
 # The reply headers that a page may read. Browsers ignore "*" when a request has credentials.
 _EXPOSED_HEADERS = ("*", "x-request-id", "request-id", "retry-after", "x-should-retry")
 

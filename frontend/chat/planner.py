@@ -82,6 +82,15 @@ class ChatPlanner:
         )
         return sampling, markup
 
+    async def plan_raw(
+        self, chat: Chat, prompt: str, params: SamplingParams, sampling: Sampling
+    ) -> Sampling:
+        """Plans a `raw_reply`. Its tools are not enforced, but a think block is still respected."""
+        if params.thinking_token_budget is None and sampling.grammar is None:
+            return sampling
+        without_tools = replace(chat, tools=None, tool_choice="auto")
+        return (await self.plan(without_tools, prompt, params, sampling))[0]
+
     async def _plan_calls(self, chat: Chat, sampling: Sampling) -> tuple[Sampling, CallPlan | None]:
         """Returns how the reply's calls are parsed, and `sampling` with any grammar for them."""
         call_format = self._template.call_format

@@ -9,7 +9,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import inspect
 
 from headrace.errors import InvalidRequestError
@@ -45,7 +44,11 @@ PROMPT_FIELDS: Mapping[str, object] = {
 
 GENERATION_FIELDS: Mapping[str, object] = {
     # Fields that another of this server's routes applies.
-    **{field.name: field.default for field in msgspec.structs.fields(SamplingParams)},
+    **{
+        name: getattr(SamplingParams(), name)
+        for name in SamplingParams.__struct_fields__
+        if name not in ("detokenize", "spaces_between_special_tokens")  # They change no reply.
+    },
     **PROMPT_FIELDS,
     **dict.fromkeys(("max_completion_tokens", "max_output_tokens", "stop_sequences", "suffix")),
     **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex")),
@@ -63,7 +66,6 @@ GENERATION_FIELDS: Mapping[str, object] = {
     **dict.fromkeys(("previous_input_messages", "repetition_detection", "structural_tag")),
     **dict.fromkeys(("use_beam_search", "vllm_xargs", "watermarking")),
     "length_penalty": 1.0,
-    "spaces_between_special_tokens": True,
     "truncation_side": "left",
     # Those of llama.cpp, SGLang and Mistral.
     **dict.fromkeys(("ebnf", "grammar", "json_schema", "lora_path", "random_seed", "regex")),

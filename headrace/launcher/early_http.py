@@ -61,7 +61,7 @@ def _serve(listeners: list[socket.socket], config: ServerConfig, done: threading
 async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
     from starlette.responses import JSONResponse
 
-    if scope["path"] == "/live":
+    if scope["path"] in ("/live", "/liveness"):
         reply = JSONResponse({"status": "ok"})
     else:  # With Refresh, a browser keeps trying until the console is there.
         reply = JSONResponse({"error": _LOADING}, 503, {"retry-after": "1", "refresh": "5"})

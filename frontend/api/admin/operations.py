@@ -114,7 +114,9 @@ def operation_routes(
         Route("/v1/models", Endpoint({"GET": models})),
         Route("/v1/models/{name:path}", Endpoint({"GET": models})),
         Route("/live", Endpoint({"GET": live})),
+        Route("/liveness", Endpoint({"GET": live})),  # prime-rl's name.
         Route("/health", Endpoint({"GET": health})),
+        Route("/health_generate", Endpoint({"GET": health})),  # SGLang's name.
         Route("/status", Endpoint({"GET": status})),
         Route("/metrics", Endpoint({"GET": metrics})),
         Route("/version", Endpoint({"GET": version})),

@@ -58,7 +58,7 @@ class ChatOptions(SharedOptions):
     reasoning: Reasoning | None = None
 
 
-_NEUTRAL_VALUES = {"add_special_tokens": False, "echo": False}
+_NEUTRAL_VALUES = {"add_special_tokens": False, "echo": False, "raw_reply": False}
 _DECODERS = {**openai_decoders(ChatOptions), **decoders_for(Chat)}
 
 

@@ -111,18 +111,10 @@ class LogprobsWriter:
 def _rank_tokens(entry: Logprobs, top: int, vocabulary: Vocabulary) -> dict[int, RankedToken]:
     """Returns one prompt position's own token and then its `top` likeliest, by token id."""
     names = vocabulary.names
-    prompt_token = entry.token_id
-    ranked = {
-        prompt_token: RankedToken(max(entry.logprob, MIN_LOGPROB), entry.rank, names[prompt_token])
+    return {
+        token: RankedToken(max(value, MIN_LOGPROB), rank, names[token])
+        for token, value, rank in entry.ranked(top)
     }
-    rank, previous = 0, None
-    likeliest = zip(entry.top_token_ids[:top], entry.top_logprobs, strict=False)
-    for position, (token, value) in enumerate(likeliest, 1):
-        if value != previous:  # Tied tokens share a rank.
-            rank, previous = position, value
-        if token != prompt_token:
-            ranked[token] = RankedToken(max(value, MIN_LOGPROB), rank, names[token])
-    return ranked
 
 
 def ranked_prompt_logprobs(

@@ -1,0 +1,1 @@
+"""The routes on which trainers generate from token ids, and ask what the server is like."""
