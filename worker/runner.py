@@ -40,6 +40,7 @@ from headrace.worker.step.pending import HostBuffers, PendingStep
 from headrace.worker.step.prompts import PromptTracker
 from headrace.worker.step.sampler import Sampler
 from headrace.worker.step.spans import SpanWriter
+from headrace.worker.updating.live_weights import LiveWeights
 from headrace.worker.vision.tower import Tower
 
 
@@ -49,6 +50,8 @@ class Runner:
     memory: CacheMemory
     host: HostCache | None
     """Start-up adds these two, once it knows how much memory is left."""
+    weights: LiveWeights
+    """Start-up adds this too, through which the weights can be replaced."""
 
     def __init__(
         self,

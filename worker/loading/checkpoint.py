@@ -3,14 +3,17 @@
 While a model is built, it says which tensors it expects, and schedules the loaders that read them.
 `check` then looks for missing and unexpected tensors, and `loading` runs the loaders on background
 threads. Every stored tensor must be expected or ignored by name, so no weight is silently left out.
+
+The loaders are kept, because `worker/updating/` runs them again on new weights. So everything that
+a model derives from a stored tensor must be derived inside a loader.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -53,10 +56,21 @@ class Header:
     dtype: str
 
 
-@dataclass(frozen=True)
-class _LoadRequest:
+@dataclass(frozen=True, eq=False)
+class LoadRequest:
+    """A loader, which copies stored tensors into a part of the model."""
+
     loader: Callable[[ReadFn], object]
     nbytes: int
+    names: set[str] = field(default_factory=set)
+    """The tensors that the loader reads. Its first run fills this in."""
+
+    def run(self, read: ReadFn) -> None:
+        def read_and_note(name: str) -> Tensor:
+            self.names.add(name)
+            return read(name)
+
+        self.loader(read_and_note)
 
 
 class Checkpoint:
@@ -68,15 +82,15 @@ class Checkpoint:
         self._folder = model.folder
         if model.head:
             rename = partial(head_name, prefix=model.head.tensor_prefix)
-        self._stored = _read_headers(
-            Path(model.folder), lambda name: rename(model.layout.renamed(name))
-        )
-        self._requests: list[_LoadRequest] = []
-        self._expected: dict[str, None] = {}  # A set that keeps its order.
+        self.rename: Callable[[str], str | None] = lambda name: rename(model.layout.renamed(name))
+        """Returns the name by which the model knows a stored tensor, if it belongs to this part."""
+        self._stored = read_headers(Path(model.folder), self.rename)
+        self.requests: list[LoadRequest] = []
+        self.expected: dict[str, None] = {}  # A set that keeps its order.
+        self.fixed: dict[str, Tensor] = {}
+        """The tensors that `read_now` has returned."""
         self._problems: list[str] = []
-        self._ignored: set[str] = set()
-        if model.quantization:
-            self._ignored.update(filter(_CALIBRATION.fullmatch, self._stored))
+        self._ignored_prefixes: list[str] = []
         self._open_now = cache(lambda path: safe_open(path, "pt"))
 
     def __contains__(self, name: str) -> bool:
@@ -96,7 +110,7 @@ class Checkpoint:
         self, name: str, dtypes: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]
     ) -> None:
         """Has `check` require a tensor that has one of these types and one of these shapes."""
-        self._expected[name] = None
+        self.expected[name] = None
         if (stored := self._stored.get(name)) is None:
             return
         if stored.dtype not in dtypes:
@@ -113,7 +127,7 @@ class Checkpoint:
         `nbytes` is how much the loader will copy. It sizes the batches and the progress bar, so a
         small tensor may pass 0.
         """
-        self._requests.append(_LoadRequest(loader, nbytes))
+        self.requests.append(LoadRequest(loader, nbytes))
 
     def request(
         self, name: str, shape: tuple[int, ...], loader: Callable[[Tensor], object]
@@ -128,72 +142,98 @@ class Checkpoint:
             raise StartupError(self._problems[0])
         stored = self.header(name)
         tensor: Tensor = self._open_now(stored.file).get_tensor(stored.name)
-        return tensor.clone()
+        self.fixed[name] = tensor.clone()
+        return self.fixed[name]
 
     def ignore(self, module: str) -> None:
         """Allows the checkpoint to hold tensors of `module` although nothing expects them."""
-        self._ignored |= {name for name in self._stored if name.startswith(f"{module}.")}
+        self._ignored_prefixes.append(f"{module}.")
+
+    def ignores(self, name: str) -> bool:
+        """Returns whether the checkpoint may hold this tensor although nothing expects it."""
+        if self.quantization and _CALIBRATION.fullmatch(name):
+            return True
+        return name.startswith(tuple(self._ignored_prefixes))
 
     def check(self) -> None:
         """Raises `StartupError` unless the stored names, shapes and dtypes are as expected."""
         self._open_now.cache_clear()
-        missing = [name for name in self._expected if name not in self]
+        missing = [name for name in self.expected if name not in self]
         unexpected = [
-            name for name in self._stored if not (name in self._expected or name in self._ignored)
+            name for name in self._stored if not (name in self.expected or self.ignores(name))
         ]
         check_names(self._folder, missing, unexpected)
         if self._problems:
             raise StartupError(self._problems[0])
 
-    @contextmanager
-    def loading(self, quiet: bool = False) -> Iterator[None]:
+    def loading(self, quiet: bool = False) -> AbstractContextManager[None]:
         """Runs the loaders on other threads during the `with` body, and waits for them after it."""
-        batches: list[list[_LoadRequest]] = []
-        most_tensors = max(Counter(each.file for each in self._stored.values()).values(), default=0)
-        limit = max(_BATCH_BYTES, most_tensors * _BATCH_BYTES_PER_TENSOR)
-        batch_bytes = 0
-        for request in self._requests:
-            if not batches or batch_bytes + request.nbytes > limit:
-                batches.append([])
-                batch_bytes = 0
-            batches[-1].append(request)
-            batch_bytes += request.nbytes
-        total = sum(request.nbytes for request in self._requests)
-        options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": 0.5}
-        bar = tqdm(desc="Loading weights", total=total, disable=quiet, **options)
-        with bar, ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            results = pool.map(lambda batch: bar.update(self._load_batch(batch)), batches)
-            yield
-            list(results)  # Raises whatever a thread has raised.
+        return run_requests(self.requests, self._stored, quiet)
+
+
+@contextmanager
+def run_requests(
+    requests: list[LoadRequest], stored: Mapping[str, Header], quiet: bool
+) -> Iterator[None]:
+    """Does what `Checkpoint.loading` does, for any loaders and files."""
+    batches: list[list[LoadRequest]] = []
+    most_tensors = max(Counter(each.file for each in stored.values()).values(), default=0)
+    limit = max(_BATCH_BYTES, most_tensors * _BATCH_BYTES_PER_TENSOR)
+    batch_bytes = 0
+    for request in requests:
+        if not batches or batch_bytes + request.nbytes > limit:
+            batches.append([])
+            batch_bytes = 0
+        batches[-1].append(request)
+        batch_bytes += request.nbytes
 
     @torch.inference_mode()
-    def _load_batch(self, requests: list[_LoadRequest]) -> int:
-        """Runs the requests' loaders, and returns how many bytes they copied."""
-        with ExitStack() as files:
-            open_file = cache(lambda path: files.enter_context(safe_open(path, "pt")))
+    def load_batch(batch: list[LoadRequest]) -> int:
+        with reading(stored) as read:
+            for request in batch:
+                request.run(read)
+        return sum(request.nbytes for request in batch)
 
-            def read(name: str) -> Tensor:
-                stored = self._stored[name]
-                tensor: Tensor = open_file(stored.file).get_tensor(stored.name)
-                return tensor
+    total = sum(request.nbytes for request in requests)
+    options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": 0.5}
+    bar = tqdm(desc="Loading weights", total=total, disable=quiet, **options)
+    with bar, ThreadPoolExecutor(_LOADING_THREADS) as pool:
+        results = pool.map(lambda batch: bar.update(load_batch(batch)), batches)
+        yield
+        list(results)  # Raises whatever a thread has raised.
 
-            for request in requests:
-                request.loader(read)
-        return sum(request.nbytes for request in requests)
+
+@contextmanager
+def reading(stored: Mapping[str, Header]) -> Iterator[ReadFn]:
+    """Yields a function that reads these tensors. Their files stay mapped until the end."""
+    with ExitStack() as files:
+        open_file = cache(lambda path: files.enter_context(safe_open(path, "pt")))
+
+        def read(name: str) -> Tensor:
+            tensor: Tensor = open_file(stored[name].file).get_tensor(stored[name].name)
+            return tensor
+
+        yield read
 
 
 def check_names(folder: str, missing: list[str], unexpected: list[str]) -> None:
     """Raises `StartupError`, naming the first few, if any tensors are missing or unexpected."""
+    if missing or unexpected:
+        problems = describe_names(missing, unexpected)
+        raise StartupError(f"{folder} does not fit its config.json: {problems}")
+
+
+def describe_names(missing: list[str], unexpected: list[str]) -> str:
+    """Returns a list of the first few tensors of each kind, for an error message."""
     problems = []
     for kind, names in (("missing", missing), ("unexpected", unexpected)):
         if names:
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
             problems.append(f"{kind} tensors: {', '.join(names[:_NAMES_SHOWN])}{more}")
-    if problems:
-        raise StartupError(f"{folder} does not fit its config.json: {'; '.join(problems)}")
+    return "; ".join(problems)
 
 
-def _read_headers(folder: Path, rename: Callable[[str], str | None]) -> dict[str, Header]:
+def read_headers(folder: Path, rename: Callable[[str], str | None]) -> dict[str, Header]:
     """Lists the tensors in the folder's safetensors files, under the names that `rename` gives."""
     files = [folder / "model.safetensors"]
     if not files[0].exists():

@@ -5,15 +5,18 @@ Scaling does not make a floating-point format more precise, so a scale of up to 
 A larger one means that the cache would clip the layer's keys or values.
 """
 
+from collections.abc import Iterable
+
 from headrace.errors import StartupError
 from headrace.kernels.state import FP8_MAX
-from headrace.worker.loading.checkpoint import Checkpoint
+from headrace.worker.loading.checkpoint import ReadFn
 
 
-def check_kv_scales(checkpoint: Checkpoint) -> None:
-    for name in checkpoint.headers:
+def check_kv_scales(names: Iterable[str], read: ReadFn) -> None:
+    """Raises `StartupError` if one of these tensors is a scale that the cache would need."""
+    for name in names:
         if name.endswith((".k_scale", ".v_scale", ".kv_scale")):
-            scale = float(checkpoint.read_now(name).float().max())
+            scale = float(read(name).float().max())
             if scale > 1:
                 raise StartupError(
                     f"--kv-cache-dtype fp8 holds numbers up to {FP8_MAX:.0f}, but {name} says that "

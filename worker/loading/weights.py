@@ -67,6 +67,8 @@ class Weights:
         """The matrices that are held in the model's dtype, although they should be quantized."""
         self.modules: list[WeightSlice] = []
         """The slices that LoRA can target, so far. One module may be cut into several."""
+        self.matrices: list[Tensor] = []
+        """The large tensors. Apart from what their loaders write, they hold only zeros."""
 
     @property
     def min_bytes(self) -> int:
@@ -165,6 +167,7 @@ class Weights:
         linear = self.ops.new_linear(shape, self.dtype, self.device, False, storage)
         if num_embeddings > part.out_features:
             linear.weight.zero_()
+        self.matrices.append(linear.weight)
         self._fill.values(linear, found)
         return linear
 
@@ -199,6 +202,7 @@ class Weights:
         linear = linear or self.ops.new_linear(shape, self.dtype, self.device, biased, storage)
         if not linear.format and (self._rounding or any(_is_quantized(p.stored) for p in parts)):
             self.dequantized.append(parts[0].slice.module)
+        self.matrices.append(linear.weight)
         for index, parts in enumerate(matrices):
             self._fill.values(linear.member(index) if stack else linear, parts, biased, gated)
         return linear
@@ -229,6 +233,7 @@ class Weights:
         linear = self.ops.new_grouped(shape, self.dtype, self.device, biased, storage)
         if linear is None:
             return None
+        self.matrices.append(linear.weight)
         sources, is_stack = [], len(shape) > 2
         for index, parts in enumerate(matrices):
             columns = Columns(features, None if orders is None else orders[index])

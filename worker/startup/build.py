@@ -36,6 +36,7 @@ from headrace.worker.state.capacity import (
     choose_device,
     has_fp8_kernels,
 )
+from headrace.worker.updating.live_weights import LiveWeights
 from headrace.worker.vision.tower import Tower
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,8 @@ def start_runner(
 
     with _explain_out_of_memory(device):
         with ExitStack() as loading:  # The weights load in the background until this block ends.
-            loader = _ModelLoader(config, capacity, ops, device, loading)
+            weights = LiveWeights(model, device, config.kv_cache_dtype != "auto")
+            loader = _ModelLoader(config, capacity, ops, device, loading, weights)
             target = loader.load(model, ranks=ranks)
             head = draft.head if draft else None
             draft_model: Model | DraftHead | None = None
@@ -74,6 +76,7 @@ def start_runner(
             capacity = memory.fit_slots(config, target, capacity, draft)
             tower = Tower(model, capacity, device, threads) if model.vision else None
             runner = Runner(target, capacity, compiler, config, draft_model, head, tower)
+            runner.weights, weights.tower = weights, tower
             if on_gpu:
                 warmup.compile_kernels(runner)
         if on_gpu:
@@ -123,11 +126,12 @@ class _ModelLoader:
         ops: Ops,
         device: torch.device,
         loading: ExitStack,
+        live_weights: LiveWeights,
     ) -> None:
         self._config, self._ops, self._device = config, ops, device
         self._dtype: torch.dtype = getattr(torch, capacity.dtype)
         self._max_model_len = capacity.max_model_len
-        self._loading = loading
+        self._loading, self._live_weights = loading, live_weights
 
     def load(
         self, model: ModelConfig, vocab_size: int | None = None, ranks: Ranks | None = None
@@ -147,8 +151,9 @@ class _ModelLoader:
             warmup.reserve_segment(weights.min_bytes // shard.ranks)
         decoder = Decoder(weights, vocab_size, ranks)
         if self._config.kv_cache_dtype != "auto":
-            check_kv_scales(weights.checkpoint)
+            check_kv_scales(weights.checkpoint.headers, weights.checkpoint.read_now)
         weights.checkpoint.check()
+        self._live_weights.add(weights, is_own=vocab_size is None)
         self._start_loading(weights, quiet=shard.rank > 0)
         return decoder
 
@@ -162,6 +167,8 @@ class _ModelLoader:
         draft_head = head_class(weights, TargetTables(target, tables))
         weights.checkpoint.check()
         for each in filter(None, (weights, tables)):
+            is_own = each.config.folder == whole_target.folder
+            self._live_weights.add(each, is_own, is_copy=each is tables)
             self._start_loading(each, quiet=True)
         return draft_head
 

@@ -81,7 +81,7 @@ class Tower:
         self._output_dtype: torch.dtype = getattr(torch, capacity.dtype)
         # torch's 16-bit matmuls are slow on most CPUs.
         self._dtype = self._output_dtype if device.type == "cuda" else torch.float32
-        self._checkpoint = Checkpoint(model, tower_name)
+        self.checkpoint = Checkpoint(model, tower_name)
         self._network: nn.Module | None = None
         self._scale = torch.tensor(self._vision.pixel_scale, device=device)
         self._shift = torch.tensor(self._vision.pixel_shift, device=device)
@@ -90,7 +90,7 @@ class Tower:
 
         parameters = sum(
             math.prod(header.shape) * _CODES_PER_ELEMENT.get(header.dtype, 1)
-            for header in self._checkpoint.headers.values()
+            for header in self.checkpoint.headers.values()
         )
         sizes = tower_sizes(model, capacity, parameters, self._dtype)
         self.limits, self.working_bytes, self.held_bytes = sizes
@@ -135,7 +135,7 @@ class Tower:
 
     def _load_weights(self, network: nn.Module) -> None:
         """Gives the network the checkpoint's weights. Quantized matrices are dequantized."""
-        checkpoint, device = self._checkpoint, self._device
+        checkpoint, device = self.checkpoint, self._device
         weights = Weights(Shard(self._model), reference, device, self._dtype, checkpoint=checkpoint)
         state: dict[str, Tensor | None] = {}
         for key, module in network.named_modules():

@@ -1,0 +1,93 @@
+"""Defines the control commands that replace a model's weights. Every rank does each of them.
+
+A command whose `Failure` is a refusal has changed no weight.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Backend = Literal["gloo", "nccl"]
+
+TENSOR_TYPES = {
+    "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64",
+    "float8_e4m3fn": "F8_E4M3", "uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64",
+    "bool": "BOOL",
+}  # fmt: skip
+"""The types that a trainer may broadcast, by their names in torch, with those in safetensors."""
+
+
+class TensorInfo(Struct, frozen=True, array_like=True):
+    """Announces a tensor that a trainer is going to broadcast."""
+
+    name: str
+    dtype: str
+    """This is a key of `TENSOR_TYPES`."""
+    shape: tuple[int, ...]
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    """Describes a `torch.distributed` group whose rank 0 is a trainer, which hosts its store."""
+
+    name: str
+    host: str
+    port: int
+    world_size: int
+    rank_offset: int = 1
+    """The server's workers take the ranks from this one on, replica after replica."""
+    backend: Backend
+    timeout: float
+    """A worker waits this many seconds for the trainer, to join and for each tensor."""
+
+
+class CheckFolder(Struct, tag=True):
+    """Refuses a folder that `LoadFolder` would refuse."""
+
+    folder: str
+    stamp: str
+    """This is `stamp_weights(folder)`, so that all ranks are sure to read the same files."""
+
+
+class LoadFolder(CheckFolder, tag=True):
+    """Replaces the weights by those in a folder."""
+
+
+class CheckTensors(Struct, tag=True):
+    """Refuses tensors that do not fit the model, or that are not a whole update."""
+
+    tensors: list[TensorInfo]
+
+
+class JoinGroup(Struct, tag=True):
+    """Joins a trainer's group, in place of any that has the same name."""
+
+    group: Group
+
+
+class LeaveGroup(Struct, tag=True):
+    """Leaves the group of this name, if there is one."""
+
+    name: str
+
+
+class ReceiveTensors(Struct, tag=True):
+    """Takes one broadcast for each of these tensors, in order, and loads it.
+
+    If the tensors are refused, they are still received, so that the trainer does not hang.
+    """
+
+    group: str
+    update: int
+    """All the buckets of one update have the same number, and no other update has it."""
+    tensors: list[TensorInfo]
+
+
+class CheckWhole(Struct, tag=True):
+    """Refuses, naming what is missing, unless this update has brought every weight."""
+
+    update: int
+
+
+WeightCommand = (
+    CheckFolder | LoadFolder | CheckTensors | JoinGroup | LeaveGroup | ReceiveTensors | CheckWhole
+)
