@@ -16,6 +16,7 @@ from headrace.errors import (
 )
 from headrace.launcher.cluster import Cluster, launch
 from headrace.params import Chat, PromptEmbeds, SamplingParams, StructuredOutputs
+from headrace.pooling import Classification, Pooled, Ranked
 from headrace.results import Completion, Logprobs, ToolCall
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "Chat",
+    "Classification",
     "Client",
     "Cluster",
     "Completion",
@@ -45,7 +47,9 @@ __all__ = [
     "HeadraceError",
     "InvalidRequestError",
     "Logprobs",
+    "Pooled",
     "PromptEmbeds",
+    "Ranked",
     "SamplingParams",
     "ServerUnavailableError",
     "StartupError",

@@ -6,7 +6,8 @@ share. Nothing is sent until the last has finished, so any failure still gets it
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
@@ -32,9 +33,10 @@ _ADVICE = "stream it, or ask for fewer choices or logprobs"
 class ReplyBody:
     """The encoded parts of one reply. Its `share` of the budget is their size."""
 
-    def __init__(self, processor: InputProcessor, share: Share) -> None:
+    def __init__(self, processor: InputProcessor, share: Share, advice: str) -> None:
         self._processor = processor
         self._share = share
+        self._advice = advice
         self._choices: dict[int, bytes] = {}
         self._head = self._tail = b""
 
@@ -55,6 +57,19 @@ class ReplyBody:
                 encoded = await write_pieces(encode, await generation.read())
                 self._choices |= encoded
                 self._count(sum(map(len, encoded.values())))
+        return msgspec.Raw(b"[%b]" % _CHOICES)
+
+    async def items(self, slices: AsyncGenerator[list[Any], None], least_bytes: int = 0) -> Any:
+        """Does what `choices` does, for a list whose items come in order, in slices of one or more.
+
+        If even `least_bytes` would not fit, the reply is refused before the first slice is made.
+        """
+        self._check_size(least_bytes)
+        async with aclosing(slices):
+            async for items in slices:
+                part = b"," * bool(self._choices) + memoryview(msgspec.json.encode(items))[1:-1]
+                self._choices[len(self._choices)] = part
+                self._count(len(part))
         return msgspec.Raw(b"[%b]" % _CHOICES)
 
     def finish(self, content: object) -> None:
@@ -87,12 +102,13 @@ class ReplyBody:
         self._check_size(share.size + size)
         share.resize(share.size + size)
         if share.budget.free < 0 and share.size > LARGE_BYTES:
-            raise OverloadedError(f"other replies leave no room for this one; try again, {_ADVICE}")
+            message = f"other replies leave no room for this one; try again, {self._advice}"
+            raise OverloadedError(message)
 
     def _check_size(self, size: int) -> None:
         """Refuses a reply that would not fit even if it had the whole budget."""
         if size > (limit := self._share.budget.size):
-            message = f"the reply would exceed {limit >> 20} MiB; {_ADVICE}"
+            message = f"the reply would exceed {limit >> 20} MiB; {self._advice}"
             raise InvalidRequestError(message, code="reply_too_large")
 
 
@@ -104,16 +120,18 @@ class WholeReply:
         processor: InputProcessor,
         write: Callable[[ReplyBody], Awaitable[object]],
         error_format: ErrorFormat = openai_error,
+        advice: str = _ADVICE,
     ) -> None:
-        """`write` returns the reply's content, ready to be encoded."""
+        """`write` returns the reply's content. `advice` says how to ask for a smaller one."""
         self.raw_headers: list[tuple[bytes, bytes]] = []
         self._processor = processor
         self._write = write
+        self._advice = advice
         self._error_format = error_format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Share(self._processor.intake.replies) as share:
-            body = ReplyBody(self._processor, share)
+            body = ReplyBody(self._processor, share, self._advice)
             try:
                 body.finish(await self._write(body))
             except Exception as error:

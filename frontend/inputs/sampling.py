@@ -141,11 +141,15 @@ def _check_values(params: SamplingParams, token_count: int) -> None:
         )
     if params.allowed_token_ids == []:
         raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
-    if len(params.cache_salt or "") > MAX_STRING:
+    check_cache_salt(params.cache_salt)
+
+
+def check_cache_salt(salt: str | None) -> None:
+    if len(salt or "") > MAX_STRING:
         raise InvalidRequestError(
             f"cache_salt may have at most {MAX_STRING} characters", "cache_salt"
         )
-    if params.cache_salt == "":
+    if salt == "":
         raise InvalidRequestError("cache_salt must not be empty", "cache_salt")
 
 

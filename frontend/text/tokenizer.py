@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from headrace.checkpoint.model_config import read_json
@@ -74,6 +75,8 @@ class Tokenizer:
         if not loaded.chat_template:  # A vision model may keep it in its processor's file.
             settings = read_json(folder / "chat_template.json", required=False)
             loaded.chat_template = settings.get("chat_template")
+        self.loaded = loaded
+        """transformers' own tokenizer. Its calls block, and encoding with it resets the backend."""
         self.template = ChatTemplate(loaded, config)
         self.named_tokens: dict[str, str | None] = {
             name: getattr(loaded, name) for name in ("bos_token", "eos_token", "pad_token")
@@ -97,6 +100,20 @@ class Tokenizer:
             return asyncio.create_task(self._encode_long(text, add_special_tokens))
         encoder = self._medium_encoder if size > SHORT_TEXT_BYTES else self._encoder
         return encoder.submit(text, add_special_tokens)
+
+    async def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Encodes one text of any size, or several that are not long, without special tokens."""
+        if len(texts) <= 1:
+            return [await self.encode(text, False) for text in texts]
+        thread = self._medium_thread if sum(map(len, texts)) > SMALL_BYTES else self._thread
+        return await asyncio.wrap_future(thread.submit(self._encode, texts, False))
+
+    def use_lower_case(self) -> None:
+        """Puts all text in lower case, as sentence-transformers does. Call it before serving."""
+        steps = [normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence(
+            [step for step in steps if step is not None]
+        )
 
     async def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         if len(tokens) <= _LONG_DECODE_TOKENS:

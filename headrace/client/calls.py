@@ -8,7 +8,7 @@ Each message's `call` is 0 until `Connection` numbers it.
 import dataclasses
 from collections.abc import Iterator, Sequence
 from numbers import Number
-from typing import Any, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from headrace.client.images import with_image_files
 from headrace.errors import InvalidRequestError
-from headrace.ipc.client_messages import Detokenize, Generate, Tokenize
+from headrace.ipc.client_messages import Detokenize, Generate, Pool, Tokenize
 from headrace.params import (
     Chat,
     Prompt,
@@ -26,6 +26,7 @@ from headrace.params import (
     StructuredOutputs,
     ToolChoice,
 )
+from headrace.pooling import PoolingInput, PoolingParams, PoolingTask
 
 
 class Array(Protocol):
@@ -45,6 +46,25 @@ class ChatOptions(TypedDict, total=False):
     mm_processor_kwargs: dict[str, Any] | None
 
 
+class PoolingOptions(TypedDict, total=False):
+    """The keywords of a call to a pooling model: its name, and the fields of `PoolingParams`."""
+
+    model: str | None
+    dimensions: int | None
+    use_activation: bool | None
+    prompt_name: str | None
+    input_type: str | None
+    instruction: str | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
+    priority: int
+    cache_salt: str | None
+
+
+Texts = str | Sequence[str] | Iterator[str]
 TokenIds = Sequence[int] | Array
 PromptLike = str | TokenIds | Chat | PromptEmbeds
 Prompts = PromptLike | Sequence[PromptLike] | Iterator[PromptLike]
@@ -81,6 +101,26 @@ def chat(messages: Messages, params: SamplingParams | None, options: ChatOptions
     return message
 
 
+def pool(
+    task: PoolingTask,
+    inputs: Prompts,
+    queries: Texts | None,
+    return_token_ids: bool,
+    options: PoolingOptions,
+) -> Pool:
+    """Builds the message for one input or many."""
+    fields: dict[str, Any] = dict(options)
+    model = fields.pop("model", None)
+    params = _copy_struct(PoolingParams(**fields))
+    message = _copy_struct(Pool(0, task, [], None, params, return_token_ids, model))
+    if queries is None:
+        message.inputs = _copy(_as_batch(inputs, "input"), list[PoolingInput], "input")
+    else:
+        message.queries = _copy(_as_batch(queries, "queries"), list[str], "queries")
+        message.inputs = _copy(_as_batch(inputs, "documents"), list[str], "documents")
+    return message
+
+
 def tokenize(prompt: PromptLike, add_special_tokens: bool, truncate: int | None) -> Tokenize:
     return _copy_struct(Tokenize(0, _copy_prompt(prompt), add_special_tokens, truncate))
 
@@ -90,7 +130,7 @@ def detokenize(token_ids: TokenIds, skip_special_tokens: bool) -> Detokenize:
     return _copy_struct(Detokenize(0, ids, skip_special_tokens))
 
 
-def _as_batch(prompts: Any) -> Sequence[Any]:
+def _as_batch(prompts: Any, name: str = "prompt") -> Sequence[Any]:
     """Returns the argument as a sequence of prompts. A flat list of numbers is one prompt."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
@@ -99,7 +139,7 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
     if not isinstance(prompts, list | tuple):
         return [prompts]
     if not prompts:
-        raise InvalidRequestError("prompt is an empty list", "prompt")
+        raise InvalidRequestError(f"{name} is an empty list", name)
     first = prompts[0]
     is_token_ids = isinstance(first, Number) or getattr(first, "ndim", None) == 0
     return [prompts] if is_token_ids else prompts

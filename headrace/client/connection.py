@@ -36,13 +36,15 @@ from headrace.ipc.client_messages import (
     Generate,
     Pieces,
     Ping,
+    Pool,
+    PooledRows,
     ToClient,
     ToFrontend,
     Tokenize,
 )
 from headrace.ipc.curve import secure_client
 
-Request = Generate | Tokenize | Detokenize
+Request = Generate | Pool | Tokenize | Detokenize
 Reply = ToClient | HeadraceError
 ReplyCallback = Callable[[Reply], None]
 R = TypeVar("R")
@@ -221,7 +223,7 @@ class _IoLoop:
             assert isinstance(reply, Failure)
             self._disconnect(type(_to_exception(reply)), reply.message)
         elif deliver := self._calls.get(reply.call):
-            if not isinstance(reply, Pieces) or reply.done:
+            if not isinstance(reply, Pieces | PooledRows) or reply.done:
                 del self._calls[reply.call]
             deliver(_to_exception(reply) if isinstance(reply, Failure) else reply)
 

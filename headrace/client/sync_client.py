@@ -9,14 +9,20 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from headrace.client import calls
 from headrace.client.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, expect
+from headrace.client.pooled import RowCollector, best_first, check_top_n, classifications
 from headrace.client.progress import batch_progress
-from headrace.ipc.client_messages import Detokenized, Generate, Pieces, Tokenized
+from headrace.ipc.client_messages import Detokenized, Generate, Pieces, Pool, Tokenized
 from headrace.params import SamplingParams
+from headrace.pooling import Classification, Pooled, PoolingTask, Ranked
 from headrace.results import Completion
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 R = TypeVar("R")
 
@@ -69,6 +75,50 @@ class Client:
         [reply] = Stream(self, calls.chat(messages, params, options))
         return reply
 
+    def embed(
+        self, inputs: calls.Prompts, **options: Unpack[calls.PoolingOptions]
+    ) -> "NDArray[np.float32]":
+        """Returns a matrix with the embedding of each text, list of token ids or `Chat`."""
+        return self.pool("embed", inputs, **options).values
+
+    def rerank(
+        self,
+        query: str,
+        documents: calls.Texts,
+        *,
+        top_n: int | None = None,
+        **options: Unpack[calls.PoolingOptions],
+    ) -> list[Ranked]:
+        """Returns the documents, or the best `top_n`, from the most relevant to the least."""
+        check_top_n(top_n)
+        request = calls.pool("rerank", documents, query, False, options)
+        return best_first(request, self._pool(request), top_n)
+
+    def score(
+        self, queries: calls.Texts, documents: calls.Texts, **options: Unpack[calls.PoolingOptions]
+    ) -> list[float]:
+        """Returns each document's score, against one query for all or against one for each."""
+        pooled = self.pool("score", documents, queries, **options)
+        return list(map(float, pooled.values[:, 0]))
+
+    def classify(
+        self, inputs: calls.Prompts, **options: Unpack[calls.PoolingOptions]
+    ) -> list[Classification]:
+        """Returns the label of each text, list of token ids or `Chat`."""
+        return classifications(self.pool("classify", inputs, **options))
+
+    def pool(
+        self,
+        task: PoolingTask,
+        inputs: calls.Prompts,
+        queries: calls.Texts | None = None,
+        *,
+        return_token_ids: bool = False,
+        **options: Unpack[calls.PoolingOptions],
+    ) -> Pooled:
+        """Does any of the four tasks above, and returns the inputs' tokens with their numbers."""
+        return self._pool(calls.pool(task, inputs, queries, return_token_ids, options))
+
     def tokenize(
         self,
         prompt: calls.PromptLike,
@@ -97,6 +147,18 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _pool(self, request: Pool) -> Pooled:
+        """Sends a request to a pooling model, and waits for all of its rows."""
+        replies: SimpleQueue[Reply] = SimpleQueue()
+        call_id, rows = self._connection.start_call(request, replies.put), RowCollector()
+        try:
+            while (pooled := rows.add(replies.get())) is None:
+                pass
+        except BaseException:  # If the wait was interrupted, nobody will read the rest.
+            self._connection.cancel(call_id)
+            raise
+        return pooled
 
     def _call(self, request: Request, reply_type: type[R]) -> R:
         """Sends a request that has a single reply, and waits for that reply."""

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.params import Prompt, SamplingParams
+from headrace.pooling import PoolingInput, PoolingParams, PoolingTask
 from headrace.results import Completion
 
 
@@ -29,10 +30,27 @@ class Generate(Struct, tag=True, forbid_unknown_fields=True):
     """This names a served model or an adapter. None picks the first model that fits the call."""
 
 
+class Pool(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: asks a pooling model for a row of numbers for each input.
+
+    The frontend answers with `PooledRows` until one is `done`, or with a `Failure`.
+    """
+
+    call: int
+    task: PoolingTask
+    inputs: list[PoolingInput]
+    queries: list[str] | None
+    """To score or rerank the inputs, this holds either one query for all, or one for each."""
+    params: PoolingParams
+    return_token_ids: bool = False
+    model: str | None = None
+
+
 class Cancel(Struct, tag=True, forbid_unknown_fields=True):
     """From a client: finishes the open choices of a `Generate` with the reason "abort".
 
-    It has no reply of its own, and is ignored if the call is unknown or has ended.
+    A `Pool` fails instead. It has no reply of its own, and is ignored if the call is unknown or has
+    ended.
     """
 
     call: int
@@ -71,6 +89,20 @@ class Pieces(Struct, tag=True):
     """This is empty when the frontend only probes whether the client is still there."""
     done: bool
     """Whether every choice has finished, which makes this the call's last reply."""
+
+
+class PooledRows(Struct, tag=True):
+    """From the frontend: carries the rows for the next inputs of a `Pool`, in their order."""
+
+    call: int
+    values: bytes
+    """These are the rows' numbers, as little-endian float32."""
+    prompt_tokens: list[int]
+    """This has an entry for each row."""
+    prompt_token_ids: list[list[int]] | None
+    done: bool
+    labels: tuple[str, ...] = ()
+    """A classifier's labels come with the last rows."""
 
 
 class Tokenized(Struct, tag=True):
@@ -113,5 +145,5 @@ class Failure(Struct, tag=True):
     """For an invalid request, this may hold an error code like those of OpenAI's API."""
 
 
-ToFrontend = Generate | Cancel | Tokenize | Detokenize | Ping
-ToClient = Pieces | Tokenized | Detokenized | Pong | Failure
+ToFrontend = Generate | Pool | Cancel | Tokenize | Detokenize | Ping
+ToClient = Pieces | PooledRows | Tokenized | Detokenized | Pong | Failure

@@ -15,7 +15,15 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+# These need servers of their own, and run in the tests of their features.
+ELSEWHERE = {"ask_folder.py"}
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(path for path in EXAMPLES.glob("*.py") if path.name not in ELSEWHERE),
+    ids=lambda path: path.name,
+)
 def test_an_example_runs(cluster, monkeypatch, capsys, path):
     address = cluster.socket if path.name.startswith("client") else cluster.url
     monkeypatch.setattr(sys, "argv", [path.name, address])
