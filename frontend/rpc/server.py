@@ -17,11 +17,13 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.limits.offload import SMALL_BYTES, offload
 from headrace.frontend.limits.sizes import FRAME
 from headrace.frontend.refusals import Refusals
+from headrace.frontend.rpc.description import describe
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
 from headrace.frontend.served_models import GENERATE, ServedModels
 from headrace.ipc.client_messages import (
     Cancel,
+    Describe,
     Detokenize,
     Detokenized,
     Failure,
@@ -149,7 +151,7 @@ class ClientServer:
         self._peer(identity).send(_failure(call, error))
 
     def _handle(self, identity: bytes, message: ToFrontend | _Invalid, size: int) -> None:
-        """Handles a ping or a cancel at once, and gives any other call a task."""
+        """Handles a ping, a `Describe` or a cancel at once, and gives any other call a task."""
         if isinstance(message, _Invalid):
             self._refuse(identity, *message)
             return
@@ -158,6 +160,11 @@ class ClientServer:
         if isinstance(message, Ping):
             ready = all(processor.engine.ready for processor in self._models)
             peer.send(Pong(message.call, self._models.first.catalog.base, ready))
+        elif isinstance(message, Describe):
+            try:
+                peer.send(describe(self._models.first, message))
+            except ServerUnavailableError as error:
+                peer.send(_failure(message.call, error))
         elif isinstance(message, Cancel):
             if call is not None:
                 call.cancelled = True

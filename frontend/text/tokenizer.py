@@ -48,6 +48,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, vocab_size: int, config: ServerConfig) -> None:
         """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
+        self.folder = str(folder)
         try:
             loaded: Any = AutoTokenizer.from_pretrained(
                 folder,

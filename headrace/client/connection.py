@@ -31,6 +31,7 @@ from headrace.errors import (
 )
 from headrace.ipc.client_messages import (
     Cancel,
+    Describe,
     Detokenize,
     Failure,
     Generate,
@@ -44,7 +45,7 @@ from headrace.ipc.client_messages import (
 )
 from headrace.ipc.curve import secure_client
 
-Request = Generate | Pool | Tokenize | Detokenize
+Request = Generate | Pool | Tokenize | Detokenize | Describe
 Reply = ToClient | HeadraceError
 ReplyCallback = Callable[[Reply], None]
 R = TypeVar("R")

@@ -75,6 +75,13 @@ class Detokenize(Struct, tag=True, forbid_unknown_fields=True):
     model: str | None = None
 
 
+class Describe(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: asks about the first model. The frontend answers with `Description`."""
+
+    call: int
+    token_names: bool = False
+
+
 class Ping(Struct, tag=True, forbid_unknown_fields=True):
     """From a client: checks that the frontend is alive. `Pong` answers it at once."""
 
@@ -119,6 +126,20 @@ class Detokenized(Struct, tag=True):
     text: str
 
 
+class Description(Struct, tag=True):
+    """From the frontend: answers `Describe`."""
+
+    call: int
+    dtype: str
+    max_model_len: int
+    defaults: SamplingParams
+    """These come from the model's generation config and the server's flags."""
+    tokenizer_folder: str
+    chat_template: str | None
+    token_names: list[str]
+    """If they were asked for, these are the texts by which logprobs name the token ids."""
+
+
 class Pong(Struct, tag=True):
     """From the frontend: answers `Ping`."""
 
@@ -145,5 +166,5 @@ class Failure(Struct, tag=True):
     """For an invalid request, this may hold an error code like those of OpenAI's API."""
 
 
-ToFrontend = Generate | Pool | Cancel | Tokenize | Detokenize | Ping
-ToClient = Pieces | PooledRows | Tokenized | Detokenized | Pong | Failure
+ToFrontend = Generate | Pool | Cancel | Tokenize | Detokenize | Describe | Ping
+ToClient = Pieces | PooledRows | Tokenized | Detokenized | Description | Pong | Failure
