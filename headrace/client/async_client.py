@@ -48,14 +48,19 @@ class AsyncClient:
         weakref.finalize(self, self._connection.close)
 
     async def generate(
-        self, prompts: calls.Prompts, params: calls.Params = None, *, progress: bool = True
+        self,
+        prompts: calls.Prompts,
+        params: calls.Params = None,
+        *,
+        progress: bool = True,
+        model: str | None = None,
     ) -> list[Completion]:
         """Generates from one prompt or many, and returns each prompt's `n` choices in order.
 
         `params` is one `SamplingParams` for all the prompts, or a list with one for each.
-        `progress` allows a progress bar on a terminal.
+        `progress` allows a progress bar on a terminal. `model` names one of several models.
         """
-        request = calls.generate(prompts, params, stream=False)
+        request = calls.generate(prompts, params, stream=False, model=model)
         completions = []
         async with AsyncStream(self, request) as stream:
             with batch_progress(request, progress) as advance:
@@ -64,19 +69,23 @@ class AsyncClient:
                     advance(completion)
         return sorted(completions, key=lambda completion: completion.index)
 
-    def stream(self, prompt: calls.Prompts, params: calls.Params = None) -> "AsyncStream":
+    def stream(
+        self, prompt: calls.Prompts, params: calls.Params = None, *, model: str | None = None
+    ) -> "AsyncStream":
         """Starts generating at once, and returns a stream to read with `async for`."""
-        return AsyncStream(self, calls.generate(prompt, params, stream=True))
+        return AsyncStream(self, calls.generate(prompt, params, stream=True, model=model))
 
     async def chat(
         self,
         messages: calls.Messages,
         params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
         **options: Unpack[calls.ChatOptions],
     ) -> Completion:
         """Returns the assistant's reply to a conversation. The keywords are fields of `Chat`."""
         [reply] = [
-            piece async for piece in AsyncStream(self, calls.chat(messages, params, options))
+            piece async for piece in AsyncStream(self, calls.chat(messages, params, options, model))
         ]
         return reply
 
@@ -130,16 +139,21 @@ class AsyncClient:
         *,
         add_special_tokens: bool = True,
         truncate_prompt_tokens: int | None = None,
+        model: str | None = None,
     ) -> list[int]:
         """Returns the token ids that `generate` would give the model for this prompt."""
-        request = calls.tokenize(prompt, add_special_tokens, truncate_prompt_tokens)
+        request = calls.tokenize(prompt, add_special_tokens, truncate_prompt_tokens, model)
         return (await self._call(request, Tokenized)).token_ids
 
     async def detokenize(
-        self, token_ids: calls.TokenIds, *, skip_special_tokens: bool = False
+        self,
+        token_ids: calls.TokenIds,
+        *,
+        skip_special_tokens: bool = False,
+        model: str | None = None,
     ) -> str:
         """Returns the text that these token ids spell."""
-        request = calls.detokenize(token_ids, skip_special_tokens)
+        request = calls.detokenize(token_ids, skip_special_tokens, model)
         return (await self._call(request, Detokenized)).text
 
     def abort(self) -> None:

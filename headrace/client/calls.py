@@ -76,24 +76,33 @@ S = TypeVar("S", bound=Struct)
 _UNSENDABLE = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError)
 
 
-def generate(prompts: Prompts, params: Params, *, stream: bool) -> Generate:
+def generate(
+    prompts: Prompts, params: Params, *, stream: bool, model: str | None = None
+) -> Generate:
     """Builds the message for one prompt or many, with shared or per-prompt parameters."""
     batch = [_copy_prompt(prompt) for prompt in _as_batch(prompts)]
+    if model is not None:
+        model = _copy(model, str, "model")
     if isinstance(params, list | tuple):
         if len(params) != len(batch):
             raise InvalidRequestError(
                 f"params has {len(params)} entries for {len(batch)} prompts", "params"
             )
-        return Generate(0, batch, [_copy_params(each) for each in params], stream)
+        return Generate(0, batch, [_copy_params(each) for each in params], stream, model)
     return Generate(
-        0, batch, [_copy_params(SamplingParams() if params is None else params)], stream
+        0, batch, [_copy_params(SamplingParams() if params is None else params)], stream, model
     )
 
 
-def chat(messages: Messages, params: SamplingParams | None, options: ChatOptions) -> Generate:
+def chat(
+    messages: Messages,
+    params: SamplingParams | None,
+    options: ChatOptions,
+    model: str | None = None,
+) -> Generate:
     """Builds the message that asks for a single reply to a conversation."""
     prompt = Chat(_copy(with_image_files(messages), list[dict[str, Any]], "messages"), **options)
-    message = generate(prompt, params, stream=False)
+    message = generate(prompt, params, stream=False, model=model)
     if message.params[0].n > 1:
         raise InvalidRequestError(
             "chat returns one reply, so n must be 1; use generate(Chat(messages), params)", "n"
@@ -121,13 +130,17 @@ def pool(
     return message
 
 
-def tokenize(prompt: PromptLike, add_special_tokens: bool, truncate: int | None) -> Tokenize:
-    return _copy_struct(Tokenize(0, _copy_prompt(prompt), add_special_tokens, truncate))
+def tokenize(
+    prompt: PromptLike, add_special_tokens: bool, truncate: int | None, model: str | None = None
+) -> Tokenize:
+    return _copy_struct(Tokenize(0, _copy_prompt(prompt), add_special_tokens, truncate, model))
 
 
-def detokenize(token_ids: TokenIds, skip_special_tokens: bool) -> Detokenize:
+def detokenize(
+    token_ids: TokenIds, skip_special_tokens: bool, model: str | None = None
+) -> Detokenize:
     ids = _copy(token_ids, list[int], "token_ids")
-    return _copy_struct(Detokenize(0, ids, skip_special_tokens))
+    return _copy_struct(Detokenize(0, ids, skip_special_tokens, model))
 
 
 def _as_batch(prompts: Any, name: str = "prompt") -> Sequence[Any]:

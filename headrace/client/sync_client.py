@@ -46,14 +46,19 @@ class Client:
         weakref.finalize(self, self._connection.close)
 
     def generate(
-        self, prompts: calls.Prompts, params: calls.Params = None, *, progress: bool = True
+        self,
+        prompts: calls.Prompts,
+        params: calls.Params = None,
+        *,
+        progress: bool = True,
+        model: str | None = None,
     ) -> list[Completion]:
         """Generates from one prompt or many, and returns each prompt's `n` choices in order.
 
         `params` is one `SamplingParams` for all the prompts, or a list with one for each.
-        `progress` allows a progress bar on a terminal.
+        `progress` allows a progress bar on a terminal. `model` names one of several models.
         """
-        request = calls.generate(prompts, params, stream=False)
+        request = calls.generate(prompts, params, stream=False, model=model)
         completions = []
         with Stream(self, request) as stream, batch_progress(request, progress) as advance:
             for completion in stream:
@@ -61,18 +66,22 @@ class Client:
                 advance(completion)
         return sorted(completions, key=lambda completion: completion.index)
 
-    def stream(self, prompt: calls.Prompts, params: calls.Params = None) -> "Stream":
+    def stream(
+        self, prompt: calls.Prompts, params: calls.Params = None, *, model: str | None = None
+    ) -> "Stream":
         """Starts generating at once, and returns an iterator over the pieces of output."""
-        return Stream(self, calls.generate(prompt, params, stream=True))
+        return Stream(self, calls.generate(prompt, params, stream=True, model=model))
 
     def chat(
         self,
         messages: calls.Messages,
         params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
         **options: Unpack[calls.ChatOptions],
     ) -> Completion:
         """Returns the assistant's reply to a conversation. The keywords are fields of `Chat`."""
-        [reply] = Stream(self, calls.chat(messages, params, options))
+        [reply] = Stream(self, calls.chat(messages, params, options, model))
         return reply
 
     def embed(
@@ -125,14 +134,21 @@ class Client:
         *,
         add_special_tokens: bool = True,
         truncate_prompt_tokens: int | None = None,
+        model: str | None = None,
     ) -> list[int]:
         """Returns the token ids that `generate` would give the model for this prompt."""
-        request = calls.tokenize(prompt, add_special_tokens, truncate_prompt_tokens)
+        request = calls.tokenize(prompt, add_special_tokens, truncate_prompt_tokens, model)
         return self._call(request, Tokenized).token_ids
 
-    def detokenize(self, token_ids: calls.TokenIds, *, skip_special_tokens: bool = False) -> str:
+    def detokenize(
+        self,
+        token_ids: calls.TokenIds,
+        *,
+        skip_special_tokens: bool = False,
+        model: str | None = None,
+    ) -> str:
         """Returns the text that these token ids spell."""
-        return self._call(calls.detokenize(token_ids, skip_special_tokens), Detokenized).text
+        return self._call(calls.detokenize(token_ids, skip_special_tokens, model), Detokenized).text
 
     def abort(self) -> None:
         """Aborts this client's generations. Each returns its output so far, ending in "abort"."""
