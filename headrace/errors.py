@@ -33,6 +33,10 @@ class InvalidRequestError(HeadraceError, ValueError):
         self.code = code
 
 
+class ControlError(HeadraceError):
+    """A worker failed in a control command, such as a sleep. Over HTTP this is a 500."""
+
+
 class GenerationError(HeadraceError):
     """A request failed after it was accepted."""
 

@@ -351,6 +351,21 @@ class Planner:
         if request.row in self.slots:  # It has left already if its last step was planned.
             self.unschedule(request)
 
+    def reset_cache(self, recompute: bool) -> None:
+        """Empties the prefix cache, while no step or copy is in flight.
+
+        A running request is preempted if it is to `recompute`. Otherwise it gets a salt of its own,
+        because the blocks that it fills from now on depend on those from before.
+        """
+        for request in list(self.by_row.values()):
+            if recompute:
+                self._preempt(request)
+            else:
+                self.waiting.extend(self._pending_prefixes.resolve(request, request.hashes))
+                request.cache_salt, request.hashes = request.arrival, []
+        self.cache.clear()
+        self._blocked_head = None
+
     def _preempt(self, request: Request) -> None:
         """Frees a request's blocks and queues it again. It keeps its tokens and its priority."""
         self._totals.preemptions += 1

@@ -33,7 +33,8 @@ class Request:
         self.spans = submit.spans
         self.longest_unsplit = 1
         """The most tokens that must be computed in one chunk, because they attend both ways."""
-        self.cache_salt = submit.cache_salt
+        self.cache_salt: str | int | None = submit.cache_salt
+        """A request whose blocks no other may use has its `arrival` here."""
         self.adapter = submit.adapter
         self.priority = submit.priority
         self.arrival = arrival

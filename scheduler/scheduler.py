@@ -34,6 +34,7 @@ from headrace.ipc.worker_messages import (
     WorkerReady,
 )
 from headrace.results import Logprobs
+from headrace.scheduler.control import ControlQueue
 from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.pacing import USUAL_DEPTH
 from headrace.scheduler.planner import Planner
@@ -53,13 +54,14 @@ class Scheduler:
         totals: Totals | None = None,
         first_copy: int = 1,
     ) -> None:
-        """`first_copy` must be above the number of any copy that the worker has been sent."""
+        """`first_copy` must be above the number of any copy or command that the worker has had."""
         self._totals = totals or Totals()
         self.grammars = GrammarGate()
         self.planner = Planner(
             worker, max_in_flight, prefix_caching, self._totals, self.grammars, first_copy
         )
         self.cache, self.in_flight = self.planner.cache, self.planner.in_flight
+        self.control = ControlQueue(self.planner, len(worker.pids), first_copy)
         self._worker = worker
         self._restarts = restarts
         self._prefix_caching = prefix_caching
@@ -81,7 +83,7 @@ class Scheduler:
         if pictures and self._worker.tower and self._worker.tower.two_way:
             request.longest_unsplit = max(span.length for span in pictures)
         if not self._prefix_caching:  # After sitting out it may reuse blocks, but only its own.
-            request.cache_salt = str(request.arrival)
+            request.cache_salt = request.arrival
         self._requests[frontend, submit.id] = request
         context = self._worker.max_model_len
         # A request that is resumed after a restart brings its output so far.
@@ -213,7 +215,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """Returns the next step, or None if there is none until another message arrives."""
-        return self.planner.plan()
+        return None if self.control.halted else self.planner.plan()
 
     def take_transfers(self) -> list[Transfer]:
         """Returns what `plan` has asked of the worker's memory. It goes before that call's step."""

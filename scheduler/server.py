@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from headrace.ipc.control_messages import Control, RankDone
 from headrace.ipc.curve import secure_server
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.payloads import Adapter, DropAdapter
@@ -129,6 +130,7 @@ class Server:
         self._pipeline = Pipeline(on_gpu=ready.device.startswith("cuda"))
         self._step_seconds = process_config.config.step_seconds(ready.device)
         self._deadline = math.inf  # The worker's next result is due by then.
+        self._command: Control | None = None  # The command that the deadline is for, if any.
         self._greeted: dict[bytes, PixelTable] = {}  # By each frontend that has said `Hello`.
         self._flushed = False  # Whether a `Flush` has followed the newest step.
         self._info = EngineInfo(
@@ -175,6 +177,8 @@ class Server:
             self._send_steps()
             for frontend, outputs in scheduler.take_outputs(admissions=True).items():
                 self._send_to_frontend(frontend, Outputs(outputs))
+            if scheduler.control.has_work:
+                self._advance_commands()
         for frontend, ids in scheduler.suspects().items():
             self._send(self._frontends, frontend, Interrupted(ids))
 
@@ -194,17 +198,36 @@ class Server:
             self._scheduler.tower_loaded(message)
         elif isinstance(message, Copied | Grown):
             self._scheduler.transfer_done(message)
-            if not self._scheduler.in_flight:
+            if not (self._scheduler.in_flight or self._command):
                 self._deadline = math.inf
+        elif isinstance(message, RankDone):
+            self._scheduler.control.rank_done(message)
         return not isinstance(message, WorkerReady)
 
+    def _advance_commands(self) -> None:
+        """Sends the control commands and answers that are due, and any steps that they allow."""
+        control = self._scheduler.control
+        commands, answers = control.advance()
+        for command in commands:
+            self._send_to_worker(command)
+        if control.running is not self._command:
+            self._command, self._deadline = control.running, math.inf
+            if self._command:
+                self._deadline = time.monotonic() + self._command_seconds(self._command)
+        for frontend, answer in answers:
+            self._send_to_frontend(frontend, answer)
+        self._send_steps()
+
+    def _command_seconds(self, control: Control) -> float:
+        return control.timeout or self._process_config.startup_seconds
+
     def _report_overdue(self) -> None:
-        """Asks the launcher to replace a worker whose step has run past its deadline."""
+        """Asks the launcher to replace a worker whose step or command is past its deadline."""
         pid = self._ready.pids[0]
-        seconds = self._step_seconds
-        message = (
-            f"the worker (pid {pid}) has not finished a step in {seconds:g} s (--step-timeout)"
-        )
+        work = f"a step in {self._step_seconds:g} s (--step-timeout)"
+        if self._command:
+            work = f"a control command in {self._command_seconds(self._command):g} s"
+        message = f"the worker (pid {pid}) has not finished {work}"
         hung = ChildFailed("worker", self._process_config.replica, self._ready.restarts, message)
         report(self._process_config.report_address, hung)
         self._deadline = math.inf
@@ -229,6 +252,8 @@ class Server:
                     self._send_to_frontend(frontend, scheduler.stats())
                 case Adapter() | DropAdapter() as message:
                     self._send_to_worker(Forwarded(message))
+                case Control() as control:
+                    scheduler.control.add(frontend, control)
 
     def _send_steps(self) -> None:
         """Sends every step that can be planned now, and starts the deadline for the next result."""

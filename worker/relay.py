@@ -1,4 +1,4 @@
-"""Passes steps, transfers and adapters from rank 0 to the other ranks, its followers.
+"""Passes steps, transfers, adapters and commands from rank 0 to the other ranks, its followers.
 
 Only rank 0 hears the scheduler. Every rank must make the same collective calls in the same
 order, so rank 0 relays each step that it runs, together with the number of drafts that it chose.
@@ -7,11 +7,13 @@ order, so rank 0 relays each step that it runs, together with the number of draf
 import msgspec
 import zmq
 
+from headrace.ipc.control_messages import RankControl
 from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.payloads import Adapter, DropAdapter
 from headrace.ipc.process import make_lossless
 from headrace.ipc.rank_messages import Relayed, Reset, ToFollower
 from headrace.ipc.worker_messages import Forwarded
+from headrace.worker.commands import Commands
 from headrace.worker.runner import Runner
 from headrace.worker.scheduler_link import Answers
 
@@ -37,7 +39,10 @@ class Followers:
 
 
 def follow(
-    context: zmq.Context[zmq.Socket[bytes]], process_config: ProcessConfig, runner: Runner
+    context: zmq.Context[zmq.Socket[bytes]],
+    process_config: ProcessConfig,
+    runner: Runner,
+    commands: Commands,
 ) -> None:
     """Runs a follower's loop, which does what rank 0 sends until the process is stopped."""
     decode = msgspec.msgpack.Decoder(ToFollower).decode
@@ -51,6 +56,8 @@ def follow(
                 runner.follow(step, drafts)
             case Forwarded(message):
                 update_adapters(message, runner)
+            case RankControl() as control:
+                commands.run(control, answers.send)
             case Reset():
                 runner.reset()
             case transfer:

@@ -17,6 +17,7 @@ import zmq
 
 from headrace.config.limits import MAX_DRAFTS
 from headrace.config.server_config import ServerConfig
+from headrace.ipc.control_messages import RankControl
 from headrace.ipc.launcher_messages import ProcessConfig, WorkerLoaded
 from headrace.ipc.process import report, watch_disconnects
 from headrace.ipc.rank_messages import Reset
@@ -38,6 +39,7 @@ from headrace.ipc.worker_messages import (
     ToWorker,
     WorkerReady,
 )
+from headrace.worker.commands import Commands
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, follow, update_adapters
@@ -66,15 +68,18 @@ def serve(process_config: ProcessConfig) -> None:
     gc.collect()
     gc.freeze()  # Walking torch's modules in a full collection would stall a step.
     tower_loading = ThreadPoolExecutor(1).submit(_load_tower, runner.tower)
+    commands = Commands(runner, process_config.rank)
     if compiler is None:
-        return follow(context, process_config, runner)
+        return follow(context, process_config, runner, commands)
 
     followers = Followers(context, process_config)
     runner.relay = followers.send if ranks else None
     loaded = WorkerLoaded(process_config.replica, process_config.restarts)
     report(process_config.report_address, loaded)
     ready = describe(runner, capacity, config, process_config.restarts)
-    _serve_schedulers(context, process_config, ready, runner, compiler, followers, tower_loading)
+    _serve_schedulers(
+        context, process_config, ready, runner, commands, compiler, followers, tower_loading
+    )
 
 
 def _load_tower(tower: Tower | None) -> TowerLoaded:
@@ -101,6 +106,7 @@ def _serve_schedulers(
     process_config: ProcessConfig,
     ready: WorkerReady,
     runner: Runner,
+    commands: Commands,
     compiler: GrammarCompiler,
     followers: Followers,
     tower_loading: Future[TowerLoaded],
@@ -141,6 +147,9 @@ def _serve_schedulers(
             case Forwarded(message) as forwarded:
                 followers.send(forwarded)
                 update_adapters(message, runner)
+            case RankControl() as control:
+                followers.send(control)
+                commands.run(control, answers.send)
             case AwaitTower():
                 tower_loading.add_done_callback(lambda loading: answers.send(loading.result()))
             case work:

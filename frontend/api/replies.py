@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.errors import (
+    ControlError,
     GenerationError,
     HeadraceError,
     ImpossibleRequestError,
@@ -96,6 +97,8 @@ def openai_error(error: Exception) -> tuple[int, dict[str, Any]]:
         status, code = 429, "queue_full"
     elif isinstance(error, ServerUnavailableError):
         status, code = 503, "unavailable"
+    elif isinstance(error, ControlError):
+        status, code = 500, "control_failed"
     elif isinstance(error, GenerationError):
         status = 400 if isinstance(error, ImpossibleRequestError) else 500
         code = "generation_failed"

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from headrace.config.flags import flag_name
 from headrace.errors import OverloadedError, ServerUnavailableError
 from headrace.frontend.engine.adapter_refs import AdapterRefs
+from headrace.frontend.engine.control import ControlChannel
 from headrace.frontend.engine.recovery import (
     CRASHES_TO_FAIL,
     CRASHES_TO_ISOLATE,
@@ -31,6 +32,7 @@ from headrace.frontend.engine.recovery import (
 from headrace.frontend.engine.replica import Replica
 from headrace.frontend.engine.request_stats import Ending, RequestStats, Timeline
 from headrace.frontend.engine.routing import Router
+from headrace.ipc.control_messages import ResetCache
 from headrace.ipc.payloads import Adapter
 from headrace.ipc.scheduler_messages import (
     Abort,
@@ -64,6 +66,7 @@ class EngineClient:
             Replica(number, context, address, self._receive)
             for number, address in enumerate(addresses)
         ]
+        self.control = ControlChannel(self.replicas, self._restored)
         self._router = Router(len(addresses))
         self._blocklist = CrashBlocklist()
         self._max_open = max_open
@@ -144,6 +147,11 @@ class EngineClient:
             raise errors[0]
         return [answer if isinstance(answer, Stats) else None for answer in answers]
 
+    async def reset_cache(self, recompute: bool = False) -> None:
+        """Empties every prefix cache, as `ResetCache` says. Call it inside a control operation."""
+        await self.control.run_where_up(ResetCache(recompute))
+        self._router.forget_prefixes()
+
     def stop_admitting(self, reason: str) -> None:
         """Refuses new calls with this reason, and lets the accepted ones finish."""
         self._refusal_reason = reason
@@ -197,6 +205,7 @@ class EngineClient:
             # A new scheduler needs the adapters before `recover` sends their requests.
             for adapter in self.adapters.held.values():
                 replica.send(adapter)
+            self.control.replica_came_up(replica)
         replica.recover()
         if message is None:
             asyncio.get_running_loop().call_later(
@@ -205,6 +214,12 @@ class EngineClient:
         if not isinstance(message, Outputs) or replica.available != was_available:
             for each in self.replicas:
                 self._move_waiting(each, crash_limit=CRASHES_TO_ISOLATE)
+
+    def _restored(self, replica: Replica) -> None:
+        """Sends requests to a replica that the control channel has held them back from."""
+        replica.recover()
+        for each in self.replicas:
+            self._move_waiting(each, crash_limit=CRASHES_TO_ISOLATE)
 
     def _move_stranded(self, replica: Replica, heard: int) -> None:
         """Moves all of a lost replica's requests, unless its message count has passed `heard`."""

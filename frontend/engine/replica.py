@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from headrace.errors import ServerUnavailableError
 from headrace.frontend.engine.recovery import OpenRequest, Recovery
 from headrace.frontend.engine.scheduler_link import SchedulerLink
+from headrace.ipc.control_messages import Control, ControlDone
 from headrace.ipc.pixel_table import PixelTable
 from headrace.ipc.scheduler_messages import (
     AskStats,
@@ -37,12 +38,14 @@ class Replica:
         address: str,
         on_message: Callable[["Replica", FromScheduler | None], None],
     ) -> None:
-        """`on_message` gets every message but `Stats`, and None when the scheduler disconnects."""
+        """`on_message` gets all but the answers to questions, and None after a disconnect."""
         self.number = number
         self.info: EngineInfo | None = None
         """This comes from the latest scheduler, and is kept while the replica is down."""
         self.connected = False
         """Whether the current scheduler has answered `Hello` and still has its worker."""
+        self.restoring = False
+        """Whether requests wait for `ControlChannel` to bring a new scheduler up to date."""
         self.came_up = asyncio.Event()
         """This is set each time a scheduler answers. `lifecycle.py` waits for it and clears it."""
         self.heard = 0
@@ -52,13 +55,14 @@ class Replica:
         self._recovery = Recovery(self.open)
         self._pixels = PixelTable()
         self._pending_stats: deque[asyncio.Future[Stats]] = deque()
+        self._pending_controls: dict[int, asyncio.Future[ControlDone | None]] = {}
         self._on_message = on_message
         self._link = SchedulerLink(context, address, self._handle_message, self._handle_disconnect)
 
     @property
     def available(self) -> bool:
         """Whether a new request would be sent at once: the replica is up and not in a recovery."""
-        return self.connected and self._recovery.over
+        return self.connected and self._recovery.over and not self.restoring
 
     @property
     def max_model_len(self) -> int:
@@ -74,7 +78,7 @@ class Replica:
 
     def recover(self) -> None:
         """Submits the requests that a recovery in progress allows by now."""
-        if self.connected and not self._recovery.over:
+        if self.connected and not (self._recovery.over or self.restoring):
             for request in self._recovery.due(self.max_model_len):
                 self.send(request)
 
@@ -100,6 +104,16 @@ class Replica:
         except TimeoutError:
             raise ServerUnavailableError("the scheduler does not answer") from None
 
+    def control(self, control: Control) -> asyncio.Future[ControlDone | None]:
+        """Sends a command. The answer is None if the replica is down, or is lost meanwhile."""
+        answer: asyncio.Future[ControlDone | None] = asyncio.get_running_loop().create_future()
+        if self.connected:
+            self._pending_controls[control.id] = answer
+            self.send(control)
+        else:
+            answer.set_result(None)
+        return answer
+
     def close(self) -> None:
         self._link.close()
 
@@ -109,6 +123,9 @@ class Replica:
             answer = self._pending_stats.popleft()
             if not answer.done():  # Its caller may have timed out or been cancelled.
                 answer.set_result(message)
+            return
+        if isinstance(message, ControlDone):
+            self._answer_control(message.id, message)
             return
         if isinstance(message, EngineInfo):
             self.info = message
@@ -124,7 +141,13 @@ class Replica:
             answer = self._pending_stats.popleft()
             if not answer.done():
                 answer.set_exception(_restarting())
+        for control_id in list(self._pending_controls):
+            self._answer_control(control_id, None)
         self._on_message(self, None)
+
+    def _answer_control(self, control_id: int, done: ControlDone | None) -> None:
+        if not (answer := self._pending_controls.pop(control_id)).cancelled():  # As at shutdown.
+            answer.set_result(done)
 
 
 def _restarting() -> ServerUnavailableError:

@@ -32,6 +32,11 @@ class Router:
         self._prefixes[replica].clear()
         self._capacity[replica] = kv_cache_tokens // BLOCK_SIZE
 
+    def forget_prefixes(self) -> None:
+        """Records that every replica's prefix cache has been emptied."""
+        for prefixes in self._prefixes:
+            prefixes.clear()
+
     def choose(self, request: Submit, loads: Mapping[int, int]) -> int:
         """Returns the replica for a request, and remembers that its prompt goes there.
 

@@ -42,6 +42,7 @@ class Group(StrEnum):
     IMAGES = "Images"
     LORA = "LoRA adapters"
     SPECULATION = "Speculative decoding"
+    TRAINING = "Training"
     RELIABILITY = "Reliability"
     PARALLELISM = "Parallelism"
 
@@ -670,6 +671,27 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             aliases=(("uni", "mp"),),
         ),
     ] = "mp"
+
+    enable_control_routes: Annotated[
+        bool,
+        Flag(
+            Group.TRAINING,
+            "Adds the routes that pause the server, put it to sleep and update its weights.",
+            docs="training.md",
+        ),
+    ] = False
+    enable_sleep_mode: Annotated[
+        bool,
+        Flag(
+            Group.TRAINING,
+            "Lets the client library pause the server and put it to sleep, without those routes.",
+        ),
+    ] = False
+
+    @property
+    def controllable(self) -> bool:
+        """Whether the server can be paused and put to sleep."""
+        return self.enable_control_routes or self.enable_sleep_mode
 
     @property
     def api_keys(self) -> list[str]:

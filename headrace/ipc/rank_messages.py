@@ -1,10 +1,12 @@
 """Defines the messages from a replica's worker of rank 0 to its other tensor-parallel ranks.
 
-The other ranks, its followers, never answer it. They tell the scheduler only about their transfers.
+The other ranks, its followers, never answer it. They tell the scheduler only about their transfers
+and control commands.
 """
 
 from msgspec import Struct
 
+from headrace.ipc.control_messages import RankControl
 from headrace.ipc.worker_messages import Forwarded, Step, Transfer
 
 
@@ -20,4 +22,4 @@ class Reset(Struct, tag=True, array_like=True):
     """From rank 0 to each follower, when it greets a new scheduler: drop the old one's adapters."""
 
 
-ToFollower = Relayed | Transfer | Forwarded | Reset
+ToFollower = Relayed | Transfer | Forwarded | RankControl | Reset

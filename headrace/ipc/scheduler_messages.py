@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.config.server_config import Dtype
+from headrace.ipc.control_messages import Control, ControlDone
 from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
 from headrace.results import Logprobs
 
@@ -156,5 +157,5 @@ class Stats(Struct, tag=True, array_like=True, kw_only=True):
     """The tier in host memory may grow to this size, over all ranks. It is zero if that is off."""
 
 
-ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter
-FromScheduler = EngineInfo | Outputs | Stats | Interrupted
+ToScheduler = Hello | Submit | Abort | AskStats | Adapter | DropAdapter | Control
+FromScheduler = EngineInfo | Outputs | Stats | Interrupted | ControlDone

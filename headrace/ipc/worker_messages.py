@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.config.server_config import Dtype
+from headrace.ipc.control_messages import RankControl, RankDone
 from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
 from headrace.results import Logprobs
 
@@ -307,5 +308,7 @@ class StepResult(Struct, tag=True, array_like=True):
 
 GrammarWork = CompileGrammar | AwaitMask | Abandon
 Transfer = Move | Copy | Grow
-ToWorker = Step | Flush | Transfer | GrammarWork | AwaitTower | Forwarded
-FromWorker = WorkerReady | StepResult | GrammarCompiled | MaskReady | TowerLoaded | Copied | Grown
+ToWorker = Step | Flush | Transfer | GrammarWork | AwaitTower | Forwarded | RankControl
+FromWorker = (
+    WorkerReady | StepResult | GrammarCompiled | MaskReady | TowerLoaded | Copied | Grown | RankDone
+)

@@ -25,7 +25,7 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
         (
             config.api_server_count > 1,
             flag_name("api_server_count"),
-            ("allow_runtime_lora_updating",),
+            ("allow_runtime_lora_updating", "enable_control_routes", "enable_sleep_mode"),
         ),
     )
     for applies, subject, ruled_out in conflicts:

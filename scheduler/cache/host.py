@@ -214,6 +214,11 @@ class HostTier:
             if entry := self.entries.pop(key, None):
                 self._free += entry.units
 
+    def clear(self) -> None:
+        """Frees all the host's copies, and keeps the memory. No copy may be under way."""
+        self.drop(list(self.entries))
+        self._prompts.clear()
+
     # From the host to the device
 
     def park(self, request: Request, keys: list[Key]) -> bool:

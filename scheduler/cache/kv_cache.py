@@ -282,6 +282,13 @@ class KvCacheManager:
                 if block_hash in cached:
                     self.blocks.unpublish(cached[block_hash])
 
+    def clear(self) -> None:
+        """Takes every block and snapshot out of the prefix cache, in both tiers."""
+        self.host.clear()
+        for cached in self.blocks.cached:
+            for block in list(cached.values()):
+                self.blocks.unpublish(block)
+
     def release(self, request: Request) -> None:
         """Releases a request's blocks and state. Published blocks stay cached until evicted."""
         for table in request.tables:

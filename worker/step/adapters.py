@@ -6,6 +6,7 @@ Each adapter is packed beforehand, on another thread, so that its weights go the
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -45,6 +46,12 @@ class AdapterStore:
     def load(self, adapter: Adapter) -> None:
         """Starts packing an adapter. The first admission that needs it waits for the result."""
         self._packed[adapter.digest] = self._packer.submit(self._pack, adapter)
+
+    def when_packed(
+        self, digest: str, callback: Callable[[Future[tuple[Tensor, Tensor]]], None]
+    ) -> None:
+        """Calls back, perhaps on another thread, once packing an adapter has ended or failed."""
+        self._packed[digest].add_done_callback(callback)
 
     def drop(self, digest: str) -> None:
         """Frees the host's copy of an adapter."""

@@ -35,6 +35,7 @@ APPLIED = (
         "With `--enable-lora` or `--lora-modules`, sets `--allow-runtime-lora-updating`",
         variables="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     ),
+    _rule("Sets `--enable-control-routes`", variables="VLLM_SERVER_DEV_MODE"),
     _rule("`0` sets `--responses-store-bytes 0`", variables="VLLM_ENABLE_RESPONSES_API_STORE"),
     _rule("Stands in for `HEADRACE_LOG_STATS_INTERVAL`", variables="VLLM_LOG_STATS_INTERVAL"),
     _rule("Stands in for `HEADRACE_STARTUP_TIMEOUT`", variables="VLLM_ENGINE_READY_TIMEOUT_S"),

@@ -35,13 +35,13 @@ REFUSED = (
         unless=("auto", "generate", "none"),
     ),
     _rule(
-        "Headrace cannot sleep, pause or update its weights; stop and start the server instead",
-        switches="enable_sleep_mode sleep_mode_offload_cudagraph enable_nccl_comm_suspend "
+        "Headrace has one way to sleep, which keeps its CUDA graphs and communicators; remove it",
+        switches="sleep_mode_offload_cudagraph enable_nccl_comm_suspend "
         "checkpoint_prepare_on_startup",
-        values="sleep_mode_backend weight_transfer_config",
+        values="sleep_mode_backend",
         lists="sleep_preserve_parameter_names",
-        variables="VLLM_SERVER_DEV_MODE",
     ),
+    _rule("Headrace has no engine for weight transfers", values="weight_transfer_config"),
     _rule(
         "Headrace splits a model between GPUs only with `--tensor-parallel-size`; multiply that by "
         "this size instead, and for a model with experts consider `--enable-expert-parallel`",

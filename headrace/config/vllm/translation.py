@@ -80,6 +80,8 @@ def translate_variables(environ: Mapping[str, str], flags: Flags, findings: Find
     implied: Flags = {}
     if switch("VLLM_BATCH_INVARIANT"):
         implied["deterministic"] = True
+    if switch("VLLM_SERVER_DEV_MODE"):
+        implied["enable_control_routes"] = True
     uses_lora = flags.get("enable_lora") or flags.get("lora_modules")
     if switch("VLLM_ALLOW_RUNTIME_LORA_UPDATING") and uses_lora:
         implied["allow_runtime_lora_updating"] = True
