@@ -73,6 +73,7 @@ class EngineClient:
         self._info: EngineInfo | None = None  # None until every replica has come up once.
         self._refusal_reason: str | None = None  # Set once new calls are refused.
         self._failed = False  # Set by `fail_all`. Even an accepted call then cannot submit.
+        self._outage: str | None = None  # Set while the server goes on without this model.
         self._ids = itertools.count(1)
         self._open: dict[int, OpenRequest] = {}
         self._last_step_time = time.monotonic()  # When tokens last arrived from any replica.
@@ -100,7 +101,7 @@ class EngineClient:
 
         A call that arrives during a restart is accepted, and waits.
         """
-        if self._refusal_reason is not None:
+        if self._refusal_reason is not None or self._outage:
             raise self._unavailable_error()
         if len(self._open) >= self._max_open:
             flag = flag_name("max_queued_requests")
@@ -112,7 +113,7 @@ class EngineClient:
 
     def submit(self, request: Submit, listener: Listener, adapter: Adapter | None = None) -> None:
         """Opens a request, whose outputs go to `listener`. It holds `adapter` until it ends."""
-        if self._failed:
+        if self._failed or self._outage:
             raise self._unavailable_error()
         if adapter is not None:
             self.adapters.hold(adapter)
@@ -144,7 +145,7 @@ class EngineClient:
         answers = await asyncio.gather(*queries, return_exceptions=True)
         errors = [answer for answer in answers if isinstance(answer, BaseException)]
         if len(errors) == len(answers):
-            raise errors[0]
+            raise self._unavailable_error() if self._outage else errors[0]
         return [answer if isinstance(answer, Stats) else None for answer in answers]
 
     async def reset_cache(self, recompute: bool = False) -> None:
@@ -160,8 +161,17 @@ class EngineClient:
         """Fails every open request with this reason, and refuses new ones."""
         self._refusal_reason = reason
         self._failed = True
+        self._fail_open()
+
+    def set_outage(self, reason: str | None) -> None:
+        """Fails the open requests and refuses new ones with this reason, until it is None."""
+        self._outage = reason and f"the model is down: {reason}"
+        if reason:
+            self._fail_open()
+
+    def _fail_open(self) -> None:
         for listener in {entry.listener for entry in self._open.values()}:
-            listener.fail(ServerUnavailableError(reason))
+            listener.fail(self._unavailable_error())
 
     def close(self) -> None:
         for replica in self.replicas:
@@ -169,7 +179,7 @@ class EngineClient:
 
     def _unavailable_error(self) -> ServerUnavailableError:
         state = "the engine is restarting" if self._info else "the model is still loading"
-        return ServerUnavailableError(self._refusal_reason or state)
+        return ServerUnavailableError(self._refusal_reason or self._outage or state)
 
     def _broadcast(self, message: ToScheduler) -> None:
         for replica in self.replicas:

@@ -30,6 +30,7 @@ Quantization = Literal[
     Rounding, "auto-round", "awq", "compressed-tensors", "gptq", "modelopt", "moe_wna16", "mxfp4"
 ]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+Scope = Literal["server", "all", "first"]
 
 
 class Group(StrEnum):
@@ -72,6 +73,10 @@ class Flag(Struct, frozen=True):
     """Whether several values may follow the flag on the command line."""
     secret: bool = False
     """Whether the value must stay out of messages."""
+    scope: Scope = "first"
+    """With several models, whether the flag belongs to the server, is a default for all models,
+    or reaches only the first. Every flag in the network's group belongs to the server.
+    """
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -83,6 +88,17 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model: Annotated[
         str, Flag(Group.MODEL, "A Hugging Face model name or a local folder.", docs="models.md")
     ] = DEFAULT_MODEL
+    models: Annotated[
+        list["ServerConfig"],
+        Flag(
+            Group.MODEL,
+            "Several models, each with its own flags, in place of `MODEL`. It is usually a list "
+            "in the `--config` file.",
+            accepts="a JSON list of names, or of objects with a `model` and its flags",
+            metavar="JSON",
+            scope="server",
+        ),
+    ] = []
     served_model_name: Annotated[
         Name | Annotated[list[Name], Meta(min_length=1)] | None,
         Flag(
@@ -133,11 +149,17 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             default="`$HF_TOKEN`, or the one that `hf auth login` saved",
             aliases=(("", None), ("true", None)),
             secret=True,
+            scope="all",
         ),
     ] = None
     download_dir: Annotated[
         str | None,
-        Flag(Group.MODEL, "The folder that downloads are cached in.", default="Hugging Face's"),
+        Flag(
+            Group.MODEL,
+            "The folder that downloads are cached in.",
+            default="Hugging Face's",
+            scope="all",
+        ),
     ] = None
     device: Annotated[
         str,
@@ -146,6 +168,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.MODEL,
             "Where the model runs. `auto` is the GPU if there is one.",
             accepts="`auto`, `cpu`, `cuda` or `cuda:N`",
+            scope="all",
         ),
     ] = "auto"
     dtype: Annotated[
@@ -156,6 +179,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "float16 checkpoint on a GPU, unless that is a quantized Gemma 2, Gemma 3 or "
             "Granite. On a CPU, float16 runs in plain torch and is slow.",
             aliases=(("half", "float16"), ("float", "float32")),
+            scope="all",
         ),
     ] = "auto"
     quantization: Annotated[
@@ -185,10 +209,11 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.MODEL,
             "The number of threads for the CPU kernels.",
             default="the CPUs that affinity and the cgroup quota allow, split between workers",
+            scope="all",
         ),
     ] = None
     trust_remote_code: Annotated[
-        bool, Flag(Group.MODEL, "Lets the model's tokenizer run its own Python code.")
+        bool, Flag(Group.MODEL, "Lets the model's tokenizer run its own Python code.", scope="all")
     ] = False
 
     host: Annotated[
@@ -326,7 +351,12 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     gpu_memory_utilization: Annotated[
         float,
         Meta(gt=0, le=1),
-        Flag(Group.MEMORY, "The fraction of the GPU's memory to use.", docs="serving.md#memory"),
+        Flag(
+            Group.MEMORY,
+            "The fraction of the GPU's memory to use.",
+            docs="serving.md#memory",
+            scope="all",
+        ),
     ] = 0.92
     kv_cache_tokens: Annotated[
         Annotated[int, Meta(ge=BLOCK_SIZE)] | None,
@@ -356,7 +386,12 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         ),
     ] = None
     enable_prefix_caching: Annotated[
-        bool, Flag(Group.MEMORY, "Lets a request reuse the KV cache of an earlier one's prefix.")
+        bool,
+        Flag(
+            Group.MEMORY,
+            "Lets a request reuse the KV cache of an earlier one's prefix.",
+            scope="all",
+        ),
     ] = True
     responses_store_bytes: Annotated[
         int,
@@ -366,6 +401,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "The memory in which each frontend keeps recent replies of the Responses API, for "
             "`previous_response_id` and `item_reference`. `0` stores nothing.",
             default="`256M`",
+            scope="server",
         ),
     ] = 256 << 20
     kv_cache_dtype: Annotated[
@@ -453,6 +489,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "Seeds the requests that have no `seed` of their own, so that the same requests in "
             "the same order get the same replies after every start.",
             default="random",
+            scope="all",
         ),
     ] = None
     logprobs_mode: Annotated[
@@ -469,6 +506,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.REPLIES,
             "Makes a request's output the same, bit for bit, whatever else is running.",
             docs="reliability.md#deterministic-output",
+            scope="all",
         ),
     ] = False
 
@@ -588,11 +626,30 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(Group.SPECULATION, "A fixed number of draft tokens per step.", default="adaptive"),
     ] = None
 
+    enable_control_routes: Annotated[
+        bool,
+        Flag(
+            Group.TRAINING,
+            "Adds the routes that pause the server, put it to sleep and update its weights.",
+            docs="training.md",
+            scope="server",
+        ),
+    ] = False
+    enable_sleep_mode: Annotated[
+        bool,
+        Flag(
+            Group.TRAINING,
+            "Lets the client library pause the server and put it to sleep, without those routes.",
+            scope="server",
+        ),
+    ] = False
+
     max_queued_requests: Annotated[
         Positive,
         Flag(
             Group.RELIABILITY,
             "With this many requests running and waiting, new ones are refused (HTTP 429).",
+            scope="all",
         ),
     ] = 65536
     max_restarts: Annotated[
@@ -602,6 +659,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.RELIABILITY,
             "The most failed processes to replace in ten minutes. `0` turns recovery off.",
             docs="reliability.md#recovery",
+            scope="all",
         ),
     ] = 10
     step_timeout: Annotated[
@@ -610,15 +668,20 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.RELIABILITY,
             "The seconds that a worker may stay silent before it is replaced.",
             default="30 on a GPU, 600 on a CPU",
+            scope="all",
         ),
     ] = None
     disable_log_stats: Annotated[
-        bool, Flag(Group.RELIABILITY, "Turns the log's throughput lines off.")
+        bool, Flag(Group.RELIABILITY, "Turns the log's throughput lines off.", scope="all")
     ] = False
     shutdown_timeout: Annotated[
         float,
         Meta(ge=0, le=_SECONDS_PER_DAY),
-        Flag(Group.RELIABILITY, "The seconds that open requests get to finish after SIGTERM."),
+        Flag(
+            Group.RELIABILITY,
+            "The seconds that open requests get to finish after SIGTERM.",
+            scope="server",
+        ),
     ] = 25.0
 
     tensor_parallel_size: Annotated[
@@ -653,6 +716,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.PARALLELISM,
             "The number of frontend processes that share the HTTP port.",
             short="-asc",
+            scope="server",
         ),
     ] = 1
     distributed_backend: Annotated[
@@ -661,6 +725,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.PARALLELISM,
             "How tensor-parallel workers communicate. `auto` is `nccl` on GPUs and `gloo` on "
             "CPUs. With `gloo`, workers may share a GPU.",
+            scope="all",
         ),
     ] = "auto"
     distributed_executor_backend: Annotated[
@@ -669,29 +734,19 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.PARALLELISM,
             "Where replicas run: `mp` on this machine, or `ray` on a Ray cluster.",
             aliases=(("uni", "mp"),),
+            scope="server",
         ),
     ] = "mp"
-
-    enable_control_routes: Annotated[
-        bool,
-        Flag(
-            Group.TRAINING,
-            "Adds the routes that pause the server, put it to sleep and update its weights.",
-            docs="training.md",
-        ),
-    ] = False
-    enable_sleep_mode: Annotated[
-        bool,
-        Flag(
-            Group.TRAINING,
-            "Lets the client library pause the server and put it to sleep, without those routes.",
-        ),
-    ] = False
 
     @property
     def controllable(self) -> bool:
         """Whether the server can be paused and put to sleep."""
         return self.enable_control_routes or self.enable_sleep_mode
+
+    @property
+    def each_model(self) -> list["ServerConfig"]:
+        """Each model's complete flags. Only the launcher sees a config that has `models`."""
+        return self.models or [self]
 
     @property
     def api_keys(self) -> list[str]:
