@@ -9,7 +9,7 @@ import json
 import os
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VOCAB = 49152
@@ -41,8 +41,12 @@ SMOL_SHAPE = {
 @functools.cache
 def smol_folder():
     """Returns SmolLM2-135M-Instruct's folder. With no network, HEADRACE_TEST_MODEL names a copy."""
-    copy = os.environ.get("HEADRACE_TEST_MODEL")
-    return Path(copy or snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    if copy := os.environ.get("HEADRACE_TEST_MODEL"):
+        return Path(copy)
+    # Naming the files needs no listing of the repository, which a mirror of the hub may lack.
+    for stem in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+        hf_hub_download(SMOL, f"{stem}.json")
+    return Path(hf_hub_download(SMOL, "model.safetensors")).parent
 
 
 def smolvlm_folder():
