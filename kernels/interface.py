@@ -19,11 +19,13 @@ from headrace.kernels.state import (
     Activation,
     Batch,
     DeltaNetState,
+    EncoderActivation,
     Experts,
     GroupedWeights,
     GroupFormat,
     LatentWeights,
     LayerCache,
+    LayerNorm,
     Linear,
     LoraWeights,
     Norm,
@@ -81,6 +83,14 @@ any gating, and may be overwritten. The function returns the adapted result, aft
 `gated`. A model passes it to the matmul ops, and calls it itself only on the result of `logits`.
 `linear` fuses at most four modules. A step's calls share counters on the device, so only one branch
 of `in_parallel` may make them.
+"""
+
+TwoWayFn = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+"""`attend(q, k, v, reach)` runs one layer's attention in an encoder.
+
+It takes three tensors [tokens, heads, head_dim], of which the first two have the same strides, and
+returns [tokens, heads * head_dim]. A token attends to the tokens of its slot that are at most
+`reach` away on either side, or to all of them if that is None. Scores are scaled as usual.
 """
 
 AverageFn = Callable[[Tensor], Tensor]
@@ -418,6 +428,23 @@ class Ops(Protocol):
 
     def plan_delta(self, batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
         """Returns the step's Gated DeltaNet or Mamba-2 function, for a model of type `dtype`."""
+
+    # Encoders. In their batches each slot holds one whole text, and its row is its own index.
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor | None, norm: LayerNorm, keep_sum: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the LayerNorm of `x + residual`, ready for a matmul, and the new residual.
+
+        With `keep_sum` that is the sum, and otherwise it is the norm's result too. `x` may be
+        partial sums from `linear`.
+        """
+
+    def activated_linear(self, x: Tensor, linear: Linear, activation: EncoderActivation) -> Tensor:
+        """Returns the activation of `x @ weight.T + bias`, never as partial sums."""
+
+    def plan_two_way(self, batch: Batch, head_dim: int, dtype: torch.dtype) -> TwoWayFn:
+        """Returns the step's attention function, for an encoder of type `dtype`."""
 
     def select(self, hidden: Tensor, sources: Tensor) -> Tensor:
         """Returns `hidden[sources]` for `hidden` [tokens, hidden_size] and `sources` [samples]."""

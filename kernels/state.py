@@ -86,6 +86,13 @@ gate, so on a gate it acts as ReLU: relu(up) * up.
 """
 
 
+EncoderActivation = Literal["identity", "gelu", "geglu"]
+"""What follows a matmul in an encoder. "geglu" is GELU of the first half times the second half.
+
+Here GELU is the exact one, with erf.
+"""
+
+
 @dataclass(frozen=True)
 class RowState:
     """The running requests' state. Each tensor is [rows] unless its comment gives a shape."""
@@ -229,6 +236,16 @@ class Norm:
         must keep `x * weight` in float32, as it must for any float32 weight.
         """
         return cls(torch.full((size,), 2.0**30, device=device), 2.0**60, dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """The parameters of a LayerNorm, which only encoders have."""
+
+    weight: Tensor  # [size], float32
+    bias: Tensor  # [size], float32
+    eps: float
+    dtype: torch.dtype  # the type of the model's activations
 
 
 class QueryScale(NamedTuple):

@@ -17,6 +17,8 @@ from headrace.kernels.cpu.controls import (
 )
 from headrace.kernels.cpu.delta import commit_drafts, gated_norm, plan_delta
 from headrace.kernels.cpu.drafts import match_ngrams, spread_logits, store_drafts
+from headrace.kernels.cpu.encoder.attention import plan_two_way
+from headrace.kernels.cpu.encoder.layers import activated_linear, add_layer_norm
 from headrace.kernels.cpu.experts import plan_experts
 from headrace.kernels.cpu.grouped.packing import load_grouped, new_grouped
 from headrace.kernels.cpu.inputs import apply_writes, prepare_inputs, select, store_states
@@ -44,7 +46,9 @@ attend_one_token = None
 
 __all__ = [
     "absorb_queries",
+    "activated_linear",
     "add",
+    "add_layer_norm",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
@@ -81,6 +85,7 @@ __all__ = [
     "plan_delta",
     "plan_experts",
     "plan_lora",
+    "plan_two_way",
     "prepare_inputs",
     "record",
     "rms_norm",

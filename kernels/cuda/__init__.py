@@ -17,6 +17,8 @@ from headrace.kernels.cuda.delta.commit import commit_drafts
 from headrace.kernels.cuda.delta.gated_norm import gated_norm
 from headrace.kernels.cuda.delta.plan import plan_delta
 from headrace.kernels.cuda.draft_heads import spread_logits, store_states
+from headrace.kernels.cuda.encoder.attention import plan_two_way
+from headrace.kernels.cuda.encoder.layers import activated_linear, add_layer_norm
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.latent import absorb_queries, expand_values, store_latents
 from headrace.kernels.cuda.launching import compiling
@@ -52,7 +54,9 @@ from headrace.kernels.reference.matrices import load_channels, new_linear
 
 __all__ = [
     "absorb_queries",
+    "activated_linear",
     "add",
+    "add_layer_norm",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
@@ -89,6 +93,7 @@ __all__ = [
     "plan_delta",
     "plan_experts",
     "plan_lora",
+    "plan_two_way",
     "prepare_inputs",
     "rms_norm",
     "rope_and_store",

@@ -19,12 +19,13 @@ from headrace.kernels import cuda
 from headrace.kernels.cuda.attention import latent, prefill
 from headrace.kernels.cuda.attention.plan import WHOLE_CONTEXT, count_work
 from headrace.kernels.cuda.delta.plan import plan_invariant_delta
+from headrace.kernels.cuda.encoder.layers import activate
 from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.cuda.layers import normed_sum
 from headrace.kernels.cuda.lora import linear as lora
 from headrace.kernels.cuda.matmul import experts, large_batch, packed_gemm, small_batch
 from headrace.kernels.interface import AttentionFn, LoraFn
-from headrace.kernels.state import Batch, LayerCache, Linear, Norm
+from headrace.kernels.state import Batch, EncoderActivation, LayerCache, Linear, Norm
 
 _MAX_SPLIT_K = 4
 
@@ -66,6 +67,10 @@ def linear(x: Tensor, linear: Linear, apply_lora: LoraFn | None = None) -> Tenso
     """Multiplies by `linear`, split so that even one tile of tokens would fill the GPU."""
     split_k = gpu().num_sms // triton.cdiv(len(linear.weight), 64)
     return _matmul(x, linear, min(max(split_k, 1), _MAX_SPLIT_K), apply_lora, gated=False)
+
+
+def activated_linear(x: Tensor, matrix: Linear, activation: EncoderActivation) -> Tensor:
+    return activate(linear(x, matrix), activation, x.dtype)
 
 
 def norm_linear(

@@ -11,6 +11,7 @@ from headrace.kernels.reference.attention import (
     expand_values,
     joint_qk_norm,
     plan_attention,
+    plan_two_way,
     rope_and_store,
     store_latents,
 )
@@ -28,7 +29,9 @@ from headrace.kernels.reference.inputs import (
     store_states,
 )
 from headrace.kernels.reference.layers import (
+    activated_linear,
     add,
+    add_layer_norm,
     add_rms_norm,
     cap_logits,
     copy_sum,
@@ -51,7 +54,9 @@ attend_one_token = None
 
 __all__ = [
     "absorb_queries",
+    "activated_linear",
     "add",
+    "add_layer_norm",
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
@@ -88,6 +93,7 @@ __all__ = [
     "plan_delta",
     "plan_experts",
     "plan_lora",
+    "plan_two_way",
     "prepare_inputs",
     "rms_norm",
     "rope_and_store",

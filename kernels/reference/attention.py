@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.kernels.interface import AttentionFn, AverageFn
+from headrace.kernels.interface import AttentionFn, AverageFn, TwoWayFn
 from headrace.kernels.reference.layers import rms_norm
 from headrace.kernels.reference.lora import matrix_at
 from headrace.kernels.state import (
@@ -205,3 +205,19 @@ def _adapter_changes(
         lora_a = matrix_at(lora.adapters.weights[lora_index - 1], a_start, 0, rank, latent_size)
         lora_b = matrix_at(lora.adapters.weights[lora_index - 1], b_start, 0, rank, heads * size)
         yield token_loras == lora_index, (lora_b.T @ lora_a).view_as(stack)
+
+
+def plan_two_way(batch: Batch, head_dim: int, dtype: torch.dtype) -> TwoWayFn:
+    bounds = zip(batch.slot_ends.tolist(), batch.order.query_lens.tolist(), strict=True)
+    texts = [slice(end - length, end) for end, length in bounds if length]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, reach: int | None) -> Tensor:
+        out = torch.zeros_like(q, memory_format=torch.contiguous_format)
+        for text in texts:
+            positions = batch.positions[text]
+            mask = None if reach is None else (positions[:, None] - positions).abs() <= reach
+            queries, keys, values = (each[text].transpose(0, 1).float() for each in (q, k, v))
+            out[text] = scaled_dot_product_attention(queries, keys, values, mask).transpose(0, 1)
+        return out.flatten(1)
+
+    return attend

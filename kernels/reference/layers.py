@@ -12,7 +12,7 @@ from torch.nn import functional
 from headrace.kernels.interface import LoraFn, Main, Side
 from headrace.kernels.reference.activations import activate, gate_halves
 from headrace.kernels.reference.matrices import dense
-from headrace.kernels.state import Activation, Linear, Norm
+from headrace.kernels.state import Activation, EncoderActivation, LayerNorm, Linear, Norm
 
 
 def in_parallel(
@@ -36,6 +36,17 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor) ->
 def normed_sum(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     residual = x if residual is None else residual + x
     return rms_norm(residual, norm), residual
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, norm: LayerNorm, keep_sum: bool = False
+) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else residual + x
+    normed = functional.layer_norm(
+        total.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps
+    )
+    normed = normed.to(norm.dtype)
+    return normed, total if keep_sum else normed
 
 
 def add(x: Tensor, y: Tensor, factor: Tensor | None = None) -> Tensor:
@@ -63,6 +74,14 @@ def linear(
     if apply_lora:
         return apply_lora(x, out, linear, gated)
     return gate_halves(out) if gated else out
+
+
+def activated_linear(x: Tensor, matrix: Linear, activation: EncoderActivation) -> Tensor:
+    out = linear(x, matrix)
+    if activation == "geglu":
+        gates, values = out.chunk(2, dim=1)
+        return functional.gelu(gates) * values
+    return functional.gelu(out) if activation == "gelu" else out
 
 
 def norm_linear(

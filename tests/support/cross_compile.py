@@ -26,6 +26,7 @@ from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
+from headrace.kernels.cuda.encoder.layers import activate
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists
 from headrace.kernels.cuda.matmul.routing import route
@@ -36,6 +37,7 @@ from headrace.kernels.state import (
     GroupFormat,
     LatentWeights,
     LayerCache,
+    LayerNorm,
     LoraWeights,
     MambaWeights,
     Norm,
@@ -182,6 +184,19 @@ def compile_capped():
         attend(cache.keys[0, :2], cache)
 
 
+def compile_encoder():
+    """Compiles an encoder's ops at the sizes of BERT-large and ModernBERT, and in float32."""
+    ints = partial(torch.zeros, dtype=torch.int32)
+    batch = Batch(SlotOrder(ints(256), ints(256), ints(1)), True, ints(256), *ints(3, 16))
+    with compiling():
+        for dtype, reach in ((torch.float16, None), (torch.bfloat16, 64), (torch.float32, None)):
+            q, k, v = torch.zeros(16, 3, 16, 64, dtype=dtype).unbind(1)
+            x = cuda.plan_two_way(batch, 64, dtype)(q, k, v, reach)
+            norm = LayerNorm(torch.ones(1024), torch.ones(1024), 1e-5, dtype)
+            cuda.add_layer_norm(x, x, norm, keep_sum=bool(reach))
+            activate(torch.zeros(2, 16, 2048), "geglu" if reach else "gelu", dtype)
+
+
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     """Compiles for one generation of GPU, and yields the facts about each variant."""
     pretend_gpu(arch)
@@ -203,6 +218,7 @@ def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):
     compile_mamba()
     compile_switches()
     compile_capped()
+    compile_encoder()
     for name, kernel in compiled_variants():
         yield {
             "name": ".".join(name.split(".")[-2:]),

@@ -336,3 +336,18 @@ def exp(b, x):
     series = _polynomial(b, x, [1 / math.factorial(n) for n in range(8)])
     scale = b.bitcast(b.shl(b.bitcast(shifted, WORDS), constant(WORDS, 23)), FLOATS)
     return b.select(underflows, constant(FLOATS, 0.0), b.fmul(series, scale))
+
+
+@llvm_op(vector, vector)
+def exp2_of_negative(b, x):
+    """Returns 2**x in each lane for x <= 0, in half the instructions of `exp`. NaN stays NaN.
+
+    The result is never below 2**-60, so products with it are not subnormal, which would be slow.
+    """
+    x = _maximum(b, x, constant(FLOATS, -60.0))
+    shift = constant(FLOATS, 1.5 * 2**23 + 127)  # As in `exp`.
+    shifted = b.fadd(x, shift)
+    rest = b.fsub(x, b.fsub(shifted, shift))
+    series = _polynomial(b, rest, [math.log(2) ** n / math.factorial(n) for n in range(7)])
+    scale = b.bitcast(b.shl(b.bitcast(shifted, WORDS), constant(WORDS, 23)), FLOATS)
+    return b.fmul(series, scale)
