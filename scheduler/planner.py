@@ -235,7 +235,7 @@ class Planner:
             return True
         start = hit_blocks * BLOCK_SIZE
         if not (chunk := self._fit_chunk(plan, request, start, len(request.tokens) - start)):
-            return False  # Its first token is in a picture, for which this step has no room.
+            return False  # It is, or starts with, a piece that this step has no room for.
         # Without a spare block for each running request, the newcomer would soon be preempted.
         outcome = self.cache.admit(request, hit_blocks, chunk, spare_blocks=len(self.slots))
         if outcome == "blocked":
@@ -286,6 +286,7 @@ class Planner:
             adapter=request.adapter,
             lora_index=self._lora_pool.acquire(request, self.arrivals),
             key=request.arrival,
+            pooling=request.pooling,
         )
 
     def _plan_chunk(self, plan: _Plan, request: Request, *, just_admitted: bool = False) -> bool:
@@ -314,6 +315,8 @@ class Planner:
         """Returns how many of a prefill's `wanted` tokens from `start` on the step can take."""
         if self._pictures and request.spans:
             return self._pictures.fit(request, start, wanted, plan.budget, first=not plan.chunks)
+        if not self.cache.groups:  # An encoder's prompt cannot be split.
+            return wanted if wanted <= plan.budget or not plan.chunks else 0
         return min(wanted, plan.budget)
 
     # Following the steps' results

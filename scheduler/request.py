@@ -30,6 +30,7 @@ class Request:
         """The socket identity of the frontend that submitted the request."""
         self.id = submit.id
         self.sampling = submit.sampling
+        self.pooling = submit.pooling
         self.spans = submit.spans
         self.longest_unsplit = 1
         """The most tokens that must be computed in one chunk, because they attend both ways."""

@@ -17,6 +17,8 @@ import math
 from collections import defaultdict
 from typing import Literal
 
+from msgspec.structs import replace
+
 from headrace.config.limits import BLOCK_SIZE
 from headrace.ipc.payloads import Pixels
 from headrace.ipc.scheduler_messages import Output, Slot, Stats, Submit
@@ -55,6 +57,8 @@ class Scheduler:
         first_copy: int = 1,
     ) -> None:
         """`first_copy` must be above the number of any copy or command that the worker has had."""
+        if worker.pooling and not worker.pooling.reuses_prefixes:
+            prefix_caching = False
         self._totals = totals or Totals()
         self.grammars = GrammarGate()
         self.planner = Planner(
@@ -78,6 +82,8 @@ class Scheduler:
         if (frontend, submit.id) in self._requests:
             raise ValueError(f"request id {submit.id} is already in use")
         self.planner.arrivals += 1
+        if (rules := self._worker.pooling) and rules.trailing_pad is not None:
+            submit = replace(submit, prompt=_without_trailing(submit.prompt, rules.trailing_pad))
         request = Request(frontend, submit, self.planner.arrivals)
         pictures = [span for span in submit.spans if isinstance(span.data, Pixels)]
         if pictures and self._worker.tower and self._worker.tower.two_way:
@@ -93,6 +99,9 @@ class Scheduler:
             self._finish(request, "length")
         elif not submit.prompt:
             self._finish(request, "error", "the prompt is empty")
+        elif (submit.pooling is None) != (rules is None) or (rules and submit.sampling.max_tokens):
+            error = "the model only pools" if rules else "the model does not pool"
+            self._finish(request, "error", error)
         elif request.max_length > context:
             self._finish(request, "error", f"prompt and max_tokens exceed the context of {context}")
         elif not self.cache.can_hold(request.max_length, request.longest_unsplit):
@@ -289,7 +298,9 @@ class Scheduler:
         if request.prompt_logprobs is not None:
             request.prompt_logprobs += result.prompt_logprobs.get(slot, ())
         if request.kv_length == request.max_length:  # max_tokens is 0, so no token will follow.
-            self._attach_prompt_results(request, self._finish(request, "length"))
+            output = self._finish(request, "stop" if request.pooling else "length")
+            output.pooled = result.pooled.get(slot)
+            self._attach_prompt_results(request, output)
 
     def _append_token(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
         """Adds a sampled token to the request and to its outputs, and checks for a stop."""
@@ -347,3 +358,11 @@ class Scheduler:
         request.done = True
         del self._requests[request.frontend, request.id]
         self.planner.drop(request)
+
+
+def _without_trailing(tokens: list[int], token: int) -> list[int]:
+    """Returns `tokens` without any run of `token` at their end. The first always stays."""
+    end = len(tokens)
+    while end > 1 and tokens[end - 1] == token:
+        end -= 1
+    return tokens[:end]

@@ -69,9 +69,10 @@ class StatsLogger:
             f"{prompt / seconds:,.1f} in",
             f"{stats.running} running",
             f"{stats.waiting} waiting",
-            f"KV {stats.kv_blocks_used / stats.kv_blocks_total:.1%}",
         ]
-        if prompt:
+        if stats.kv_blocks_total:  # An encoder has no cache.
+            parts.append(f"KV {stats.kv_blocks_used / stats.kv_blocks_total:.1%}")
+        if prompt and stats.kv_blocks_total:
             parts.append(f"prefix hits {(stats.cached_tokens - before.cached_tokens) / prompt:.0%}")
         if drafted := stats.draft_tokens - before.draft_tokens:
             accepted = stats.accepted_tokens - before.accepted_tokens

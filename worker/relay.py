@@ -4,6 +4,8 @@ Only rank 0 hears the scheduler. Every rank must make the same collective calls 
 order, so rank 0 relays each step that it runs, together with the number of drafts that it chose.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 import zmq
 
@@ -38,6 +40,18 @@ class Followers:
                 socket.send(frame)
 
 
+def relayed_messages(
+    context: zmq.Context[zmq.Socket[bytes]], process_config: ProcessConfig
+) -> Iterator[ToFollower]:
+    """Yields what rank 0 sends to this rank, without end."""
+    decode = msgspec.msgpack.Decoder(ToFollower).decode
+    socket = context.socket(zmq.PULL)
+    make_lossless(socket)
+    socket.bind(_address(process_config, process_config.rank))
+    while True:
+        yield decode(socket.recv())
+
+
 def follow(
     context: zmq.Context[zmq.Socket[bytes]],
     process_config: ProcessConfig,
@@ -45,13 +59,9 @@ def follow(
     commands: Commands,
 ) -> None:
     """Runs a follower's loop, which does what rank 0 sends until the process is stopped."""
-    decode = msgspec.msgpack.Decoder(ToFollower).decode
-    socket = context.socket(zmq.PULL)
-    make_lossless(socket)
-    socket.bind(_address(process_config, process_config.rank))
     answers = Answers(context, process_config)
-    while True:
-        match decode(socket.recv()):
+    for relayed in relayed_messages(context, process_config):
+        match relayed:
             case Relayed(step, drafts):
                 runner.follow(step, drafts)
             case Forwarded(message):

@@ -35,7 +35,7 @@ from headrace.worker.state.layout import lay_out
 from headrace.worker.state.staging import Staging
 from headrace.worker.step.adapters import AdapterStore
 from headrace.worker.step.forward import ForwardPass
-from headrace.worker.step.graphs import BucketedGraphs, bucket_sizes
+from headrace.worker.step.graphs import BucketedGraphs, bucket_sizes, prefill_sizes
 from headrace.worker.step.pending import HostBuffers, PendingStep
 from headrace.worker.step.prompts import PromptTracker
 from headrace.worker.step.sampler import Sampler
@@ -87,10 +87,10 @@ class Runner:
         self._num_logprobs: dict[int, int] = {}  # By row, for the requests that want logprobs.
 
         decode_sizes = bucket_sizes(1, capacity.batch_slots, step=8)
-        prefill_sizes = _prefill_sizes(capacity.largest_step)
+        sizes = decode_sizes, prefill_sizes(capacity.largest_step)
         lora = self.adapters.on_device if self.adapters else None
         self.forward = ForwardPass(
-            model, config, arena.rows, arena.order, decode_sizes, prefill_sizes, lora, head,
+            model, config, arena.rows, arena.order, *sizes, lora, head,
             draft_slots=capacity.drafting_tokens, pictures=arena.pictures,
         )  # fmt: skip
         self._spans = SpanWriter(self.forward, arena, tower)
@@ -256,11 +256,3 @@ class Runner:
         self._num_logprobs.pop(admission.row, None)
         if admission.sampling.logprobs is not None:
             self._num_logprobs[admission.row] = admission.sampling.logprobs
-
-
-def _prefill_sizes(largest: int) -> list[int]:
-    """Returns the token counts at which to capture the graphs for steps with prefills."""
-    small = bucket_sizes(16, min(largest, 384), step=16)
-    # Larger matmuls run in tiles of 128 tokens, and are often slower at the sizes in between.
-    large = [size for size in bucket_sizes(512, largest, step=128) if size > 384]
-    return small + large

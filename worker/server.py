@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import msgspec
 import torch
 import zmq
 
@@ -19,7 +18,7 @@ from headrace.config.limits import MAX_DRAFTS
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.control_messages import RankControl
 from headrace.ipc.launcher_messages import ProcessConfig, WorkerLoaded
-from headrace.ipc.process import report, watch_disconnects
+from headrace.ipc.process import report
 from headrace.ipc.rank_messages import Reset
 from headrace.ipc.worker_messages import (
     Abandon,
@@ -36,15 +35,15 @@ from headrace.ipc.worker_messages import (
     Move,
     Step,
     TowerLoaded,
-    ToWorker,
     WorkerReady,
 )
 from headrace.worker.commands import Commands
 from headrace.worker.grammar.compiler import GrammarCompiler
+from headrace.worker.pooling.server import serve_pooling
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, follow, update_adapters
 from headrace.worker.runner import Runner
-from headrace.worker.scheduler_link import Answers, connect
+from headrace.worker.scheduler_link import Answers, StepLink
 from headrace.worker.startup.build import start_runner
 from headrace.worker.state.capacity import Capacity, choose_device
 from headrace.worker.vision.tower import Tower
@@ -61,6 +60,8 @@ def serve(process_config: ProcessConfig) -> None:
     ranks = None
     if config.tensor_parallel_size > 1 or config.distributed_backend == "nccl":
         ranks = Ranks(process_config, device)
+    if process_config.model.pooling:
+        return serve_pooling(context, process_config, device, ranks)
     is_rank_0 = process_config.rank == 0
     compiler = GrammarCompiler(process_config.model) if is_rank_0 else None
     draft = process_config.draft_model
@@ -112,41 +113,24 @@ def _serve_schedulers(
     tower_loading: Future[TowerLoaded],
 ) -> None:
     """Runs rank 0's loop, for one scheduler after another."""
-    step_socket, answers = context.socket(zmq.DEALER), Answers(context, process_config)
-    disconnects = watch_disconnects(step_socket)
-    connect(step_socket, process_config)
-    encode = msgspec.msgpack.Encoder().encode
-    decode = msgspec.msgpack.Decoder(ToWorker).decode
+    link, answers = StepLink(context, process_config), Answers(context, process_config)
 
-    def greet_scheduler() -> None:
+    def reset() -> None:
         # A new scheduler overwrites each row that it uses, so rows need no clearing.
-        for socket in (disconnects, step_socket):
-            while socket.poll(0):
-                socket.recv_multipart()
         followers.send(Reset())
         runner.reset()
-        step_socket.send(encode(ready))
 
-    greet_scheduler()
-    sockets = [(step_socket, int(zmq.POLLIN)), (disconnects, int(zmq.POLLIN))]
-    while True:
-        # `disconnects` is listed last, so it wins over any steps that the old scheduler left.
-        readable, _ = zmq.zmq_poll(sockets)[-1]
-        if readable is disconnects:
-            greet_scheduler()
-            continue
-        match decode(step_socket.recv()):
+    for message in link.messages(ready, reset):
+        match message:
             case Step() as step:
-                for result in runner.run(step):
-                    step_socket.send(encode(result))
+                link.send_all(runner.run(step))
             case Flush():
-                for result in runner.flush():
-                    step_socket.send(encode(result))
+                link.send_all(runner.flush())
             case Move() | Copy() | Grow() as transfer:
                 runner.transfer(transfer, answers.send)
-            case Forwarded(message) as forwarded:
+            case Forwarded(adapter) as forwarded:
                 followers.send(forwarded)
-                update_adapters(message, runner)
+                update_adapters(adapter, runner)
             case RankControl() as control:
                 followers.send(control)
                 commands.run(control, answers.send)

@@ -33,6 +33,8 @@ def describe(question: Question, facts: Facts) -> None:
         sees = bool(model.vision and load_image_prompts(model.vision, tokenizer, config, Intake()))
     else:
         template = _template_without_tokenizer(folder, config)
+    if model.pooling:
+        return
     if template.source or template.is_built_in:
         facts["Tool calls"] = _describe_calls(template)
         facts["Reasoning"] = _describe_reasoning(template, config)

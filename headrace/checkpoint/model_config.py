@@ -6,6 +6,9 @@ the model's output is either represented here or refused with an error that name
 
 import json
 from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +19,10 @@ from headrace.checkpoint.fallback_config import describe_fallback
 from headrace.checkpoint.families.describe import check_settings, describe, is_native
 from headrace.checkpoint.families.layout import Layout
 from headrace.checkpoint.overrides import apply_overrides
+from headrace.checkpoint.pooling.config import EncoderConfig, PoolingConfig
+from headrace.checkpoint.pooling.describe import describe_pooling_model, pools
+from headrace.checkpoint.pooling.encoders import is_encoder
+from headrace.checkpoint.pooling.flags import PoolingFlags
 from headrace.checkpoint.quantization_config import (
     QUANTIZATION_FILES,
     QuantizationConfig,
@@ -24,6 +31,8 @@ from headrace.checkpoint.quantization_config import (
 from headrace.checkpoint.vision_config import VisionConfig, describe_vision
 from headrace.config.limits import MAX_DRAFTS
 from headrace.errors import StartupError
+
+_NO_FLAGS = PoolingFlags()
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -250,6 +259,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This is set if the model is a draft head, which runs on another model's hidden states."""
     vision: VisionConfig | None = None
     """This is None unless the model is served with its vision tower."""
+    pooling: PoolingConfig | None = None
+    """This is set if the model gives embeddings or scores. It then generates nothing."""
+    encoder: EncoderConfig | None = None
+    """This is set for a pooling model that is not a decoder. It then has no `layers`."""
 
     @property
     def has_mamba(self) -> bool:
@@ -279,10 +292,44 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
-def check_architecture(folder: Path, overrides: dict[str, Any] | None = None) -> None:
+def read_optional(folder: Path, name: str) -> object:
+    """Returns whatever JSON is in one of a model's files, or None if there is no such file."""
+    try:
+        return msgspec.json.decode((folder / name).read_bytes().removeprefix(BOM_UTF8))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise StartupError(f"cannot read {folder / name}: {error}") from None
+
+
+@contextmanager
+def explain_bad_settings(source: object) -> Iterator[None]:
+    """Turns the errors that missing or mistyped settings cause into one that names their source."""
+    try:
+        yield
+    except KeyError as error:
+        raise StartupError(f"{source} lacks {error}") from None
+    except (
+        AttributeError,
+        IndexError,
+        TypeError,
+        ValueError,
+        ZeroDivisionError,
+        msgspec.ValidationError,
+    ) as error:
+        raise StartupError(f"{source} is not valid: {error}") from None
+
+
+def check_architecture(
+    folder: Path, overrides: dict[str, Any] | None = None, flags: PoolingFlags = _NO_FLAGS
+) -> None:
     """Refuses a config.json that Headrace cannot run, before any other file is downloaded."""
     config_json = read_settings(folder, overrides)
-    if is_native(config_json):
+    read = partial(read_optional, folder)
+    if pools(config_json, read, flags):
+        with explain_bad_settings(f"the configuration in {folder}"):
+            describe_pooling_model(config_json, read, flags)
+    elif is_native(config_json):
         check_settings(config_json)
     else:
         describe_fallback(folder, config_json)
@@ -293,6 +340,7 @@ def read_model_config(
     tokenizer_folder: Path | None = None,
     overrides: dict[str, Any] | None = None,
     processor_kwargs: dict[str, Any] | None = None,
+    flags: PoolingFlags = _NO_FLAGS,
 ) -> ModelConfig:
     """Reads a model's configuration and tokenizer files. Raises StartupError if they are unfit.
 
@@ -302,8 +350,13 @@ def read_model_config(
     tokenizer_folder = tokenizer_folder or folder
     source = f"{folder / 'config.json'}{' with --hf-overrides' if overrides else ''}"
     source += " with --mm-processor-kwargs" if processor_kwargs else ""
-    try:
-        if is_native(config_json):
+    read = partial(read_optional, folder)
+    with explain_bad_settings(source):
+        if pools(config_json, read, flags):
+            with explain_bad_settings(f"the configuration in {folder}"):
+                token_id = partial(_token_id, tokenizer_folder)
+                fields = describe_pooling_model(config_json, read, flags, token_id)
+        elif is_native(config_json):
             fields = describe(config_json)
             if processor_kwargs is not None:
                 processor = _read_image_processor(folder)
@@ -317,17 +370,6 @@ def read_model_config(
         listed_eos = generation.get("eos_token_id", settings.get("eos_token_id"))
         fields |= _read_vocabulary(tokenizer_folder, fields["vocab_size"], listed_eos)
         config = msgspec.convert(fields, ModelConfig)
-    except KeyError as error:
-        raise StartupError(f"{source} lacks {error}") from None
-    except (
-        AttributeError,
-        IndexError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-        msgspec.ValidationError,
-    ) as error:
-        raise StartupError(f"{source} is not valid: {error}") from None
     return check_shapes(config)
 
 
@@ -361,7 +403,7 @@ def read_settings(folder: Path, overrides: dict[str, Any] | None) -> dict[str, A
         config_json = apply_overrides(config_json, overrides)
     except (TypeError, ValueError):
         raise StartupError("in --hf-overrides, RoPE's settings must be a JSON object") from None
-    if not is_native(config_json):
+    if not (is_native(config_json) or is_encoder(config_json)):
         raise StartupError(
             f"--hf-overrides cannot go with {config_json.get('model_type')}, which has no native "
             "implementation; edit config.json in a copy of the model's folder"
@@ -385,24 +427,42 @@ def _find_quantization(folder: Path, config_json: dict[str, Any]) -> object:
     return config_json.get("compression_config")
 
 
-def _read_vocabulary(folder: Path, vocab_size: int, listed_eos: object) -> dict[str, Any]:
-    """Returns `token_count` and `eos_token_ids`, which are the tokenizer's and `listed_eos`."""
+def _token_id(folder: Path, token: str) -> int:
+    ids = _read_token_ids(folder, read_json(folder / "tokenizer_config.json", required=False))
+    if token not in ids:
+        raise StartupError(
+            f"the score is to come from the token {token!r}, which the tokenizer lacks; name "
+            "others with classifier_from_token in --hf-overrides"
+        )
+    return ids[token]
+
+
+def _read_token_ids(folder: Path, settings: dict[str, Any]) -> dict[Any, int]:
+    """Returns the id of each token. `settings` are the contents of tokenizer_config.json."""
     tokenizer = read_json(folder / "tokenizer.json")
-    settings = read_json(folder / "tokenizer_config.json", required=False)
     try:
-        ids = tokenizer["model"]["vocab"]
+        ids: dict[Any, int] = tokenizer["model"]["vocab"]
         if isinstance(ids, list):  # Unigram lists its pieces in id order.
             ids = {piece: token for token, (piece, _) in enumerate(ids)}
         ids |= {added["content"]: added["id"] for added in tokenizer.get("added_tokens", [])}
         added_later = settings.get("added_tokens_decoder", {})
         ids |= {added["content"]: int(token) for token, added in added_later.items()}
-        tokenizer_size = max(ids.values()) + 1
+        if not ids:
+            raise ValueError("it is empty")
     except (KeyError, TypeError, ValueError) as error:
         raise StartupError(f"{folder / 'tokenizer.json'} has no vocabulary: {error!r}") from None
-    token_count = min(tokenizer_size, vocab_size)
+    return ids
+
+
+def _read_vocabulary(folder: Path, vocab_size: int, listed_eos: object) -> dict[str, Any]:
+    """Returns `token_count` and `eos_token_ids`, which are the tokenizer's and `listed_eos`."""
+    settings = read_json(folder / "tokenizer_config.json", required=False)
+    ids = _read_token_ids(folder, settings)
+    token_count = min(max(ids.values()) + 1, vocab_size)
 
     eos_token = settings.get("eos_token")
-    eos_ids = [ids.get(eos_token["content"] if isinstance(eos_token, dict) else eos_token)]
+    eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
+    eos_ids: list[Any] = [ids.get(eos_token)]
     eos_ids += listed_eos if isinstance(listed_eos, list) else [listed_eos]
     usable = (token for token in eos_ids if token is not None and 0 <= token < token_count)
     return {"token_count": token_count, "eos_token_ids": list(dict.fromkeys(usable))}

@@ -22,9 +22,13 @@ from headrace.checkpoint.heads.table import is_head, read_head_config
 from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
+    explain_bad_settings,
     read_json,
     read_model_config,
+    read_optional,
 )
+from headrace.checkpoint.pooling.flags import read_pooling_flags
+from headrace.checkpoint.pooling.modules import SETTINGS_FILES, stage_files
 from headrace.checkpoint.quantization_config import QUANTIZATION_FILES
 from headrace.checkpoint.tekken import TEKKEN, convert_tekken
 from headrace.checkpoint.tensor_names import tower_name
@@ -47,6 +51,14 @@ _TOKENIZER_SETTINGS = (
     "chat_template.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
+)
+# vLLM needs these overrides for some pooling models that say as much in their own folders.
+_POOLING_OVERRIDES = (
+    "architectures",
+    "classifier_from_token",
+    "is_matryoshka",
+    "is_original_qwen3_reranker",
+    "method",
 )
 
 logger = logging.getLogger(__name__)
@@ -114,6 +126,8 @@ def resolve_draft_model(
                 _require_safetensors(config.speculative, [path.name for path in folder.glob("*")])
             return head
         draft = _resolve_model(draft_config, folder, repository, scratch)
+        if draft.pooling:
+            raise StartupError("a pooling model cannot draft")
         if not draft.native:
             raise StartupError(f"a {draft.model_type} model cannot draft")
         if draft.delta and all(group.window for group in target.groups):
@@ -189,21 +203,37 @@ def _resolve_model(
 ) -> ModelConfig:
     if repository:
         model = _download_settings(config, repository, scratch)
+        repository.fetch(_head_files(model))
         _fetch_weights(repository)
         return model
     if config.revision:
         logger.warning("--revision has no effect, as %s is a folder", config.model)
     model = _read_config(folder, config, scratch)
     _require_safetensors(config.model, [path.name for path in folder.glob("*")])
+    for name in _head_files(model):
+        if not (folder / name).exists():
+            raise StartupError(f"{config.model} has no {name}; only safetensors is supported")
     return model
+
+
+def _head_files(model: ModelConfig) -> list[str]:
+    """Returns the files of the Dense modules that sentence-transformers keeps in subfolders."""
+    head = model.pooling.head if model.pooling else ()
+    return [f"{dense.folder}/{_WEIGHTS}" for dense in head if dense.folder]
 
 
 def _download_settings(
     config: ServerConfig, repository: "Repository", scratch: Path | None
 ) -> ModelConfig:
     """Downloads and reads all of a model's files but its weights, which must exist."""
-    repository.fetch([name for name in QUANTIZATION_FILES if name in repository.files])
-    check_architecture(repository.folder, config.hf_overrides)
+    flags = read_pooling_flags(config)
+    first = (*QUANTIZATION_FILES, *(() if flags.pools is False else SETTINGS_FILES))
+    repository.fetch([name for name in first if name in repository.files])
+    if flags.pools is not False:
+        with explain_bad_settings(f"modules.json of {config.model}"):
+            stages = stage_files(partial(read_optional, repository.folder))
+        repository.fetch(stages)
+    check_architecture(repository.folder, config.hf_overrides, flags)
     _require_weights(config.model, repository)
     wanted = [_GENERATION_CONFIG, *(_PROCESSOR_SETTINGS if config.max_images else ())]
     repository.fetch([name for name in wanted if name in repository.files])
@@ -245,7 +275,10 @@ def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> Mo
     if not (tokenizer / _TOKENIZER).exists() and (tokenizer / TEKKEN).exists():
         tokenizer = convert_tekken(tokenizer, scratch)
     processor_kwargs = (config.mm_processor_kwargs or {}) if config.max_images else None
-    read = partial(read_model_config, folder, tokenizer, processor_kwargs=processor_kwargs)
+    flags = read_pooling_flags(config)
+    read = partial(
+        read_model_config, folder, tokenizer, processor_kwargs=processor_kwargs, flags=flags
+    )
     model = read(config.hf_overrides)
     _warn_of_idle_overrides(model, config.hf_overrides, read)
     model = with_long_rope(model, config.max_model_len)
@@ -262,6 +295,8 @@ def _warn_of_idle_overrides(
 ) -> None:
     """Names the overrides without which the model is the same, as it is for a misspelt one."""
     for name in overrides:
+        if model.pooling and name in _POOLING_OVERRIDES:
+            continue
         others = {other: value for other, value in overrides.items() if other != name}
         with suppress(StartupError):  # Then the model needs this override.
             if read(others) == model:

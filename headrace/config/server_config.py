@@ -141,6 +141,32 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             docs="serving.md#changing-a-models-settings",
         ),
     ] = {}
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        Flag(
+            Group.MODEL,
+            "Whether the model generates text, or pools each text into an embedding or scores. "
+            "`auto` reads that from the model's folder.",
+            docs="models.md#pooling-models",
+        ),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        Flag(
+            Group.MODEL,
+            "The task of a pooling model. `classify` makes a language model score by its logits "
+            "for `yes` and `no`. `auto` and `none` read the task from the model's folder.",
+        ),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any],
+        Flag(
+            Group.MODEL,
+            'Settings that replace a pooling model\'s own, such as `{"pooling_type": "MEAN"}`.',
+            accepts="a JSON object",
+            metavar="JSON",
+        ),
+    ] = {}
     hf_token: Annotated[
         str | None,
         Flag(
@@ -177,7 +203,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             Group.MODEL,
             "The data type of weights and activations. `auto` is bfloat16, or float16 for a "
             "float16 checkpoint on a GPU, unless that is a quantized Gemma 2, Gemma 3 or "
-            "Granite. On a CPU, float16 runs in plain torch and is slow.",
+            "Granite. For an encoder it is float32 on a CPU, and mostly float16 on a GPU. "
+            "On a CPU, float16 runs in plain torch and is slow.",
             aliases=(("half", "float16"), ("float", "float32")),
             scope="all",
         ),
@@ -345,7 +372,8 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Flag(
             Group.MEMORY,
             "The most tokens in one step. A longer prompt is prefilled in chunks.",
-            default="8192 on a GPU. On a CPU, 32 for each thread, from 64 to 512",
+            default="8192 on a GPU, or 16384 for an encoder. On a CPU, 32 for each thread, from 64 "
+            "to 512, or for a pooling model 128 for each, from 512 to 4096",
         ),
     ] = None
     gpu_memory_utilization: Annotated[

@@ -67,6 +67,19 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """This does for the prompt's tokens what `logprobs` does for the output's."""
 
 
+class Pooling(Struct, frozen=True, array_like=True, gc=False):
+    """Asks a pooling model for a prompt's embedding or scores. The frontend has validated it."""
+
+    dimensions: int | None = None
+    """An embedding is cut to this many numbers. This and the next default to the model's own."""
+    use_activation: bool | None = None
+    """Whether an embedding is normalized, or a classifier's logits go through its activation."""
+    second_text: int | None = None
+    """In a pair, the tokens from this index on have token type 1, if the model has such a type."""
+    skip: int = 0
+    """This many leading tokens are attended to, but not pooled. The last token always is."""
+
+
 class Embeds(Struct, frozen=True, tag=True):
     """A prompt given as embeddings. The token ids of such a prompt are all -1."""
 

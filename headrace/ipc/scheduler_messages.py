@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from headrace.config.server_config import Dtype
 from headrace.ipc.control_messages import Control, ControlDone
-from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
+from headrace.ipc.payloads import Adapter, DropAdapter, Pooling, Sampling, Span
 from headrace.results import Logprobs
 
 Role = Literal["launcher", "frontend", "scheduler", "worker"]
@@ -44,6 +44,8 @@ class Submit(Struct, tag=True, omit_defaults=True):
     """Only requests with the same salt share blocks of the prefix cache."""
     adapter: str | None = None
     """This is the digest of the request's LoRA adapter, if it has one."""
+    pooling: Pooling | None = None
+    """This is set exactly if the model is a pooling model. `max_tokens` is then zero."""
 
 
 class Abort(Struct, tag=True):
@@ -96,6 +98,8 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     """This is the message that goes with the `finish_reason` "error"."""
     caused_by_request: bool = False
     """Whether the request itself is to blame for the error, and not the server."""
+    pooled: bytes | None = None
+    """This is a pooling model's result, in little-endian float32. It comes with "stop"."""
 
 
 class Outputs(Struct, tag=True, array_like=True):

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from headrace.config.server_config import Dtype
 from headrace.ipc.control_messages import RankControl, RankDone
-from headrace.ipc.payloads import Adapter, DropAdapter, Sampling, Span
+from headrace.ipc.payloads import Adapter, DropAdapter, Pooling, Sampling, Span
 from headrace.results import Logprobs
 
 
@@ -52,6 +52,19 @@ class TowerLimits(Struct, frozen=True):
     """
 
 
+class PoolingRules(Struct, frozen=True):
+    """Says how a pooling model's prompts may be scheduled.
+
+    An encoder has no cache groups. Each of its prompts must be computed in one step, and a step of
+    one prompt may have more than `max_num_batched_tokens`.
+    """
+
+    reuses_prefixes: bool
+    """Whether only a prompt's last token is pooled, so that a prefix hit may skip the others."""
+    trailing_pad: int | None = None
+    """Any tokens with this id at the end of a prompt are to be left out."""
+
+
 class WorkerReady(Struct, tag=True, array_like=True):
     """From the worker, on each new connection to a scheduler: the limits that steps must keep.
 
@@ -88,6 +101,8 @@ class WorkerReady(Struct, tag=True, array_like=True):
     """The most snapshots of recurrent state, of a page each. It is zero without such state."""
     tower: TowerLimits | None = None
     host: HostMemory | None = None
+    pooling: PoolingRules | None = None
+    """This is set for a pooling model, whose requests end with their prefill."""
 
 
 class Admission(Struct, array_like=True):
@@ -115,6 +130,7 @@ class Admission(Struct, array_like=True):
     """This page holds the recurrent state at `kv_length`. Zero means none to restore."""
     key: int = 0
     """This identifies the request across its admissions. An older request has a lower key."""
+    pooling: Pooling | None = None
 
 
 class NewBlocks(Struct, array_like=True, gc=False):
@@ -304,6 +320,8 @@ class StepResult(Struct, tag=True, array_like=True):
     All that their rows sample, in this step and in later ones, is void. The worker goes on with
     each mask, and keeps it until the request is admitted again or abandoned.
     """
+    pooled: dict[int, bytes] = {}
+    """In a pooling model, this maps each slot whose prompt ends in the step to its result."""
 
 
 GrammarWork = CompileGrammar | AwaitMask | Abandon

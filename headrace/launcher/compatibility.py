@@ -20,6 +20,16 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
             f"{model.model_type}, which runs through transformers' code",
             (*_LORA_FLAGS, "deterministic", "quantization", "tensor_parallel_size"),
         ),
+        (
+            model.pooling is not None,
+            "a pooling model",
+            (*_LORA_FLAGS, "kv_offloading_size", "speculative"),
+        ),
+        (
+            model.encoder is not None,
+            "an encoder; use --data-parallel-size for more GPUs",
+            ("tensor_parallel_size",),
+        ),
         (bool(config.kv_cache_tokens), flag_name("kv_cache_tokens"), ("kv_cache_memory_bytes",)),
         (config.quantization == "fp8", "--quantization fp8", ("deterministic",)),
         (

@@ -73,7 +73,7 @@ class Blocks:
         """Returns the fraction of the memory, or of the fullest pool, in queues up to `keeping`."""
         counts = [sum(counts[: keeping + 1]) for counts in self._counts]
         pages = self._row_pages + sum(map(truediv, counts, self._per_page))
-        return max(pages / self._num_pages, *map(truediv, counts, self.sizes))
+        return max([pages / max(self._num_pages, 1), *map(truediv, counts, self.sizes)])
 
     def allocate(self, pool: int, count: int = 1) -> list[Block]:
         """Returns blocks that the caller alone holds, and evicts what it must. They have to fit."""

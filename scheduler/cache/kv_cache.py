@@ -5,6 +5,7 @@ table in each group, and a sliding-window group holds only the blocks that its w
 
 Blocks are allocated for a request's planned length, and kept if that falls again. They are
 published and trimmed by its committed length alone, since steps in flight still use the rest.
+An encoder has no cache group, so its requests always fit and never get a block.
 """
 
 from collections.abc import Callable, Iterable
@@ -77,7 +78,8 @@ class KvCacheManager:
         """None unless the model has recurrent state."""
         # Windowed groups hold only the ends of requests, so they count only if there are no others.
         counted = self._full_groups or self.groups
-        self.tokens = min(self.blocks.sizes[group.pool] for group in counted) * BLOCK_SIZE
+        sizes = (self.blocks.sizes[group.pool] for group in counted)
+        self.tokens = min(sizes, default=0) * BLOCK_SIZE
         """The size of the cache in tokens, as it is reported to users."""
         self._unsent: dict[Request, None] = {}  # The requests with new block-table entries.
         if not self.can_hold(worker.max_model_len):
@@ -102,7 +104,7 @@ class KvCacheManager:
 
     def longest_hit(self, hashes: list[bytes]) -> int:
         """Returns how many leading blocks a request should skip, out of those in either tier."""
-        hit = self._longest_hit(hashes, self._on_device)
+        hit = self._longest_hit(hashes, self._on_device) if hashes else 0
         if self.host.entries or self.host.incoming:
             longer = self._longest_hit(hashes, self._in_either_tier)
             if self.host.is_worth_loading((longer - hit) * BLOCK_SIZE):
@@ -247,6 +249,8 @@ class KvCacheManager:
 
     def publish(self, request: Request, query_len: int) -> list[bytes]:
         """Caches the blocks that a committed chunk has just filled, and returns their hashes."""
+        if not self.groups:
+            return []
         start = (request.kv_length - query_len) // BLOCK_SIZE
         end = request.kv_length // BLOCK_SIZE
         filled = hash_blocks(request, end)[start:end]

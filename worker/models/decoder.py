@@ -36,7 +36,7 @@ class Decoder:
 
         table, *head = table_slices(weights, slice(self._local_vocab.start, self._local_vocab.stop))
         self.embed_tokens = self.lm_head = weights.embedding(table, len(self._local_vocab))
-        if head:
+        if head and not config.pooling:
             self.lm_head = weights.lm_head(head[0], len(self._local_vocab))
         # The scale is rounded to the model's dtype, as transformers rounds it.
         self._embedding_scale = torch.tensor(config.embedding_scale).to(self.dtype).item()

@@ -60,7 +60,7 @@ def start_runner(
     if not on_gpu:
         warmup.start_threads(ops, threads, model_uses_torch=not model.native)
 
-    with _explain_out_of_memory(device):
+    with explain_out_of_memory(device):
         with ExitStack() as loading:  # The weights load in the background until this block ends.
             weights = LiveWeights(model, device, config.kv_cache_dtype != "auto")
             loader = _ModelLoader(config, capacity, ops, device, loading, weights)
@@ -178,18 +178,22 @@ class _ModelLoader:
         return Weights(shard, self._ops, device, dtype, self._config.rounding, keeps_fp8)
 
     def _start_loading(self, weights: Weights, quiet: bool) -> None:
-        if names := weights.dequantized:
-            logger.warning(
-                "%d quantized matrices, such as %s, have no kernel here and are held in %s",
-                len(names), names[0], self._dtype,
-            )  # fmt: skip
+        warn_of_dequantized(weights)
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
         self._loading.enter_context(weights.checkpoint.loading(quiet))
 
 
+def warn_of_dequantized(weights: Weights) -> None:
+    if names := weights.dequantized:
+        logger.warning(
+            "%d quantized matrices, such as %s, have no kernel here and are held in %s",
+            len(names), names[0], weights.dtype,
+        )  # fmt: skip
+
+
 @contextmanager
-def _explain_out_of_memory(device: torch.device) -> Iterator[None]:
+def explain_out_of_memory(device: torch.device) -> Iterator[None]:
     """Turns torch's out-of-memory error into a `StartupError` that names the flags to lower."""
     try:
         yield

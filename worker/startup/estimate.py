@@ -14,6 +14,7 @@ from headrace.checkpoint.sharding import Shard
 from headrace.config.limits import BLOCK_SIZE
 from headrace.errors import StartupError
 from headrace.ipc.check_messages import Facts, Question, answer
+from headrace.worker.pooling import sizes as pooling_sizes
 from headrace.worker.startup.memory import CPU_CACHE_BYTES, DRIVER_BYTES, choose_paging
 from headrace.worker.startup.weight_sizes import weight_bytes
 from headrace.worker.state.cache_memory import Part, measure
@@ -78,19 +79,28 @@ def estimate(question: Question, facts: Facts) -> None:
                 f"the model needs about {_size(max(available, 0) - left)} more on each GPU; try "
                 "--tensor-parallel-size, or a quantized checkpoint or --quantization"
             )
-    _describe_cache(question, capacity, device, available, facts)
+    cache = 0
+    if model.encoder:
+        facts["KV cache"] = "none, as the model is an encoder"
+        facts["Context"] = f"{capacity.max_model_len:,} tokens"
+    else:
+        cache = _describe_cache(question, capacity, device, available, facts)
+    if model.pooling:
+        facts["Memory"] = f"about {_size(used + working + cache)}{each} in all, and no more"
 
 
 def _describe_cache(
     question: Question, capacity: Capacity, device: torch.device, available: int, facts: Facts
-) -> None:
+) -> int:
+    """Adds the cache's size and the context to `facts`, and returns the cache's bytes."""
     config = question.config
     local = Shard(question.model, 0, config.tensor_parallel_size).local
     dtype = torch.uint8 if config.kv_cache_dtype != "auto" else getattr(torch, capacity.dtype)
     pools = KvCache(local, _META, dtype).pools
     parts = [Part(index, pool, table=pool) for index, pool in enumerate(pools)]
     sizes = measure(parts, [group.window for group in local.groups], StatePool(local, _META))
-    paging = choose_paging(config, device, capacity, available, sizes)
+    choose = pooling_sizes.choose_cache if question.model.pooling else choose_paging
+    paging = choose(config, device, capacity, available, sizes)
     full = [group for group in paging.groups if group.window is None]
     tokens = min(group.blocks for group in full or paging.groups) * BLOCK_SIZE
     facts["KV cache"] = f"about {tokens:,} tokens in {_size(paging.nbytes)}"
@@ -100,10 +110,13 @@ def _describe_cache(
     facts["Context"] = f"{context:,} tokens"
     if context < capacity.max_model_len:
         facts["Context"] += f", lowered from {capacity.max_model_len:,} to fit the KV cache"
+    return paging.nbytes
 
 
 def _working_bytes(model: ModelConfig, capacity: Capacity, ranks: int, dtype: torch.dtype) -> int:
     """Counts the largest step's activations in an MLP, two copies of its logits, and the rows."""
+    if model.pooling:
+        return pooling_sizes.working_bytes(model, capacity, ranks, dtype.itemsize)
     experts, hidden = model.experts, model.hidden_size
     routed = experts.top_k * (3 * experts.size // ranks + hidden) if experts else 0
     mlp = max(3 * each.intermediate_size // ranks + each.sparse * routed for each in model.layers)

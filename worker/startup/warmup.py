@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def compile_kernels(runner: Runner) -> None:
     """Compiles every kernel variant that a step can launch. The weights need not be loaded yet."""
     with runner.model.ops.compiling():
-        _run_kernel_variants(runner)
+        run_kernel_variants(runner.graphs)
         _run_ops_outside_graphs(runner)
 
 
@@ -42,7 +42,7 @@ def profile_memory(runner: Runner) -> tuple[int, int]:
         for graphs in runner.graphs:
             graphs.function(graphs.sizes[-1])
 
-    _run_kernel_variants(runner)  # cuBLAS allocates its workspace once, and keeps it.
+    run_kernel_variants(runner.graphs)  # cuBLAS allocates its workspace once, and keeps it.
     peak, _ = _peak_memory(run_largest)
     # Freed tensors leave holes, and a tensor that fits none of them takes a second segment. So try
     # segments about 3%, 14% and 33% above the peak, and keep the one that needs least in the end.
@@ -103,13 +103,13 @@ def calibrate_speculation(runner: Runner, max_tokens: int) -> None:
         runner.drafter.calibrate(step_seconds[1])
 
 
-def _run_kernel_variants(runner: Runner) -> None:
+def run_kernel_variants(all_graphs: list[BucketedGraphs]) -> None:
     """Runs each graph's function at enough sizes to launch every variant of its kernels.
 
     Ops choose kernels by the power of two to which the batch size rounds up, so it is enough to
     run the largest size for each power.
     """
-    for graphs in runner.graphs:
+    for graphs in all_graphs:
         largest_by_power = {(size - 1).bit_length(): size for size in graphs.sizes}
         for size in reversed(largest_by_power.values()):
             graphs.function(size)

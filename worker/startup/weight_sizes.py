@@ -55,6 +55,12 @@ def weight_bytes(
     `quantization` is the checkpoint's `quantization_config`, and `itemsize` that of the dtype.
     """
     stored, plain_bits = _StoredBits(quantization or {}, keeps_fp8), 8 * itemsize
+    if encoder := model.encoder:
+        size, matrices = model.hidden_size, 2 if encoder.kind == "bert" else 3
+        tables = (model.vocab_size + encoder.positions + encoder.token_types) * size
+        layers = len(encoder.layers) * size * (4 * size + matrices * encoder.intermediate_size)
+        bits = tables * plain_bits + layers * min(_ROUNDED_BITS[rounding], plain_bits)
+        return int(bits / 8) + _pooling_head_bytes(model)
     bits = sum(
         count * min(stored.of(model.layout.as_stored(name)), _ROUNDED_BITS[rounding], plain_bits)
         for name, count in _matrices(model)
@@ -63,13 +69,20 @@ def weight_bytes(
     per_layer = len(model.layers) * model.per_layer_size
     bits += model.vocab_size * (model.hidden_size + per_layer) * table_bits
     bits += 3 * per_layer * model.hidden_size * plain_bits
-    if not model.tied_embeddings:  # A head stays quantized only if it has 4 bits.
+    if not (model.tied_embeddings or model.pooling):  # A head stays quantized only with 4 bits.
         head_bits = stored.of("lm_head") if stored.of("lm_head") < 8 else table_bits
         bits += model.vocab_size * model.hidden_size * head_bits
     if model.experts:
         routers = sum(layer.sparse for layer in model.layers)
         bits += routers * model.experts.count * model.hidden_size * plain_bits
-    return int(bits / 8)
+    return int(bits / 8) + _pooling_head_bytes(model)
+
+
+def _pooling_head_bytes(model: ModelConfig) -> int:
+    total, size = 0, model.hidden_size
+    for dense in model.pooling.head if model.pooling else ():
+        total, size = total + 4 * size * dense.out_features, dense.out_features
+    return total
 
 
 def _matrices(model: ModelConfig) -> Iterator[tuple[str, int]]:

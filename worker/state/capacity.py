@@ -25,7 +25,12 @@ class Capacity:
     drafting_tokens: int = 0
     """Drafts never take a step beyond this many tokens. It is zero without speculation."""
     two_way_tokens: int = 0
-    """A picture whose tokens attend both ways, and so must be in one step, has at most so many."""
+    """A picture whose tokens attend both ways, and so must be in one step, has at most so many.
+
+    The same goes for a text of an encoder.
+    """
+    pools: bool = False
+    """Whether the model is a pooling model, whose requests end with their prefill."""
 
     @property
     def largest_step(self) -> int:
@@ -42,9 +47,9 @@ class Capacity:
         """The number of rows, which is a few more than the number of slots.
 
         A finished request gives up its slot at once, but keeps its row until its steps in flight
-        have been committed.
+        have been committed. In a pooling model, that happens to a whole step's requests.
         """
-        return self.slots + max(2, self.slots // 32)
+        return self.slots + (self.slots if self.pools else max(2, self.slots // 32))
 
 
 def choose_device(config: ServerConfig, replica: int = 0, rank: int = 0) -> torch.device:
@@ -93,6 +98,8 @@ def choose_capacity(
         dtype = "float16"
     if config.dtype != "auto":
         dtype = config.dtype
+    elif model.encoder:
+        dtype = _encoder_dtype(model, on_gpu)
     elif not (model.native or on_gpu):
         dtype = "float32"  # The fallback uses torch's matmuls, slow in bfloat16 on most CPUs.
     if config.quantization == "int8" and on_gpu:
@@ -109,14 +116,30 @@ def choose_capacity(
         raise StartupError("--deterministic cannot go with --dtype float16 on a CPU")
     # On a CPU a larger step gains little throughput, and every stream waits for all of it.
     default_tokens = 8192 if on_gpu else min(max(32 * cpu_threads, 64), 512)
+    if model.pooling and not on_gpu:
+        default_tokens = min(max(128 * cpu_threads, 512), 4096)
+    elif model.encoder:
+        default_tokens = 16384  # Its matrices are small, and its tokens need no KV cache.
     step_tokens = config.max_num_batched_tokens or default_tokens
+    max_model_len = config.max_model_len or model.context_length
+    two_way_tokens = model.vision.max_tokens if model.vision and model.vision.two_way else 0
     # In larger steps the matmuls are compute-bound, so a draft costs as much as any other token.
     memory_bound_tokens = 128 if on_gpu else 32
     return Capacity(
         dtype=dtype,
-        max_model_len=config.max_model_len or model.context_length,
+        max_model_len=max_model_len,
         slots=min(config.max_num_seqs, step_tokens),
         step_tokens=step_tokens,
         drafting_tokens=min(memory_bound_tokens, step_tokens) if config.speculative else 0,
-        two_way_tokens=model.vision.max_tokens if model.vision and model.vision.two_way else 0,
+        two_way_tokens=max_model_len if model.encoder else two_way_tokens,
+        pools=model.pooling is not None,
     )
+
+
+def _encoder_dtype(model: ModelConfig, on_gpu: bool) -> Dtype:
+    """Most encoders are published in float32, and their vectors are compared with stored ones."""
+    if not on_gpu:
+        return "float32"
+    # ModernBERT was trained in bfloat16, and its residual stream grows far beyond BERT's.
+    is_prone = model.model_type == "modernbert" and model.dtype != "float16"
+    return "bfloat16" if is_prone or model.dtype == "bfloat16" else "float16"

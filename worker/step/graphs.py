@@ -58,6 +58,14 @@ def bucket_sizes(smallest: int, largest: int, step: int) -> list[int]:
     return [*sizes, largest]
 
 
+def prefill_sizes(largest: int) -> list[int]:
+    """Returns the token counts at which to capture the graphs for steps with prefills."""
+    small = bucket_sizes(16, min(largest, 384), step=16)
+    # Larger matmuls run in tiles of 128 tokens, and are often slower at the sizes in between.
+    large = [size for size in bucket_sizes(512, largest, step=128) if size > 384]
+    return small + large
+
+
 def time_sizes(largest: int, *runs: Callable[[int], None]) -> list[float]:
     """Returns the seconds that the runs take together, for each batch size from 0 to `largest`.
 

@@ -30,9 +30,9 @@ REFUSED = (
         values="default_mm_loras",
     ),
     _rule(
-        "Headrace only generates text, and has no embeddings, reranking or classification",
-        values="runner convert task pooler_config",
-        unless=("auto", "generate", "none"),
+        "vLLM has replaced it too; give `--runner pooling` or `--convert` instead",
+        values="task",
+        unless=("auto", "generate"),
     ),
     _rule(
         "Headrace has one way to sleep, which keeps its CUDA graphs and communicators; remove it",

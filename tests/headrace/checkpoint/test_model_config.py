@@ -10,8 +10,11 @@ from tests.support.checkpoints import copy_model, smol_folder
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel.*not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (
+            {"model_type": "deberta", "architectures": ["DebertaModel"]},
+            "DebertaModel.*not supp",
+        ),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes'"),
         ({"model_type": "bloom", "architectures": None}, "BloomForCausalLM.*another attention"),
         ({"quantization_config": "fp8"}, "quantization_config"),

@@ -35,6 +35,16 @@ EAGLE3 = CONFIG | {
 SHARDS = {"model-1.safetensors": 1, "model-2.safetensors": 2}
 INDEX = {"model.safetensors.index.json": {"weight_map": dict(zip("ab", SHARDS, strict=True))}}
 CLUTTER = dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json"], 3)
+STAGES = {
+    "modules.json": [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for path, kind in (("", "Transformer"), ("pool", "Pooling"), ("dense", "Dense"))
+    ],
+    "sentence_bert_config.json": {"max_seq_length": 8},
+    "pool/config.json": {"pooling_mode": "mean"},
+    "dense/config.json": {"out_features": 4},
+    "dense/model.safetensors": 1,
+}
 REPOSITORIES = {
     "org/sharded": SETTINGS | INDEX | SHARDS | CLUTTER | {"chat_template.jinja": 4},
     "org/single": SETTINGS | CLUTTER | {"model.safetensors": 5},
@@ -48,6 +58,10 @@ REPOSITORIES = {
     },
     "org/eagle3": CLUTTER | {"config.json": EAGLE3, "model.safetensors": 1},
     "org/eagle3-bin": {"config.json": EAGLE3, "pytorch_model.bin": 1},
+    "org/embedder": SETTINGS | CLUTTER | STAGES | {"model.safetensors": 1},
+    "org/pooled-otherwise": SETTINGS
+    | STAGES
+    | {"pool/config.json": {"pooling_mode": "median"}, "model.safetensors": 1},
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }
 RESOLVE = """
@@ -110,6 +124,14 @@ def test_the_hub_is_asked_once_for_a_draft_model_and_never_for_a_kind_of_head(hu
     assert set(os.listdir(draft)) >= set(SHARDS)
     assert hub.described == ["org/single", "org/sharded", "org/single"]
     assert "takes the head's folder or Hugging Face name, not eagle3" in kind
+
+
+def test_a_pooling_models_stages_are_fetched_or_refused_before_its_weights(hub):
+    folder, refusal = hub.resolve("org/embedder", "org/pooled-otherwise")
+    assert hub.fetched["org/embedder"] == {*SETTINGS, *STAGES, "model.safetensors"}
+    assert "the pooling mode median is not supported" in refusal
+    assert not any("safetensors" in name for name in hub.fetched["org/pooled-otherwise"])
+    assert hub.resolve("org/embedder", HF_HUB_OFFLINE="1") == [folder]
 
 
 def test_a_draft_head_is_not_served_as_the_model(hub):

@@ -198,7 +198,7 @@ def test_draft_heads_are_chosen_as_in_vllm(line, speculative):
         ("pet --allowed-media-domains https://pics.example", "with no scheme, port or wildcard"),
         ("pet --allowed-media-domains pics.example:80", "with no scheme, port or wildcard"),
         ("pet -q bitsandbytes", "A quantized checkpoint needs no flag"),
-        ("pet --runner pooling", "--runner pooling is not supported. Headrace only generates"),
+        ("pet --task embed", "--task embed is not supported. vLLM has replaced it too"),
         ("pet --sleep-mode-backend x", "--sleep-mode-backend is not supported"),
         ("pet -pp 2", "only with --tensor-parallel-size"),
         ("pet --load-format dummy", "--load-format dummy is not supported"),
