@@ -39,6 +39,7 @@ from headrace.frontend.outputs.generation import Generation
 from headrace.frontend.text.detokenizer import decode
 from headrace.frontend.text.stops import StopStrings
 from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_TEXT_BYTES, Tokenizer, text_bytes
+from headrace.frontend.weight_updates import WeightUpdates
 from headrace.ipc.payloads import Adapter, Pixels, Sampling, Span
 from headrace.params import Chat, Prompt, PromptEmbeds, SamplingParams
 from headrace.results import Completion
@@ -90,6 +91,7 @@ class InputProcessor:
         self.tasks: tuple[str, ...] = ("generate",)
         """What the model does. `ServedModels` sends it only requests for one of these tasks."""
         self.engine = engine
+        self.weights = WeightUpdates(engine, model, config) if config.controllable else None
         self.intake = Intake()
         self.catalog = ModelCatalog(config, model, engine)
         self.vocabulary = tokenizer.vocabulary

@@ -70,6 +70,12 @@ class Completion(Struct, omit_defaults=True, gc=False):
     """How many of `token_ids` lie between the think tags."""
     tool_calls: tuple[ToolCall, ...] = ()
 
+    weight_versions: tuple[str, ...] = ()
+    """The versions of the weights that wrote the choice, in order, if the server can be updated.
+
+    In a stream, only a choice's last piece has them.
+    """
+
     @property
     def message(self) -> dict[str, Any]:
         """A complete reply as an assistant message, ready to append to the conversation."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from headrace.errors import InvalidRequestError
 from headrace.ipc.control_messages import ConfirmAdapter, Failure, RankControl, RankDone
 from headrace.worker.runner import Runner
+from headrace.worker.updating.receiver import Receiver
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ class Commands:
 
     def __init__(self, runner: Runner, rank: int) -> None:
         self._runner, self._rank = runner, rank
+        self._receiver = Receiver(runner.weights, runner.model.device, rank)
 
     def run(self, control: RankControl, answer: Callable[[RankDone], None]) -> None:
         """Does a command. Another thread may call `answer`."""
@@ -30,6 +32,8 @@ class Commands:
             case ConfirmAdapter(digest):
                 assert self._runner.adapters is not None
                 self._runner.adapters.when_packed(digest, lambda packing: attempt(packing.result))
+            case command:
+                attempt(lambda: self._receiver.run(command))
 
 
 def _failure_of(action: Callable[[], object]) -> Failure | None:

@@ -10,6 +10,7 @@ from headrace.errors import InvalidRequestError
 from headrace.frontend.api.admin.adapters import load_adapter, unload_adapter
 from headrace.frontend.api.admin.operations import operation_routes
 from headrace.frontend.api.admin.tokens import detokenize, tokenize, tokenizer_info
+from headrace.frontend.api.admin.weights import weight_routes
 from headrace.frontend.api.anthropic.messages import anthropic_error, count_tokens, create_message
 from headrace.frontend.api.auth import CrossOrigin, require_api_key
 from headrace.frontend.api.endpoint import (
@@ -61,6 +62,8 @@ def build_app(
     if config.allow_runtime_lora_updating:
         routes.append(post_route("/v1/load_lora_adapter", load_adapter, ANY_TASK))
         routes.append(post_route("/v1/unload_lora_adapter", unload_adapter, ANY_TASK))
+    if config.enable_control_routes:
+        routes += weight_routes(models)
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
     app: ASGIApp = Router(routes, redirect_slashes=False, default=partial(_no_route, routes))
     if config.api_keys:

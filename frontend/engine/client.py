@@ -67,6 +67,8 @@ class EngineClient:
             for number, address in enumerate(addresses)
         ]
         self.control = ControlChannel(self.replicas, self._restored)
+        self.weight_version: str | None = None
+        """The version of the weights that write the outputs, if the weights can be updated."""
         self._router = Router(len(addresses))
         self._blocklist = CrashBlocklist()
         self._max_open = max_open

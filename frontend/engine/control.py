@@ -2,8 +2,8 @@
 
 An operation, such as a pause or a weight update, is a coroutine that `serially` runs. Operations
 take turns, and none is cancelled when its caller leaves. The engine is paused for as long as it has
-a hold, each of which has a reason. Once any operation has run, a replica that comes back gets no
-requests until the `restorers` have run on it, and it has been paused if the others are.
+a hold, each of which has a reason. A replica that comes back gets no requests until any `restorers`
+have run on it, and it has been paused if the others are.
 """
 
 import asyncio
@@ -111,7 +111,8 @@ class ControlChannel:
     def replica_came_up(self, replica: Replica) -> None:
         """Starts restoring a replica whose new scheduler has answered, if it may need that."""
         self._paused.discard(replica)
-        if self._in_use:
+        is_replacement = replica.info is not None and any(replica.info.restarts.values())
+        if self._in_use or (is_replacement and self.restorers):
             replica.restoring = True
             self._start(self._restore_all)
 

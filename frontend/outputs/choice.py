@@ -28,6 +28,7 @@ class Choice:
         self._cached_tokens = 0
         self._prompt_logprobs: list[Logprobs] | None = None
         self._prompt_reported = False
+        self._weight_versions: tuple[str, ...] = ()
         # The buffers that `take` empties.
         self._texts = [job.echo]
         self._tokens: list[int] = []
@@ -59,6 +60,11 @@ class Choice:
                 self._stop_reason = stop_token
             self.finish("stop" if reason == "stop" else "length")
 
+    def note_version(self, version: str) -> None:
+        """Records the version of the weights that wrote the next output."""
+        if self._weight_versions[-1:] != (version,):
+            self._weight_versions += (version,)
+
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, and releases the text that was held back."""
         self.finish_reason = reason
@@ -84,6 +90,8 @@ class Choice:
         if not self._prompt_reported:
             self._prompt_reported = True
             self._add_prompt_info(piece)
+        if self._weight_versions and self.finish_reason:
+            piece.weight_versions = self._weight_versions
         return piece
 
     def _scan(self, text: str) -> bool:

@@ -128,6 +128,10 @@ class Generation:
                 self.fail(GenerationError(f"the client left over {MAX_UNREAD} tokens unread"))
                 return
         choice = self._running[output.id]
+        if (version := self._engine.weight_version) and (
+            output.token_ids or output.prompt_logprobs
+        ):
+            choice.note_version(version)
         choice.receive(output)
         if choice.finish_reason is not None:
             del self._running[output.id]

@@ -20,6 +20,7 @@ from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.description import describe
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
+from headrace.frontend.rpc.weights import serve_weights
 from headrace.frontend.served_models import GENERATE, ServedModels
 from headrace.ipc.client_messages import (
     Cancel,
@@ -35,6 +36,7 @@ from headrace.ipc.client_messages import (
     ToFrontend,
     Tokenize,
     Tokenized,
+    WeightCall,
 )
 from headrace.ipc.curve import secure_server
 
@@ -181,13 +183,15 @@ class ClientServer:
             peer.calls[message.call] = Call(task, isinstance(message, Generate))
 
     async def _serve(
-        self, peer: Peer, message: Generate | Tokenize | Detokenize, size: int
+        self, peer: Peer, message: Generate | WeightCall | Tokenize | Detokenize, size: int
     ) -> None:
         """Runs one call of `size` bytes, and sends its last reply or its failure."""
         reply: ToClient
         try:
             if isinstance(message, Generate):
                 reply = await self._generate(peer, message, size)
+            elif isinstance(message, WeightCall):
+                reply = await serve_weights(self._models, message)
             else:
                 processor = self._models.choose(message.model)
                 async with processor.intake.preparing(size):

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from headrace.client import calls
+from headrace.client import calls, weights
 from headrace.client.connection import (
     DEFAULT_TIMEOUT,
     Connection,
@@ -155,6 +155,16 @@ class AsyncClient:
         """Returns the text that these token ids spell."""
         request = calls.detokenize(token_ids, skip_special_tokens, model)
         return (await self._call(request, Detokenized)).text
+
+    async def update_weights(
+        self, source: weights.Source, **options: Unpack[weights.UpdateOptions]
+    ) -> str:
+        """Replaces the model's weights in place, and returns their version.
+
+        `source` is a folder, or a model's `named_parameters()` or `state_dict()`. Open requests
+        wait, and then go on with the new weights. The server needs `--enable-control-routes`.
+        """
+        return await asyncio.to_thread(weights.update_weights, self._connection, source, options)
 
     def abort(self) -> None:
         """Aborts this client's generations. Each returns its output so far, ending in "abort"."""

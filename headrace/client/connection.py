@@ -42,10 +42,11 @@ from headrace.ipc.client_messages import (
     ToClient,
     ToFrontend,
     Tokenize,
+    WeightCall,
 )
 from headrace.ipc.curve import secure_client
 
-Request = Generate | Pool | Tokenize | Detokenize | Describe
+Request = Generate | WeightCall | Pool | Tokenize | Detokenize | Describe
 Reply = ToClient | HeadraceError
 ReplyCallback = Callable[[Reply], None]
 R = TypeVar("R")

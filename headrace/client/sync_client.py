@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from headrace.client import calls
+from headrace.client import calls, weights
 from headrace.client.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, expect
 from headrace.client.pooled import RowCollector, best_first, check_top_n, classifications
 from headrace.client.progress import batch_progress
@@ -149,6 +149,16 @@ class Client:
     ) -> str:
         """Returns the text that these token ids spell."""
         return self._call(calls.detokenize(token_ids, skip_special_tokens, model), Detokenized).text
+
+    def update_weights(
+        self, source: weights.Source, **options: Unpack[weights.UpdateOptions]
+    ) -> str:
+        """Replaces the model's weights in place, and returns their version.
+
+        `source` is a folder, or a model's `named_parameters()` or `state_dict()`. Open requests
+        wait, and then go on with the new weights. The server needs `--enable-control-routes`.
+        """
+        return weights.update_weights(self._connection, source, options)
 
     def abort(self) -> None:
         """Aborts this client's generations. Each returns its output so far, ending in "abort"."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.ipc.weight_messages import Group, TensorInfo, Text
 from headrace.params import Prompt, SamplingParams
 from headrace.pooling import PoolingInput, PoolingParams, PoolingTask
 from headrace.results import Completion
@@ -82,6 +83,28 @@ class Describe(Struct, tag=True, forbid_unknown_fields=True):
     token_names: bool = False
 
 
+class AskWeights(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: asks for `WeightState`."""
+
+    call: int
+    model: str | None = None
+
+
+class UpdateWeights(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: replaces the weights. `WeightState` answers once every worker has them.
+
+    They come from `folder`, or else the client broadcasts `tensors` to `group`, in this order.
+    """
+
+    call: int
+    version: Text | None = None
+    keep_cache: bool = False
+    model: str | None = None
+    folder: Text | None = None
+    group: Group | None = None
+    tensors: list[TensorInfo] = []
+
+
 class Ping(Struct, tag=True, forbid_unknown_fields=True):
     """From a client: checks that the frontend is alive. `Pong` answers it at once."""
 
@@ -140,6 +163,15 @@ class Description(Struct, tag=True):
     """If they were asked for, these are the texts by which logprobs name the token ids."""
 
 
+class WeightState(Struct, tag=True):
+    """From the frontend: answers `AskWeights` and `UpdateWeights`."""
+
+    call: int
+    version: str
+    workers: int
+    """A trainer's group needs a rank for each of this many workers."""
+
+
 class Pong(Struct, tag=True):
     """From the frontend: answers `Ping`."""
 
@@ -166,5 +198,8 @@ class Failure(Struct, tag=True):
     """For an invalid request, this may hold an error code like those of OpenAI's API."""
 
 
-ToFrontend = Generate | Pool | Cancel | Tokenize | Detokenize | Describe | Ping
-ToClient = Pieces | PooledRows | Tokenized | Detokenized | Description | Pong | Failure
+WeightCall = AskWeights | UpdateWeights
+ToFrontend = Generate | WeightCall | Pool | Cancel | Tokenize | Detokenize | Describe | Ping
+ToClient = (
+    Pieces | PooledRows | Tokenized | Detokenized | Description | WeightState | Pong | Failure
+)

@@ -10,6 +10,8 @@ steps, and may be answered out of turn. Doing a command twice is the same as doi
 
 from msgspec import Struct
 
+from headrace.ipc.weight_messages import WeightCommand
+
 
 class Pause(Struct, tag=True):
     """Plans no more steps. Running requests keep their rows and blocks, and new ones queue."""
@@ -32,7 +34,7 @@ class ConfirmAdapter(Struct, tag=True):
     digest: str
 
 
-RankCommand = ConfirmAdapter
+RankCommand = ConfirmAdapter | WeightCommand
 """The commands that the scheduler passes on to every rank. `worker/commands.py` does them."""
 Command = Pause | Resume | ResetCache | RankCommand
 

@@ -3,11 +3,18 @@
 A command whose `Failure` is a refusal has changed no weight.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Backend = Literal["gloo", "nccl"]
+Text = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Size = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Port = Annotated[int, Meta(gt=0, lt=1 << 16)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+
+BROADCAST_SECONDS = 120.0
+"""The default of `Group.timeout`."""
 
 TENSOR_TYPES = {
     "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64",
@@ -23,7 +30,7 @@ class TensorInfo(Struct, frozen=True, array_like=True):
     name: str
     dtype: str
     """This is a key of `TENSOR_TYPES`."""
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
 
 
 class Group(Struct, frozen=True, kw_only=True):
@@ -31,12 +38,13 @@ class Group(Struct, frozen=True, kw_only=True):
 
     name: str
     host: str
-    port: int
-    world_size: int
-    rank_offset: int = 1
-    """The server's workers take the ranks from this one on, replica after replica."""
-    backend: Backend
-    timeout: float
+    port: Port
+    world_size: Size
+    rank_offset: Size = 1
+    """The workers take the ranks from this one on. Each replica is sent its own offset."""
+    backend: Backend | None
+    """If this is None, the trainer chooses, once the workers have told its store their GPUs."""
+    timeout: Seconds
     """A worker waits this many seconds for the trainer, to join and for each tensor."""
 
 
@@ -53,9 +61,10 @@ class LoadFolder(CheckFolder, tag=True):
 
 
 class CheckTensors(Struct, tag=True):
-    """Refuses tensors that do not fit the model, or that are not a whole update."""
+    """Refuses tensors that do not fit the model, and with `whole` those that are not all of it."""
 
     tensors: list[TensorInfo]
+    whole: bool
 
 
 class JoinGroup(Struct, tag=True):
@@ -71,14 +80,14 @@ class LeaveGroup(Struct, tag=True):
 
 
 class ReceiveTensors(Struct, tag=True):
-    """Takes one broadcast for each of these tensors, in order, and loads it.
-
-    If the tensors are refused, they are still received, so that the trainer does not hang.
-    """
+    """Takes one broadcast for each of these tensors, in order, and loads it."""
 
     group: str
-    update: int
-    """All the buckets of one update have the same number, and no other update has it."""
+    update: int | None
+    """All the buckets of one update have the same number, which no other update has.
+
+    With None the tensors are thrown away. That frees a trainer whose bucket has been refused.
+    """
     tensors: list[TensorInfo]
 
 

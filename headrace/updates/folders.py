@@ -18,7 +18,7 @@ _ABOUT_THE_FILE = {
     "_name_or_path", "architectures", "dtype", "model_type", "torch_dtype", "transformers_version",
     "use_cache", "bos_token_id", "eos_token_id", "pad_token_id",
 }  # fmt: skip
-_NOT_DESCRIBED = {
+_NOT_DESCRIBED: _Settings = {
     "folder": "", "tokenizer_folder": "", "dtype": None, "token_count": 0, "eos_token_ids": [],
 }  # fmt: skip
 
@@ -44,7 +44,7 @@ def check_settings(folder: str, served: _Settings, overrides: _Settings | None) 
         if is_native(served) and is_native(new):
             # transformers respells settings when it saves them, so compare what they mean.
             different = _differences(_described(served), _described(new))
-            different += _differences(*(each.get("vision_config") or {} for each in (served, new)))
+            different += _differences(_tower(served), _tower(new))
         else:
             different = _differences(served, new)
             different += ["model_type"] * (served.get("model_type") != new.get("model_type"))
@@ -62,6 +62,10 @@ def _described(settings: _Settings) -> _Settings:
     fields: _Settings = msgspec.to_builtins(model)
     del fields["layout"]  # The tensors' names are checked by themselves.
     return fields | {"family": model.model_type}
+
+
+def _tower(settings: _Settings) -> _Settings:
+    return {"vision_config": settings.get("vision_config") or {}}
 
 
 def _differences(old: Any, new: Any, path: str = "") -> list[str]:

@@ -52,7 +52,7 @@ def load_tensors(engine, tensors):
     """Gives a rank the tensors one by one, as a broadcast does. Returns the update's state."""
     weights, device = engine.runner.weights, engine.runner.model.device
     update = weights.begin()
-    weights.check_tensors(update, announce(tensors), whole=True)
+    weights.check_tensors(announce(tensors), whole=True)
     for name, tensor in tensors.items():
         weights.load_tensor(update, name, tensor.detach().to(device))
     weights.check_whole(update)

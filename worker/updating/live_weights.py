@@ -80,15 +80,13 @@ class LiveWeights:
         return restored
 
     def begin(self) -> list[Refill]:
-        """Returns the state of a new update, for the methods that follow."""
+        """Returns the state of a new update, for `load_tensor` and `check_whole`."""
         return [Refill(part) for part in self._parts]
 
-    def check_tensors(
-        self, update: list[Refill], tensors: list[TensorInfo], whole: bool = False
-    ) -> None:
+    def check_tensors(self, tensors: list[TensorInfo], whole: bool) -> None:
         """Raises `InvalidRequestError` unless the tensors fit, and with `whole` are all there."""
         with _refusing("the update"):
-            for refill in update:
+            for refill in self.begin():
                 own: dict[str, Announced] = {}
                 for tensor in tensors:
                     if name := refill.part.checkpoint.rename(tensor.name):
@@ -97,10 +95,9 @@ class LiveWeights:
                         own[name] = Announced(tensor.shape, TENSOR_TYPES[tensor.dtype])
                 refill.check(own)
                 if whole:
-                    trial = Refill(refill.part)
                     for name, each in own.items():
-                        trial.note(name, each.shape)
-                    trial.check_whole(with_buffers=False)
+                        refill.note(name, each.shape)
+                    refill.check_whole(with_buffers=False)
 
     @torch.inference_mode()
     def load_tensor(self, update: list[Refill], name: str, tensor: Tensor) -> None:

@@ -172,7 +172,8 @@ class _MessageWriter:
             reason = "tool_use"
         elif isinstance(piece.stop_reason, str):
             reason, sequence = "stop_sequence", piece.stop_reason
-        return {"stop_reason": reason, "stop_sequence": sequence}
+        versions = {"weight_versions": piece.weight_versions} if piece.weight_versions else {}
+        return {"stop_reason": reason, "stop_sequence": sequence, **versions}
 
     def _usage_json(self) -> Json:
         """Returns the usage. In this API, `input_tokens` leaves out the cached tokens."""

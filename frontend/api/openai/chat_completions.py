@@ -35,6 +35,7 @@ class ChatChoice(Struct, omit_defaults=True, gc=False):
     message: Json | None = None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
+    weight_versions: tuple[str, ...] = ()
 
 
 class ChatReply(Struct, omit_defaults=True, gc=False):
@@ -132,8 +133,10 @@ class _ChatWriter:
         """Returns a piece's entry in `choices`. Call it once for each piece: it adds the usage."""
         self._usage.add(piece)
         choice = ChatChoice(piece.index, None, piece.finish_reason, delta, None, piece.stop_reason)
-        if piece.finish_reason == "tool_calls" and self._options.functions:
-            choice.finish_reason = "function_call"
+        if piece.finish_reason:
+            choice.weight_versions = piece.weight_versions
+            if piece.finish_reason == "tool_calls" and self._options.functions:
+                choice.finish_reason = "function_call"
         if piece.logprobs is not None:
             as_ids = self._options.return_tokens_as_token_ids
             tokens = chat_logprobs(piece.logprobs, self._vocabulary, as_ids)

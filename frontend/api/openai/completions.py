@@ -26,7 +26,7 @@ from headrace.results import Completion, FinishReason
 
 
 class TextChoice(Struct, omit_defaults=True, gc=False):
-    """One entry of `choices`. The fields with defaults are vLLM's extensions."""
+    """One entry of `choices`. The fields with defaults are extensions, mostly vLLM's."""
 
     index: int
     text: str
@@ -36,6 +36,7 @@ class TextChoice(Struct, omit_defaults=True, gc=False):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Raw | None] | None = None
+    weight_versions: tuple[str, ...] = ()
 
 
 class TextCompletion(
@@ -100,6 +101,7 @@ class _CompletionWriter:
         choice = TextChoice(
             piece.index, piece.text, logprobs, piece.finish_reason, piece.stop_reason
         )
+        choice.weight_versions = piece.weight_versions
         if self._return_token_ids:
             choice.token_ids, choice.prompt_token_ids = piece.token_ids, piece.prompt_token_ids
         if piece.prompt_logprobs is not None and (top := self._prompt_logprobs) is not None:

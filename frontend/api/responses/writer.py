@@ -97,6 +97,8 @@ class ResponseWriter:
         """Adds a piece to the output, starting a new item whenever a new block begins."""
         self._usage.add(piece)
         self._truncated = piece.finish_reason == "length"
+        if piece.weight_versions:
+            self.response["weight_versions"] = piece.weight_versions
         if piece.logprobs:
             self._pending_logprobs += chat_logprobs(piece.logprobs, self._vocabulary, False)
         events = b""

@@ -155,7 +155,7 @@ def test_an_update_that_does_not_fit_changes_nothing(llama, tmp_path):
         with pytest.raises(InvalidRequestError, match=message):
             load_folder(engine, save_copy(llama, tmp_path / str(number), tensors))
         with pytest.raises(InvalidRequestError, match=message):
-            weights.check_tensors(weights.begin(), announce(tensors), whole=True)
+            weights.check_tensors(announce(tensors), whole=True)
     cut = save_copy(llama, tmp_path / "cut", new)
     with pytest.raises(InvalidRequestError, match="have been deleted or changed"):
         weights.load_folder(str(cut), "the stamp of other files")

@@ -1,0 +1,290 @@
+"""Updates one model's weights on all its replicas, names their version, and restores them.
+
+No token is ever sampled from a mix of weights. The engine is paused before the first weight
+changes, and stays so until every rank of every replica has a whole update. The same holds from the
+moment that a worker comes back without the current weights.
+"""
+
+import asyncio
+import itertools
+import logging
+import math
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from headrace.checkpoint.model_config import ModelConfig, read_settings
+from headrace.config.server_config import ServerConfig
+from headrace.errors import ControlError, HeadraceError, InvalidRequestError, StartupError
+from headrace.frontend.engine.client import EngineClient
+from headrace.frontend.engine.replica import Replica
+from headrace.ipc.weight_messages import (
+    TENSOR_TYPES,
+    CheckFolder,
+    CheckTensors,
+    CheckWhole,
+    Group,
+    JoinGroup,
+    LeaveGroup,
+    LoadFolder,
+    ReceiveTensors,
+    TensorInfo,
+)
+from headrace.updates.folders import check_settings, stamp_weights
+
+logger = logging.getLogger(__name__)
+
+_HOLD = "weights"
+_UNTIL = "the server is paused until a whole update succeeds"
+# A worker is replaced if a broadcast outlasts its group's timeout by this much, and by a second for
+# this many weights. That is for a hang which the group's own timeout does not end.
+_GRACE_SECONDS = 30
+_SLOWEST_WEIGHTS_PER_SECOND = 10e6
+
+
+class Options(NamedTuple):
+    """What a caller may ask of any update."""
+
+    version: str | None = None
+    keep_cache: bool = False
+    abort: bool = False
+    """Whether to end the open requests first."""
+
+
+@dataclass
+class _Update:
+    """An update that has begun. One that is broadcast may come in several buckets."""
+
+    number: int
+    version: str | None
+    names: set[str] = field(default_factory=set)
+    clears_cache: bool = False
+    counted: bool = False
+
+
+class WeightUpdates:
+    """Each public coroutine is one control operation, and returns when all ranks have done it."""
+
+    def __init__(self, engine: EngineClient, model: ModelConfig, config: ServerConfig) -> None:
+        self.workers = config.data_parallel_size * config.tensor_parallel_size
+        self._engine, self._control, self._model = engine, engine.control, model
+        self._settings = read_settings(Path(model.folder), config.hf_overrides)
+        self._overrides = config.hf_overrides
+        # What a new worker must load to have the current weights. Those of a broadcast are gone.
+        self._source: LoadFolder | None = LoadFolder(model.folder, stamp_weights(model.folder))
+        self._restarts = dict.fromkeys(engine.replicas, 0)  # Those of the worker that was restored.
+        self._groups: dict[str, Group] = {}
+        self._update: _Update | None = None
+        self._numbers = itertools.count(1)
+        self._count = 0  # Of the whole updates.
+        engine.weight_version = "0"
+        engine.control.restorers.insert(0, self._restore)
+
+    @property
+    def version(self) -> str:
+        """The version of the last whole update, or of the weights that the server started on."""
+        return self._engine.weight_version or ""
+
+    @property
+    def problem(self) -> str | None:
+        """Why the workers do not all have that version, if they do not."""
+        return self._control.holds.get(_HOLD)
+
+    async def from_folder(self, folder: str | None, options: Options) -> str:
+        """Loads a folder, or else the one that the server started on. Returns the new version."""
+        folder = os.path.abspath(self._model.folder if folder is None else folder)
+
+        async def update() -> str:
+            await self._require_awake()
+            load = LoadFolder(folder, await asyncio.to_thread(self._check_folder, folder))
+            await self._control.run(CheckFolder(load.folder, load.stamp))
+            self._update = None
+            await self._change(partial(self._control.run, load), options)
+            self._source, self._update = load, None
+            return self.version
+
+        return await self._control.serially(update)
+
+    async def from_trainer(self, group: Group, tensors: list[TensorInfo], options: Options) -> str:
+        """Joins a group for one broadcast of all the weights. Returns the new version."""
+        _check_types(tensors)
+
+        async def update() -> str:
+            await self._require_awake()
+            await self._control.run(CheckTensors(tensors, whole=True))
+            await self._join(group)
+            try:
+                await self._change(partial(self._receive, group, tensors), options)
+            finally:
+                self._update = None
+                await self._leave(group.name)
+            return self.version
+
+        return await self._control.serially(update)
+
+    async def join(self, group: Group) -> None:
+        """Joins a trainer's group, through which `from_bucket` can then receive."""
+        await self._control.serially(partial(self._join, group))
+
+    async def leave(self, name: str) -> None:
+        await self._control.serially(partial(self._leave, name))
+
+    async def from_bucket(self, name: str, tensors: list[TensorInfo], options: Options) -> None:
+        """Receives some of an update's tensors. The update takes effect once all have come.
+
+        A bucket begins another update if it repeats a tensor or names another version.
+        """
+        _check_types(tensors)
+
+        async def update() -> None:
+            await self._control.all_up()
+            if (group := self._groups.get(name)) is None:
+                raise InvalidRequestError(
+                    f"there is no group {name!r}. A group ends when a broadcast fails or a worker "
+                    "is replaced; make a new one with /init_weights_update_group",
+                    "group_name",
+                )
+            try:
+                await self._require_awake()
+                await self._control.run(CheckTensors(tensors, whole=False))
+            except InvalidRequestError:
+                with suppress(HeadraceError):  # The trainer reads the refusal only after sending.
+                    await self._receive(group, tensors, discard=True)
+                raise
+            names, earlier = {tensor.name for tensor in tensors}, self._update
+            if earlier and (earlier.names & names or earlier.version != options.version):
+                self._update = None
+            await self._change(partial(self._receive, group, tensors), options, names)
+
+        await self._control.serially(update)
+
+    async def _require_awake(self) -> None:
+        await self._control.all_up()
+
+    def _check_folder(self, folder: str) -> str:
+        """Refuses a folder for another model, and returns the stamp of its weights."""
+        if not os.path.isdir(folder):
+            raise InvalidRequestError(f"there is no folder {folder} on the server's machine")
+        stamp = stamp_weights(folder)
+        try:
+            check_settings(folder, self._settings, self._overrides)
+        except StartupError as error:
+            raise InvalidRequestError(str(error)) from None
+        return stamp
+
+    async def _change(
+        self, load: Callable[[], Awaitable[None]], options: Options, bucket: set[str] | None = None
+    ) -> None:
+        """Pauses the engine and loads weights. If they complete the update, it takes effect."""
+        control = self._control
+        await control.freeze()
+        update = self._update = self._update or _Update(next(self._numbers), options.version)
+        update.names |= bucket or set()
+        update.clears_cache |= not options.keep_cache
+        self._source = None
+        control.holds[_HOLD] = "a weight update is under way"
+        try:
+            await load()
+            if bucket is not None and (missing := await self._find_missing(update)):
+                control.holds[_HOLD] = f"a weight update is under way, with {missing}"
+                return
+            if update.clears_cache:
+                await self._engine.reset_cache(recompute=True)
+        except HeadraceError as error:
+            self._update = None
+            control.holds[_HOLD] = f"a weight update has failed halfway ({error}); {_UNTIL}"
+            raise ControlError(control.holds[_HOLD]) from None
+        self._count += not update.counted
+        update.counted = True
+        self._engine.weight_version = update.version or str(self._count)
+        del control.holds[_HOLD]
+        logger.info("the weights are now at version %s", self.version)
+
+    async def _find_missing(self, update: _Update) -> str | None:
+        try:
+            await self._control.run(CheckWhole(update.number))
+        except InvalidRequestError as missing:
+            return str(missing)
+        return None
+
+    async def _join(self, group: Group) -> None:
+        await self._control.all_up()
+        if group.backend == "nccl" and not self._engine.info.device.startswith("cuda"):
+            raise InvalidRequestError("this server runs on a CPU; use the backend gloo", "backend")
+        if not 0 < group.rank_offset <= group.world_size - self.workers:
+            raise InvalidRequestError(
+                f"the trainer is rank 0, and the server's {self.workers} workers do not fit "
+                f"from rank_offset {group.rank_offset} on into a world_size of {group.world_size}"
+            )
+        self._update = None  # Another trainer must not complete what an earlier one began.
+        self._groups[group.name] = group
+        joins = [
+            self._control.run(
+                JoinGroup(replace(group, rank_offset=group.rank_offset + index * self._ranks)),
+                [replica],
+                2 * group.timeout + _GRACE_SECONDS,
+            )
+            for index, replica in enumerate(self._engine.replicas)
+        ]
+        if errors := list(filter(None, await asyncio.gather(*joins, return_exceptions=True))):
+            await self._leave(group.name)
+            raise errors[0]
+
+    @property
+    def _ranks(self) -> int:
+        return self.workers // len(self._engine.replicas)
+
+    async def _leave(self, name: str) -> None:
+        self._groups.pop(name, None)
+        await self._control.run_where_up(LeaveGroup(name))
+
+    async def _receive(
+        self, group: Group, tensors: list[TensorInfo], discard: bool = False
+    ) -> None:
+        number = self._update.number if self._update and not discard else None
+        weights = sum(math.prod(tensor.shape) for tensor in tensors)
+        timeout = 2 * group.timeout + _GRACE_SECONDS + weights / _SLOWEST_WEIGHTS_PER_SECOND
+        try:
+            await self._control.run(ReceiveTensors(group.name, number, tensors), timeout=timeout)
+        except HeadraceError:
+            await self._leave(group.name)
+            raise
+
+    async def _restore(self, replica: Replica) -> None:
+        """Gives a new worker the current weights, or else pauses the engine."""
+        assert replica.info is not None
+        restarts = replica.info.restarts.get("worker", 0)
+        if restarts == self._restarts[replica]:
+            return  # Only the scheduler is new.
+        self._update = None
+        for name in list(self._groups):
+            await self._leave(name)
+        cause = None
+        if self._source is None:
+            cause = "they came by broadcast"
+        elif await asyncio.to_thread(stamp_weights, self._source.folder) != self._source.stamp:
+            cause = f"{self._source.folder} has been deleted or overwritten"
+        elif self._count:
+            try:
+                await self._control.run(self._source, [replica])
+            except (InvalidRequestError, ControlError) as error:
+                cause = str(error)
+        self._restarts[replica] = restarts
+        if cause and not self.problem:
+            lost = f"a new worker lacks the weights of version {self.version} ({cause}); {_UNTIL}"
+            self._control.holds[_HOLD] = lost
+            logger.error("%s", lost)
+
+
+def _check_types(tensors: list[TensorInfo]) -> None:
+    for tensor in tensors:
+        if tensor.dtype not in TENSOR_TYPES:
+            raise InvalidRequestError(
+                f"tensor {tensor.name} is {tensor.dtype}, which is not supported"
+            )

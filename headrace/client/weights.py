@@ -1,0 +1,115 @@
+"""Sends new weights to a server, for `Client.update_weights`. It imports torch only for tensors.
+
+The server first checks the tensors' names and shapes. Its workers then join a group that this
+process hosts for the one update, so nothing is left to go stale when a worker is replaced.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, TypedDict
+
+from headrace.client.connection import Connection, Reply, expect
+from headrace.errors import InvalidRequestError
+from headrace.ipc.client_messages import AskWeights, UpdateWeights, WeightState
+from headrace.ipc.weight_messages import BROADCAST_SECONDS, Backend, Group, TensorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch._C._distributed_c10d import Store
+
+Source = str | os.PathLike[str] | Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+
+_POLL_SECONDS = 0.002
+
+
+class UpdateOptions(TypedDict, total=False):
+    """The keywords of `Client.update_weights`."""
+
+    version: str | None
+    """The name of the new weights. By default, updates are numbered from 1."""
+    keep_cache: bool
+    """Whether cached prefixes and running requests keep the KV that the old weights computed."""
+    model: str | None
+    host: str
+    """The address at which the server's workers reach this process. The default is loopback."""
+    backend: Backend | None
+    """By default this is NCCL if the tensors and each worker have a GPU of their own, else gloo."""
+    timeout: float
+    """How many seconds either side waits for the other, to join and for each tensor."""
+
+
+def update_weights(connection: Connection, source: Source, options: UpdateOptions) -> str:
+    """Blocks until every worker has the weights, and returns their version."""
+    if unknown := options.keys() - UpdateOptions.__annotations__.keys():
+        raise TypeError(f"update_weights() got an unexpected keyword argument {min(unknown)!r}")
+    version, model = options.get("version"), options.get("model")
+    request = UpdateWeights(0, version, options.get("keep_cache", False), model)
+    replies: SimpleQueue[Reply] = SimpleQueue()
+    if isinstance(source, str | os.PathLike):
+        request.folder = os.path.abspath(os.path.expanduser(source))
+        connection.start_call(request, replies.put)
+        return expect(replies.get(), WeightState).version
+
+    from headrace.updates.groups import host_store
+
+    pairs = list(source.items() if isinstance(source, Mapping) else source)
+    request.tensors = list(map(_announce, pairs))
+    connection.start_call(AskWeights(0, model), replies.put)
+    workers = expect(replies.get(), WeightState).workers
+    host, timeout = options.get("host", "127.0.0.1"), options.get("timeout", BROADCAST_SECONDS)
+    store = host_store(host, timeout)
+    request.group = group = Group(
+        name=f"client-{store.port}", host=host, port=store.port, world_size=1 + workers,
+        backend=options.get("backend"), timeout=timeout,
+    )  # fmt: skip
+    connection.start_call(request, replies.put)
+    try:
+        _broadcast([tensor for _, tensor in pairs], group, store, replies)
+    except RuntimeError as error:
+        del store  # Any worker that still waits then gives up, and the server's error says more.
+        error.__traceback__ = None
+        try:
+            expect(replies.get(), WeightState)
+        except Exception as refusal:
+            raise refusal from error
+        raise
+    return expect(replies.get(), WeightState).version
+
+
+def _announce(pair: object) -> TensorInfo:
+    import torch
+
+    match pair:
+        case (str(name), torch.Tensor() as tensor) if not hasattr(tensor, "full_tensor"):
+            return TensorInfo(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        case (str(name), torch.Tensor()):
+            raise InvalidRequestError(f"{name} is sharded; send its full_tensor(), from one rank")
+    raise InvalidRequestError(
+        "update_weights takes a folder, or pairs of a name and a tensor such as a model's "
+        f"named_parameters(), but not {type(pair).__name__}"
+    )
+
+
+def _broadcast(
+    tensors: "list[Tensor]", group: Group, store: "Store", replies: SimpleQueue[Reply]
+) -> None:
+    """Sends the tensors once the workers have come. It returns early if the server refuses."""
+    import torch
+
+    from headrace.updates.groups import have_workers_come, join_as_trainer
+
+    while not have_workers_come(group, store):
+        if not replies.empty():
+            return
+        time.sleep(_POLL_SECONDS)
+    device = next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
+    with closing(join_as_trainer(group, store, device)) as members:
+        for tensor in tensors:
+            members.broadcast(
+                tensor.detach().to(device if members.uses_gpu else "cpu").contiguous()
+            )
+        while replies.empty():  # To leave sooner could cut off the last tensor.
+            time.sleep(_POLL_SECONDS)
