@@ -25,6 +25,13 @@ class PicturePlanner:
         self._cached_tokens = 0
         self._in_use: dict[bytes, int] = {}  # The same for the pictures that this step reads.
         self._to_encode: list[Span] = []
+        self._to_evict: list[bytes] = []
+
+    def clear(self) -> None:
+        """Has the next step evict all outputs, before it encodes any picture."""
+        self._to_evict += self._cached
+        self._cached.clear()
+        self._cached_tokens = 0
 
     def fit(self, request: Request, start: int, wanted: int, budget: int, *, first: bool) -> int:
         """Returns how many of the `wanted` tokens from `start` on a chunk can have. It may be 0.
@@ -69,7 +76,7 @@ class PicturePlanner:
 
     def finish_step(self) -> tuple[list[bytes], list[Span]]:
         """Returns the digests of the outputs that the step evicts, and the pictures it encodes."""
-        evicted = []
+        evicted, self._to_evict = self._to_evict, []
         while self._cached_tokens > self._limits.cache_tokens:  # Those in use fit, and come last.
             digest, length = self._cached.popitem(last=False)
             self._cached_tokens -= length

@@ -22,7 +22,7 @@ from headrace.scheduler.pacing import token_budget
 from headrace.scheduler.pictures import PicturePlanner
 from headrace.scheduler.request import Request
 from headrace.scheduler.slots import SlotTable
-from headrace.scheduler.totals import Totals
+from headrace.scheduler.stats.totals import Totals
 from headrace.scheduler.waiting import WaitingQueue
 
 _priority_key = attrgetter("priority_key")
@@ -367,6 +367,8 @@ class Planner:
                 self.waiting.extend(self._pending_prefixes.resolve(request, request.hashes))
                 request.cache_salt, request.hashes = request.arrival, []
         self.cache.clear()
+        if self._pictures:
+            self._pictures.clear()
         self._blocked_head = None
 
     def _preempt(self, request: Request) -> None:

@@ -41,7 +41,7 @@ from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.pacing import USUAL_DEPTH
 from headrace.scheduler.planner import Planner
 from headrace.scheduler.request import Request
-from headrace.scheduler.totals import Totals
+from headrace.scheduler.stats.totals import Totals
 
 
 class Scheduler:

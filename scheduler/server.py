@@ -51,8 +51,8 @@ from headrace.ipc.worker_messages import (
 )
 from headrace.scheduler.pacing import MAX_DEPTH, Pipeline
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.stats_logger import StatsLogger, read_interval
-from headrace.scheduler.totals import map_totals
+from headrace.scheduler.stats.logger import StatsLogger, read_interval
+from headrace.scheduler.stats.totals import map_totals
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from headrace.ipc.worker_messages import (
 from headrace.scheduler.cache.blocks import SAVING
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.slots import SlotTable
-from headrace.scheduler.totals import Totals
+from headrace.scheduler.stats.totals import Totals
 from tests.scheduler.fake_worker import (
     EMBED_BYTES,
     SLOW_GRAMMAR,

@@ -176,3 +176,11 @@ def test_both_ends_of_a_connection_remember_the_same_pictures():
         receiver.restore(replace(span, data=None))
         stripped += sent.data is None
     assert 30 < stripped < 270
+
+
+def test_a_cache_reset_has_pictures_encoded_again():
+    harness = Harness(TowerLimits(cache_tokens=100, token_cost=0))
+    harness.run(request(0, 3, ("cat", 20), 2))
+    harness.scheduler.planner.reset_cache(recompute=False)
+    [step], _ = harness.run(request(1, 3, ("cat", 20), 2))
+    assert step.evicted_pictures == [span.digest for span in step.pictures] == [b"cat"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.errors import StartupError
 from headrace.ipc.scheduler_messages import Stats
-from headrace.scheduler.stats_logger import StatsLogger, read_interval
+from headrace.scheduler.stats.logger import StatsLogger, read_interval
 
 
 class Server:

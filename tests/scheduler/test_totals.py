@@ -4,12 +4,12 @@ import signal
 import subprocess
 import sys
 
-from headrace.scheduler.totals import Totals, map_totals
+from headrace.scheduler.stats.totals import Totals, map_totals
 from tests.support.paths import ROOT
 
 COUNT_AND_DIE = """
 import pathlib, signal, sys
-from headrace.scheduler.totals import map_totals
+from headrace.scheduler.stats.totals import map_totals
 totals = map_totals(pathlib.Path(sys.argv[1]))
 totals.steps += 3
 totals.accepted_tokens += 2**40

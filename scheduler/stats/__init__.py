@@ -1,0 +1,1 @@
+"""Keeps the totals that outlive a scheduler, and writes the periodic log line."""
