@@ -36,6 +36,7 @@ from headrace.frontend.inputs.sampling import (
 from headrace.frontend.limits.intake import Intake, check_picture_bytes
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.generation import Generation
+from headrace.frontend.pooling.processor import PoolingProcessor
 from headrace.frontend.text.detokenizer import decode
 from headrace.frontend.text.stops import StopStrings
 from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_TEXT_BYTES, Tokenizer, text_bytes
@@ -88,7 +89,8 @@ class InputProcessor:
         engine: EngineClient,
     ) -> None:
         self.config = config
-        self.tasks: tuple[str, ...] = ("generate",)
+        self._pooling = model.pooling and PoolingProcessor(model, tokenizer, config, engine)
+        self.tasks = self._pooling.tasks if self._pooling else ("generate",)
         """What the model does. `ServedModels` sends it only requests for one of these tasks."""
         self.engine = engine
         self.weights = WeightUpdates(engine, model, config) if config.controllable else None
@@ -111,6 +113,12 @@ class InputProcessor:
 
             self.images = load_image_prompts(model.vision, tokenizer, config, self.intake)
         self.readable = Readable(bool(self.images), "" if config.max_images else _TOWER_IS_OFF)
+
+    @property
+    def pooling(self) -> PoolingProcessor:
+        """What takes the calls to a model whose `tasks` are not to generate."""
+        assert self._pooling is not None
+        return self._pooling
 
     async def prepare(
         self,

@@ -22,6 +22,7 @@ from headrace.frontend.api.endpoint import (
 )
 from headrace.frontend.api.openai.chat_completions import create_chat_completion
 from headrace.frontend.api.openai.completions import create_completion
+from headrace.frontend.api.pooling.routes import pooling_routes
 from headrace.frontend.api.replies import ErrorReply, Reply, openai_error
 from headrace.frontend.api.request_log import log_access, record_refusals
 from headrace.frontend.api.responses.routes import response_routes
@@ -54,6 +55,7 @@ def build_app(
         post_route("/v1/messages", create_message, GENERATE, anthropic=True),
         post_route("/v1/messages/count_tokens", count_tokens, GENERATE, anthropic=True),
         *rollout_routes(models),
+        *pooling_routes(models),
         post_route("/tokenize", tokenize, ANY_TASK),
         post_route("/detokenize", detokenize, ANY_TASK),
         Route("/tokenizer_info", Endpoint({"GET": describe_tokenizer})),

@@ -13,6 +13,7 @@ import zmq
 
 from headrace.frontend.engine.channel import Channel
 from headrace.frontend.outputs.generation import Generation
+from headrace.frontend.pooling.run import PoolingRun
 from headrace.ipc.client_messages import Failure, Pieces, ToClient
 
 MAX_UNSENT_BYTES = 64 << 20
@@ -22,13 +23,13 @@ _FRAME_OVERHEAD = 64  # Roughly what Python needs to hold a frame, however short
 
 
 class Call:
-    """An open call and the task that serves it. `generates` says whether it is a `Generate`."""
+    """An open call and the task that serves it. `generates` says whether it uses the engine."""
 
     def __init__(self, task: asyncio.Task[None], generates: bool) -> None:
         self.task = task
         self.generates = generates
-        self.generation: Generation | None = None
-        """Set once a `Generate` call has been validated and started."""
+        self.generation: Generation | PoolingRun | None = None
+        """Set once a `Generate` or a `Pool` call has been validated and started."""
         self.cancelled = False
         """Records a `Cancel`, which may arrive before there is a generation to cancel."""
 

@@ -1,4 +1,4 @@
-"""Serves the client library's calls (generate, tokenize, detokenize, ping) on a ZeroMQ socket.
+"""Serves the client library's calls (generate, pool, tokenize and so on) on a ZeroMQ socket.
 
 Every call ends in a reply or a `Failure`, and nothing that a client sends affects another client.
 """
@@ -20,6 +20,7 @@ from headrace.frontend.refusals import Refusals
 from headrace.frontend.rpc.description import describe
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
+from headrace.frontend.rpc.pooling import serve_pool
 from headrace.frontend.rpc.weights import serve_weights
 from headrace.frontend.served_models import GENERATE, ServedModels
 from headrace.ipc.client_messages import (
@@ -32,6 +33,7 @@ from headrace.ipc.client_messages import (
     Pieces,
     Ping,
     Pong,
+    Pool,
     ToClient,
     ToFrontend,
     Tokenize,
@@ -180,10 +182,10 @@ class ClientServer:
             self._refuse(identity, message.call, in_use)
         else:
             task = asyncio.create_task(self._serve(peer, message, size))
-            peer.calls[message.call] = Call(task, isinstance(message, Generate))
+            peer.calls[message.call] = Call(task, isinstance(message, Generate | Pool))
 
     async def _serve(
-        self, peer: Peer, message: Generate | WeightCall | Tokenize | Detokenize, size: int
+        self, peer: Peer, message: Generate | Pool | WeightCall | Tokenize | Detokenize, size: int
     ) -> None:
         """Runs one call of `size` bytes, and sends its last reply or its failure."""
         reply: ToClient
@@ -192,6 +194,8 @@ class ClientServer:
                 reply = await self._generate(peer, message, size)
             elif isinstance(message, WeightCall):
                 reply = await serve_weights(self._models, message)
+            elif isinstance(message, Pool):
+                reply = await serve_pool(self._models, peer, message, size)
             else:
                 processor = self._models.choose(message.model)
                 async with processor.intake.preparing(size):

@@ -1,0 +1,1 @@
+"""The HTTP routes of pooling models: embeddings, reranking, scores and classification."""
