@@ -7,11 +7,16 @@ import asyncio
 import faulthandler
 import os
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
+
+import msgspec
+import zmq
 
 from headrace.errors import ServerUnavailableError
+from headrace.frontend.engine.channel import Channel
+from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.engine.replica import Replica
-from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig, ReplicaReady
+from headrace.ipc.launcher_messages import ChildFailed, Outage, ProcessConfig, ReplicaReady
 from headrace.ipc.process import report
 
 SHUTTING_DOWN = "the server is shutting down"
@@ -50,6 +55,17 @@ async def report_when_ready(
         assert replica.info is not None
         ready = ReplicaReady(replica.info, replica.number, process_config.rank)
         await asyncio.to_thread(report, process_config.report_address, ready)
+
+
+async def follow_outages(
+    context: zmq.Context[zmq.Socket[bytes]], engine: EngineClient, process_config: ProcessConfig
+) -> None:
+    """Tells the engine whenever the launcher lets the server go on without its model."""
+    socket = context.socket(zmq.PULL)
+    socket.bind(process_config.outage_address(process_config.rank))
+    decode = msgspec.msgpack.Decoder(Outage).decode
+    with closing(Channel(socket, lambda: engine.set_outage(decode(socket.recv()).reason))):
+        await asyncio.Future()
 
 
 async def watch_scheduler(replica: Replica, process_config: ProcessConfig) -> None:

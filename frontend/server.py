@@ -13,12 +13,15 @@ import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import uvicorn
 import uvloop
 import zmq
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 
+from headrace.config.model_list import naming_model
 from headrace.config.server_config import ServerConfig
 from headrace.frontend.api.app import build_app
 from headrace.frontend.api.headers import DateHeader, HttpProtocol
@@ -28,6 +31,7 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import Defaults, read_defaults
 from headrace.frontend.lifecycle import (
     SHUTTING_DOWN,
+    follow_outages,
     report_when_ready,
     send_heartbeats,
     stop_reason,
@@ -86,17 +90,40 @@ class HttpServer(uvicorn.Server):
 
 
 def run(process_config: ProcessConfig) -> None:
-    """Loads the tokenizer and the sampling defaults, and serves until the frontend is stopped."""
+    """Loads each tokenizer and sampling defaults, and serves until the frontend is stopped."""
     _raise_file_limit()
-    model, config = process_config.model, process_config.config
-    defaults = read_defaults(Path(model.folder), config, process_config.rank)
-    tokenizer = Tokenizer(Path(model.tokenizer_folder), model.vocab_size, config)
+    others = [replace(each, rank=process_config.rank) for each in process_config.other_models]
+    loaded = [_load(each) for each in (process_config, *others)]
     # A full collection would walk transformers' many objects and pause every stream. So they are
     # left out, and collections are made rarer (Python's default threshold is 700 allocations).
     gc.freeze()
     gc.set_threshold(20_000)
     sys.setswitchinterval(SWITCH_SECONDS)
-    uvloop.run(_serve(process_config, tokenizer, defaults))
+    uvloop.run(_serve(process_config, loaded))
+
+
+class _Loaded(NamedTuple):
+    """What is read of one model before the event loop starts."""
+
+    process_config: ProcessConfig
+    tokenizer: Tokenizer
+    defaults: Defaults
+
+
+def _load(process_config: ProcessConfig) -> _Loaded:
+    model, config = process_config.model, process_config.config
+    with naming_model(process_config.label):
+        defaults = read_defaults(Path(model.folder), config, process_config.rank)
+        tokenizer = Tokenizer(Path(model.tokenizer_folder), model.vocab_size, config)
+    return _Loaded(process_config, tokenizer, defaults)
+
+
+def _connect(context: zmq.Context[zmq.Socket[bytes]], loaded: _Loaded) -> InputProcessor:
+    process_config, tokenizer, defaults = loaded
+    config = process_config.config
+    engine = EngineClient(context, process_config.request_addresses, config.max_queued_requests)
+    with naming_model(process_config.label):
+        return InputProcessor(process_config.model, tokenizer, defaults, config, engine)
 
 
 def _raise_file_limit() -> None:
@@ -106,14 +133,13 @@ def _raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: Defaults) -> None:
+async def _serve(process_config: ProcessConfig, loaded: list[_Loaded]) -> None:
     config = process_config.config
     loop = asyncio.get_running_loop()
     context = zmq.Context()
     stop, draining = asyncio.Event(), asyncio.Event()
-    engine = EngineClient(context, process_config.request_addresses, config.max_queued_requests)
-    processor = InputProcessor(process_config.model, tokenizer, defaults, config, engine)
-    models = ServedModels([processor])
+    models = ServedModels([_connect(context, each) for each in loaded])
+    engines = [processor.engine for processor in models]
     refusals = Refusals()
     clients = None
     if process_config.rank == 0:  # Unlike the HTTP port, a ZeroMQ address cannot be shared.
@@ -123,13 +149,16 @@ async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: 
     http = HttpServer(build_app(process_config, models, store, refusals), config, refusals, stop)
 
     def shut_down() -> None:
-        engine.fail_all(stop_reason(process_config))
+        reason = stop_reason(process_config)
+        for engine in engines:
+            engine.fail_all(reason)
         stop.set()
 
     async def drain() -> None:
         """After SIGUSR1, refuses new requests and gives open ones time to finish."""
         await draining.wait()
-        engine.stop_admitting(SHUTTING_DOWN)
+        for engine in engines:
+            engine.stop_admitting(SHUTTING_DOWN)
         deadline = loop.time() + config.shutdown_timeout
         while (http.server_state.tasks or (clients and clients.busy)) and loop.time() < deadline:
             await asyncio.sleep(0.05)
@@ -140,14 +169,18 @@ async def _serve(process_config: ProcessConfig, tokenizer: Tokenizer, defaults: 
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(drain()), tasks.create_task(store.serve())]
         background.append(tasks.create_task(send_heartbeats(process_config)))
-        for replica in engine.replicas:
-            reporter = report_when_ready(replica, process_config, http.listening)
-            background.append(tasks.create_task(reporter))
-            background.append(tasks.create_task(watch_scheduler(replica, process_config)))
+        for engine, (own_config, _, _) in zip(engines, loaded, strict=True):
+            if len(engines) > 1:
+                background.append(tasks.create_task(follow_outages(context, engine, own_config)))
+            for replica in engine.replicas:
+                reporter = report_when_ready(replica, own_config, http.listening)
+                background.append(tasks.create_task(reporter))
+                background.append(tasks.create_task(watch_scheduler(replica, own_config)))
         await http.serve([socket.socket(fileno=fd) for fd in process_config.http_fds])
         for task in background:
             task.cancel()
     if clients:
         clients.close()
-    engine.close()
+    for engine in engines:
+        engine.close()
     context.term()

@@ -59,7 +59,7 @@ def build_app(
         post_route("/tokenize", tokenize, ANY_TASK),
         post_route("/detokenize", detokenize, ANY_TASK),
         Route("/tokenizer_info", Endpoint({"GET": describe_tokenizer})),
-        *operation_routes(process_config, models.first, refusals),
+        *operation_routes(process_config, models, refusals),
     ]
     if config.allow_runtime_lora_updating:
         routes.append(post_route("/v1/load_lora_adapter", load_adapter, ANY_TASK))

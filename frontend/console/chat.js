@@ -2,6 +2,7 @@
 // A turn joins the history only if its reply has text. One reply runs at a time.
 
 import { byId } from "./dom.js";
+import { chatModelName } from "./models.js";
 import { withAutoScroll } from "./scroll.js";
 import { contextLength } from "./status.js";
 import { streamChat } from "./stream.js";
@@ -95,8 +96,9 @@ export class Chat {
       ...context.flatMap(({ question, answer }) => [userMessage(question), { role: "assistant", content: answer }]),
       userMessage(turn.question),
     ];
+    const request = { model: chatModelName(), messages, ...sampling };
     try {
-      for await (const chunk of streamChat({ messages, ...sampling }, this.#running.signal)) turn.read(chunk);
+      for await (const chunk of streamChat(request, this.#running.signal)) turn.read(chunk);
       return null;
     } catch (error) {
       return error;

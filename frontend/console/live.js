@@ -16,12 +16,16 @@ let tiles = new Map(); // The element for each request in the batch.
 /** Adds a sample with the current throughput, and drops those that have left the chart. */
 function record(status) {
   const time = performance.now() / 1000;
-  const tokens = status.generated_tokens;
-  if (tokens < samples.at(-1)?.tokens) samples = []; // The server has been restarted.
+  const generates = status.tasks.includes("generate");
+  const tokens = generates ? status.generated_tokens : status.prompt_tokens;
+  show("speed-title", generates ? "Tokens/s" : "Prompt tokens/s");
+  const last = samples.at(-1);
+  // The server has been restarted, or another model has been picked.
+  if (tokens < last?.tokens || status.model !== last?.model || last?.down) samples = [];
   samples = samples.filter((sample) => time - sample.time <= CHART_SECONDS);
   const base = samples.findLast((sample) => time - sample.time >= RATE_SECONDS) ?? samples[0];
   const speed = base ? (tokens - base.tokens) / (time - base.time) : null;
-  samples.push({ time, tokens, speed, slots: status.slots.length });
+  samples.push({ time, tokens, speed, model: status.model, down: status.error, slots: status.slots.length });
 }
 
 /** Draws the chart of tokens per second, scaled to its peak. */
@@ -38,9 +42,9 @@ function drawSpeed() {
 }
 
 function drawLoad(status) {
-  const used = (100 * status.kv_blocks_used) / status.kv_blocks_total;
+  const used = (100 * status.kv_blocks_used) / (status.kv_blocks_total || 1);
   byId("kv-fill").style.width = `${used}%`;
-  show("kv", `${used.toFixed(1)}% of ${count(status.kv_cache_tokens)} tokens`);
+  show("kv", status.kv_cache_tokens ? `${used.toFixed(1)}% of ${count(status.kv_cache_tokens)} tokens` : "none");
   show("running", count(status.running));
   show("waiting", count(status.waiting));
   const ofPrompts = (tokens) => `${count((100 * tokens) / (status.prompt_tokens || 1))}%`;

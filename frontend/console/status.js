@@ -4,6 +4,7 @@
 import { byId, show } from "./dom.js";
 import { fetchWithKey } from "./key.js";
 import { drawStatus } from "./live.js";
+import { drawModels } from "./models.js";
 
 const BUSY_POLL_MS = 250;
 const IDLE_POLL_MS = 1000;
@@ -36,15 +37,18 @@ async function showRefusal(response) {
 }
 
 /** Shows a reply of /status. Returns whether the engine is active, and so worth polling fast. */
-function showStatus(status) {
+function showStatus(whole) {
+  const { shown: status, chat } = drawModels(whole);
   const busy = status.running + status.waiting > 0;
   const down = status.replicas.filter((replica) => !replica.ready).length;
-  const notice = down ? `Replicas that are restarting or silent: ${down} of ${status.replicas.length}.` : "";
-  contextLength = status.max_model_len;
-  maxImages = status.max_images;
+  let notice = chat ? "" : "This server has no model that generates text.";
+  if (down) notice = `Replicas that are restarting or silent: ${down} of ${status.replicas.length}.`;
+  if (status.error) notice = `${status.model} is down: ${status.error}.`;
+  contextLength = chat?.max_model_len ?? Infinity;
+  maxImages = chat?.max_images ?? 0;
   byId("attach").hidden = !maxImages;
   updatedAt = new Date();
-  showState(busy ? "Busy" : "Idle", { notice, stale: false });
+  showState(status.error ? "Down" : busy ? "Busy" : "Idle", { notice, stale: false });
   show("model", `${status.model} · ${status.device} · ${status.dtype}`);
   return drawStatus(status) || busy;
 }
@@ -68,12 +72,13 @@ async function refresh() {
   return false;
 }
 
-/** Waits for this long, or while the page is hidden. Showing the page or submitting a form ends it. */
+/** Waits for this long, or while the page is hidden. Showing the page, submitting a form or picking a model ends it. */
 function pause(milliseconds) {
   const over = new AbortController();
   return new Promise((resolve) => {
     if (!document.hidden) setTimeout(resolve, milliseconds);
     document.addEventListener("visibilitychange", resolve, { signal: over.signal });
+    byId("model-list").addEventListener("change", resolve, { signal: over.signal });
     document.addEventListener("submit", () => setTimeout(resolve, 50), { signal: over.signal });
   }).finally(() => over.abort());
 }

@@ -6,7 +6,7 @@ Nothing is counted here. Each scrape reads the schedulers' `Stats` and the front
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -24,37 +24,57 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 class Scrape(Collector):
     """The numbers for one scrape, as a collector that prometheus-client can render."""
 
-    model_name: str
-    stats: list[Stats | None]
-    """By replica. A replica that did not answer has None, and is left out."""
-    replicas: list[Replica]
-    request_stats: RequestStats
+    models: list["ModelNumbers"]
     refusals: dict[str, int]
-    """The number of refused requests, by reason."""
-    frontend: int | None
-    """This frontend's number, or None if it is the only one."""
+    """The number of refused requests, by reason. Many are refused before they have a model."""
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
+        for family in chain(*(model.families() for model in self.models)):
+            # The format allows each metric once, so models and replicas share its family.
+            if family.name in families:
+                families[family.name].samples += family.samples
+            else:
+                families[family.name] = family
+        yield from families.values()
+        labels = self.models[0].frontend_labels
+        if len(self.models) > 1:
+            labels["model_name"] = ""
+        refused = CounterMetricFamily("headrace:requests_refused", "Requests refused, by reason.")
+        for reason, count in self.refusals.items():
+            refused.add_sample(f"{refused.name}_total", labels | {"reason": reason}, count)
+        yield refused
+
+
+@dataclass
+class ModelNumbers:
+    """One model's part of a scrape."""
+
+    model_name: str
+    stats: list[Stats | None]
+    """By replica. A replica that did not answer has None, and is left out."""
+    replicas: list[Replica]
+    request_stats: RequestStats
+    frontend: int | None
+    """This frontend's number, or None if it is the only one."""
+
+    def families(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily("headrace:replicas_up", "The model's replicas that answer.")
+        up.add_sample(up.name, self.frontend_labels, sum(map(bool, self.stats)))
+        yield up
         for replica, stats in zip(self.replicas, self.stats, strict=True):
             if stats and replica.info:
                 labels = {"engine": str(replica.number), "model_name": self.model_name}
-                gauges = self._scheduler_gauges(stats, replica.info, labels)
-                for family in (*gauges, *self._scheduler_counters(stats, labels)):
-                    # The format allows each metric once, so replicas share its family.
-                    if family.name in families:
-                        families[family.name].samples += family.samples
-                    else:
-                        families[family.name] = family
-        yield from families.values()
+                yield from self._scheduler_gauges(stats, replica.info, labels)
+                yield from self._scheduler_counters(stats, labels)
         yield from self._request_counters()
         yield from self._request_histograms()
 
     @property
-    def _frontend_labels(self) -> dict[str, str]:
+    def frontend_labels(self) -> dict[str, str]:
         """The labels of the frontend's own metrics, which sum all replicas under engine "0"."""
         frontend = {} if self.frontend is None else {"frontend": str(self.frontend)}
         return {"engine": "0", "model_name": self.model_name} | frontend
@@ -62,7 +82,7 @@ class Scrape(Collector):
     def _scheduler_gauges(
         self, stats: Stats, info: EngineInfo, labels: dict[str, str]
     ) -> Iterator[Metric]:
-        usage = stats.kv_blocks_used / stats.kv_blocks_total
+        usage = stats.kv_blocks_used / max(stats.kv_blocks_total, 1)
         for name, help_text, value in (
             ("vllm:num_requests_running", "Requests in the batch.", stats.running),
             ("vllm:num_requests_waiting", "Requests in the queue.", stats.waiting),
@@ -107,19 +127,14 @@ class Scrape(Collector):
     def _request_counters(self) -> Iterator[Metric]:
         tokens = CounterMetricFamily("vllm:generation_tokens", "Tokens generated for requests.")
         tokens.add_sample(
-            f"{tokens.name}_total", self._frontend_labels, self.request_stats.generated_tokens
+            f"{tokens.name}_total", self.frontend_labels, self.request_stats.generated_tokens
         )
         yield tokens
         ended = CounterMetricFamily("vllm:request_success", "Requests that have ended, by reason.")
         for ending, count in self.request_stats.endings.items():
-            labels = self._frontend_labels | {"finished_reason": ending}
+            labels = self.frontend_labels | {"finished_reason": ending}
             ended.add_sample(f"{ended.name}_total", labels, count)
         yield ended
-        refused = CounterMetricFamily("headrace:requests_refused", "Requests refused, by reason.")
-        for reason, count in self.refusals.items():
-            labels = self._frontend_labels | {"reason": reason}
-            refused.add_sample(f"{refused.name}_total", labels, count)
-        yield refused
 
     def _request_histograms(self) -> Iterator[Metric]:
         stats = self.request_stats
@@ -145,7 +160,7 @@ class Scrape(Collector):
             yield self._histogram(f"vllm:{name}", help_text, histogram)
 
     def _histogram(self, name: str, help_text: str, histogram: Histogram) -> Metric:
-        labels = self._frontend_labels
+        labels = self.frontend_labels
         bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
         buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
         family = HistogramMetricFamily(name, help_text, labels=list(labels))

@@ -1,4 +1,4 @@
-"""Holds one frontend's memory budgets, and the lock that prepares large requests one at a time.
+"""Holds one model's memory budgets, and the lock that prepares large requests one at a time.
 
 A body counts against its budget from before it is read until its request has been prepared, and a
 whole reply from its first choice until its last byte is sent.
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from headrace.errors import InvalidRequestError
 from headrace.frontend.limits.budget import Budget
-from headrace.frontend.limits.offload import LARGE_BYTES, request_bytes
+from headrace.frontend.limits.offload import LARGE_BYTES, Threads, request_bytes, request_threads
 from headrace.frontend.limits.sizes import BODY
 
 BODY_BUDGET_BYTES = 2 * BODY.size
@@ -44,6 +44,7 @@ class Intake:
         self.bodies = Budget(BODY_BUDGET_BYTES, KEPT_BODY_BYTES)
         self.replies = Budget(REPLY_BUDGET_BYTES)
         self._turn = asyncio.Lock()
+        self._threads = Threads()
 
     @asynccontextmanager
     async def preparing(self, size: int) -> AsyncIterator[None]:
@@ -59,6 +60,7 @@ class Intake:
         if takes_turn:
             await self._turn.acquire()
             request.has_turn = True
+        request_threads.set(self._threads)  # They stay set, since they also write the reply.
         tokens = _preparation.set(request), request_bytes.set(request.size)
         try:
             yield

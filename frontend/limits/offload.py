@@ -1,8 +1,8 @@
 """Runs work that grows with a request on a thread, unless the request is small.
 
 Python code on a thread shares the GIL, so the event loop waits a millisecond for it and not until
-it ends. There are only two such threads, as each one more would lengthen that wait. One is kept for
-requests that are not large, so that they never queue behind those that are.
+it ends. Each model has only two such threads, as each one more would lengthen that wait. One is
+kept for requests that are not large, so that they never queue behind those that are.
 """
 
 import asyncio
@@ -19,10 +19,19 @@ SWITCH_SECONDS = 0.001  # How long a thread keeps the GIL once another wants it.
 request_bytes = ContextVar("request_bytes", default=0)
 """The size of the request that the current task prepares. `Intake.preparing` sets it."""
 
-_MEDIUM = ThreadPoolExecutor(1, "medium-requests")
-_LARGE = ThreadPoolExecutor(1, "large-requests")
-
 Result = TypeVar("Result")
+
+
+class Threads:
+    """One model's two threads, each of which starts when it is first needed."""
+
+    def __init__(self) -> None:
+        self.medium = ThreadPoolExecutor(1, "medium-requests")
+        self.large = ThreadPoolExecutor(1, "large-requests")
+
+
+request_threads = ContextVar("request_threads", default=Threads())  # noqa: B039
+"""The threads of the model that the current task works for. `Intake.preparing` sets them."""
 
 
 async def offload(call: Callable[..., Result], *args: object, size: int | None = None) -> Result:
@@ -34,7 +43,8 @@ async def offload(call: Callable[..., Result], *args: object, size: int | None =
     size = request_bytes.get() if size is None else size
     if size <= SMALL_BYTES:
         return call(*args)
-    return await run_on(_LARGE if size > LARGE_BYTES else _MEDIUM, call, *args)
+    threads = request_threads.get()
+    return await run_on(threads.large if size > LARGE_BYTES else threads.medium, call, *args)
 
 
 async def run_on(threads: ThreadPoolExecutor, call: Callable[..., Result], *args: object) -> Result:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from msgspec.structs import replace
 from typer import Context
 
 from headrace.checkpoint.model_config import LayerConfig, ModelConfig
@@ -20,10 +21,13 @@ from headrace.checkpoint.model_files import preview_model, resolve_draft_model
 from headrace.commands.options import one_line_errors
 from headrace.commands.serve import ServeCommand
 from headrace.config.command_line import parse_command_line
+from headrace.config.model_list import naming_model
+from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError, UsageError
-from headrace.ipc.check_messages import Facts, Question, ask
+from headrace.ipc.check_messages import Facts, Question, ask, survey
 from headrace.ipc.process import configure_logging
 from headrace.launcher.compatibility import check_combinations, check_draft_model
+from headrace.launcher.models.memory_plan import Plan, plan_memory
 
 _GPU_SIZE = "--gpu-size"
 _GIBIBYTES = re.compile(r"(\d{1,5}(?:\.\d+)?) ?(?:G|GB|GiB)?", re.IGNORECASE)
@@ -42,7 +46,7 @@ class CheckCommand(ServeCommand):
 
 
 def check(ctx: Context) -> None:
-    """Say whether and how a model would be served, without downloading its weights.
+    """Say whether and how models would be served, without downloading their weights.
 
     It takes every flag of `headrace serve`. The exit status is 1 if the server would not start.
     """
@@ -50,23 +54,51 @@ def check(ctx: Context) -> None:
     with one_line_errors(), tempfile.TemporaryDirectory() as scratch:
         words, gpu_bytes = _take_gpu_size(ctx.args)
         config = parse_command_line(words, os.environ)
-        model, missing = preview_model(config, Path(scratch))
-        check_combinations(config, model)
-        if config.speculative in (None, "ngram", "mtp"):  # Any other would be downloaded.
-            check_draft_model(config, resolve_draft_model(config, model))
-        question = Question(config, model, gpu_bytes)
-        with ThreadPoolExecutor() as threads:
-            answers = list(threads.map(lambda part: ask(part, question), _PARTS))
-        facts = {"Model": config.model} | _describe_model(model)
-        for answer in answers:
-            facts |= answer.facts
-        if missing:
-            facts["Missing"] = f"{' and '.join(missing)}, without which it cannot be served"
-        for label, text in facts.items():
-            typer.echo(f"{label:12}{text}")
-        for answer in answers:
-            if answer.refusal:
-                raise StartupError(answer.refusal)
+        previews = []
+        for index, each in enumerate(config.each_model):
+            (folder := Path(scratch, str(index))).mkdir()
+            with naming_model(each.served_names[0] if config.models else ""):
+                previews.append(_preview(each, folder, gpu_bytes))
+        if not config.models:
+            return _report(*previews[0], share=None)
+        questions = [question for question, _ in previews]
+        plan = Plan(config.models, ["GPUs of its own, which Ray picks"] * len(questions))
+        if config.distributed_executor_backend != "ray":
+            plan = plan_memory(config, config.models, survey(questions))
+        for (question, missing), each, share in zip(previews, *plan, strict=True):
+            with naming_model(each.served_names[0]):
+                _report(replace(question, config=each), missing, share)
+            typer.echo()
+
+
+def _preview(
+    config: ServerConfig, scratch: Path, gpu_bytes: int | None
+) -> tuple[Question, list[str]]:
+    """Makes the launcher's checks of one model. It also returns what the model's folder lacks."""
+    model, missing = preview_model(config, scratch)
+    check_combinations(config, model)
+    draft = None
+    if config.speculative in (None, "ngram", "mtp"):  # Any other would be downloaded.
+        draft = check_draft_model(config, resolve_draft_model(config, model))
+    return Question(config, model, gpu_bytes, draft), missing
+
+
+def _report(question: Question, missing: list[str], share: str | None) -> None:
+    """Prints one model's facts, and then raises if it would not start."""
+    with ThreadPoolExecutor() as threads:
+        answers = list(threads.map(lambda part: ask(part, question), _PARTS))
+    facts = {"Model": question.config.model} | _describe_model(question.model)
+    for answer in answers:
+        facts |= answer.facts
+    if share:
+        facts["Share"] = share
+    if missing:
+        facts["Missing"] = f"{' and '.join(missing)}, without which it cannot be served"
+    for label, text in facts.items():
+        typer.echo(f"{label:12}{text}")
+    for answer in answers:
+        if answer.refusal:
+            raise StartupError(answer.refusal)
 
 
 def _take_gpu_size(arguments: list[str]) -> tuple[list[str], int | None]:
@@ -91,7 +123,13 @@ def _describe_model(model: ModelConfig) -> Facts:
     if experts := model.experts:
         sparse = sum(layer.sparse for layer in model.layers)
         layers += f"; {sparse} choose {experts.top_k} of {experts.count} experts"
-    return {"Runs": f"natively, as {model.model_type}", "Layers": layers}
+    if model.encoder:
+        layers = f"{len(model.encoder.layers)} of two-way attention"
+    facts = {"Runs": f"natively, as {model.model_type}", "Layers": layers}
+    if pooling := model.pooling:
+        size = f"{pooling.size} numbers" if pooling.size > 1 else "one score"
+        facts["Task"] = f"{pooling.task}, with {pooling.mode} pooling, into {size}"
+    return facts
 
 
 def _mixer_name(layer: LayerConfig) -> str | None:

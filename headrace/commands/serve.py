@@ -13,6 +13,7 @@ from typing import Any
 from typer import Context
 from typer.core import TyperCommand
 
+from headrace.checkpoint.model_config import ModelConfig
 from headrace.commands.options import one_line_errors
 from headrace.config.addresses import default_socket, http_url
 from headrace.config.command_line import parse_command_line
@@ -39,7 +40,7 @@ class ServeCommand(TyperCommand):
         return args
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[MODEL]", "[FLAG...]"]
+        return ["[MODEL...]", "[FLAG...]"]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         specs = flag_specs().values()
@@ -61,7 +62,7 @@ def _help_row(spec: FlagSpec) -> tuple[str, str]:
 
 
 def serve(ctx: Context) -> None:
-    """Serve a model over HTTP and ZeroMQ, until Ctrl-C.
+    """Serve one or more models over HTTP and ZeroMQ, until Ctrl-C.
 
     Besides the flags below, it reads every flag of `vllm serve`. Each of those is applied, logged
     as having no effect, or refused with the reason. An integer may be a size, such as 32k or 4G.
@@ -69,31 +70,63 @@ def serve(ctx: Context) -> None:
     started = time.monotonic()
     configure_logging("launcher")
 
-    def on_ready(config: ServerConfig, engine: EngineInfo) -> None:
-        print(_ready_message(config, engine, time.monotonic() - started), flush=True)
+    def on_ready(
+        config: ServerConfig, models: list[ModelConfig], engines: list[EngineInfo]
+    ) -> None:
+        print(_ready_message(config, models, engines, time.monotonic() - started), flush=True)
 
     with one_line_errors():
         run_server(parse_command_line(ctx.args, os.environ), on_ready, use_default_socket=True)
 
 
-def _ready_message(config: ServerConfig, engine: EngineInfo, seconds: float) -> str:
+def _ready_message(
+    config: ServerConfig, models: list[ModelConfig], engines: list[EngineInfo], seconds: float
+) -> str:
     """Returns what is being served and where, with two requests that the user can paste."""
-    name = config.served_names[0]
-    url = http_url(config)
-    body = json.dumps({"model": name, "prompt": "Once upon a time", "max_tokens": 32})
+    ready = f"ready in {seconds:.1f} s"
+    described = [
+        _describe_engine(each, engine, "." if config.models else f", {ready}.")
+        for each, engine in zip(config.each_model, engines, strict=True)
+    ]
+    if config.models:
+        described.append(f"All {len(models)} models are {ready}.")
+    shown = next((index for index, model in enumerate(models) if not model.pooling), 0)
+    route, fields, call = _example(models[shown])
+    body = json.dumps({"model": config.each_model[shown].served_names[0], **fields})
+    url, summary = http_url(config), "\n".join(described)
     address = "" if config.socket == default_socket() else repr(config.socket)
     variable = next(filter(os.getenv, KEY_VARIABLES), KEY_VARIABLE)
     key = f' -H "Authorization: Bearer ${variable}"' if config.api_key else ""
-    adapters = f"\nAdapters: {', '.join(config.lora_modules)}." if config.lora_modules else ""
     return f"""
-Serving {name} on {engine.device} in {engine.dtype}, ready in {seconds:.1f} s.
-Context: {engine.max_model_len:,} tokens. KV cache: {engine.kv_cache_tokens:,} tokens.{adapters}
+{summary}
 
   HTTP    {url}
   Socket  {config.socket}
 
 Try one of these; Ctrl-C stops the server.
 
-  curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}
-  import headrace; print(headrace.Client({address}).generate("Once upon a time")[0].text)
+  curl {url}{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}
+  import headrace; print(headrace.Client({address}).{call})
 """
+
+
+def _describe_engine(config: ServerConfig, engine: EngineInfo, ending: str) -> str:
+    cache = f" KV cache: {engine.kv_cache_tokens:,} tokens." if engine.kv_cache_tokens else ""
+    adapters = f"\nAdapters: {', '.join(config.lora_modules)}." if config.lora_modules else ""
+    return (
+        f"Serving {config.served_names[0]} on {engine.device} in {engine.dtype}{ending}\n"
+        f"Context: {engine.max_model_len:,} tokens.{cache}{adapters}"
+    )
+
+
+def _example(model: ModelConfig) -> tuple[str, dict[str, object], str]:
+    """Returns a route that suits the model, a body for it, and the same as a call of `Client`."""
+    text = "Once upon a time"
+    if model.pooling is None:
+        return "/v1/completions", {"prompt": text, "max_tokens": 32}, f'generate("{text}")[0].text'
+    if model.pooling.task == "embed":
+        return "/v1/embeddings", {"input": text}, f'embed("{text}")'
+    if model.pooling.size > 1:
+        return "/classify", {"input": text}, f'classify("{text}")'
+    pair: dict[str, object] = {"query": "A tale", "documents": [text]}
+    return "/rerank", pair, f'rerank("A tale", ["{text}"])'

@@ -39,6 +39,8 @@ class _Status(msgspec.Struct):
     host_cached_tokens: int = 0
     host_bytes_used: int = 0
     host_bytes_total: int = 0
+    error: str | None = None
+    models: list["_Status"] = []
 
 
 def status(
@@ -46,7 +48,7 @@ def status(
     api_key: ApiKey = None,
     as_json: Annotated[bool, Option("--json", help="Print all of /status as JSON.")] = False,
 ) -> None:
-    """Show a running server's model, load and totals."""
+    """Show a running server's models, load and totals."""
     import asyncio
 
     from headrace.client.http_client import HttpClient
@@ -66,8 +68,9 @@ def status(
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(body)))
     else:
-        for name, value in _summary(state, client.url).items():
-            typer.echo(f"{name:11}{value}")
+        summaries = (_summary(each, client.url).items() for each in state.models or [state])
+        blocks = ("\n".join(f"{name:11}{value}" for name, value in each) for each in summaries)
+        typer.echo("\n\n".join(blocks))
 
 
 def _summary(state: _Status, url: str) -> dict[str, str]:
@@ -80,8 +83,12 @@ def _summary(state: _Status, url: str) -> dict[str, str]:
         f"{state.host_bytes_used / 2**30:.1f} of {state.host_bytes_total / 2**30:.1f} GiB in use, "
         f"{state.host_cached_tokens:,} prompt tokens loaded"
     )
+    model = f"{state.model} on {state.device} in {state.dtype}"
+    if state.error:
+        return {"Model": model, "Down": state.error}
+    cache = f"{used:.1%} of {state.kv_cache_tokens:,} tokens in use"
     return {
-        "Model": f"{state.model} on {state.device} in {state.dtype}",
+        "Model": model,
         "Context": f"{state.max_model_len:,} tokens",
         "HTTP": url,
         "Socket": state.socket,
@@ -89,7 +96,7 @@ def _summary(state: _Status, url: str) -> dict[str, str]:
         **({"Replicas": f"{ready} of {len(state.replicas)} up"} if len(state.replicas) > 1 else {}),
         "Requests": f"{state.running:,} running ({prefilling:,} in prefill), "
         f"{state.waiting:,} waiting",
-        "KV cache": f"{used:.1%} of {state.kv_cache_tokens:,} tokens in use",
+        "KV cache": cache if state.kv_cache_tokens else "none",
         **({"Host cache": host} if state.host_bytes_total else {}),
         "So far": f"{state.prompt_tokens:,} prompt tokens ({cached:.0%} cached), "
         f"{state.generated_tokens:,} generated",

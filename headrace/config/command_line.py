@@ -43,14 +43,20 @@ def parse_command_line(words: Sequence[str], environ: Mapping[str, str]) -> Serv
     if sum(setting.name == CONFIG for setting in settings) > 1:
         findings.problems.append("there can be only one --config file")
     if (path := flags.pop(CONFIG, None)) is not None:
-        flags = _combine(_read_file(str(path), options, findings)) | flags
-    if len(models) > 1:
-        findings.problems.append(f"there can be only one model, but {len(models)} are given")
+        lines = read_config_file(str(path), findings)
+        flags = _combine(_read_lines(lines, str(path), options, findings)) | flags
+    if models and flags.get("models") is not None:
+        findings.problems.append("name the models either in the models list or outside it")
+    elif len(models) > 1:
+        if any(setting.name == "model" for setting in settings):
+            findings.problems.append("--model cannot go with several models")
+        flags.pop("model", None)
+        flags["models"] = models
     elif models:
         if any(setting.name == "model" and setting.value != models[0] for setting in settings):
             findings.problems.append("MODEL and --model name different models")
         flags["model"] = models[0]
-    elif "model" not in flags:
+    elif flags.keys().isdisjoint(("model", "models")):
         _take_model_from_list(settings, flags, options, findings)
     elif _has_several_keys(settings) and all(setting.name != "model" for setting in settings):
         logger.warning(
@@ -75,16 +81,21 @@ def _read_words(
     settings: list[_Setting] = []
     models: list[str] = []
     rest = deque(words)
+    runs = 0  # Of such words that stand together.
     while rest:
         word = rest.popleft()
         if word == "--":
+            runs += bool(rest)
             models += rest
             break
         if word.isspace():  # The shell has then dropped the lines after it, with their flags.
             findings.problems.append("one argument is blank; check for a space after a backslash")
             continue
         if not _is_option(word):
+            runs += 1
             models.append(word)
+            while rest and not (_is_option(rest[0]) or rest[0].isspace()):
+                models.append(rest.popleft())
             continue
         if word.startswith("-O") and word[2:3].isalnum():  # vLLM takes -O3 for -O 3.
             word = f"-O={word[2:]}"
@@ -99,6 +110,10 @@ def _read_words(
                 rest.popleft()  # These would be its values, and are not the model.
         else:
             settings.append(_Setting(option.name, keys, value))
+    if runs > 1:  # A stray value, which may be a secret, must not be looked up as a model.
+        findings.problems.append(
+            f"{len(models)} words belong to no flag; to serve several models, name them together"
+        )
     return settings, models
 
 
@@ -144,20 +159,36 @@ def _names_a_flag(word: str, options: Options) -> bool:
     return False
 
 
-def _read_file(path: str, options: Options, findings: Findings) -> list[_Setting]:
+def _read_lines(
+    lines: dict[str, Any], place: str, options: Options, findings: Findings
+) -> list[_Setting]:
+    """Returns the settings of a `--config` file, or of one entry of its models list."""
     settings = []
-    for key, value in read_config_file(path, findings).items():
+    for key, value in lines.items():
         spelling, *keys = key.split(".")
         try:
             option = options.find(f"--{spelling.lstrip('-')}")
             if option.name == CONFIG:
                 raise StartupError("it cannot name another --config")
+            if option.name == "models" and isinstance(value, list):
+                value = [_read_entry(entry, place, options, findings) for entry in value]
             # A value that is left empty, as by a template, must not open the server.
             if value is not None or option.name.startswith(("api_key", "ssl_")):
                 settings.append(_Setting(option.name, keys, _file_value(option, value)))
         except StartupError as error:
-            findings.problems.append(f"in {path}, {error}")
+            findings.problems.append(f"in {place}, {error}")
     return settings
+
+
+def _read_entry(entry: Any, place: str, options: Options, findings: Findings) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    lines = {str(key): value for key, value in entry.items()}
+    flags = _combine(_read_lines(lines, f"the models of {place}", options, findings))
+    specs = options.specs
+    return {
+        name: _from_text(specs[name], it) if name in specs else it for name, it in flags.items()
+    }
 
 
 def _file_value(option: Option, value: Any) -> Any:

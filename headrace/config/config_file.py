@@ -30,8 +30,21 @@ def _read_mapping(loader: Any) -> dict[str, Any]:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise ValueError("it must have lines such as `port: 8000`")
-    loader.flatten_mapping(root)  # This expands `<<`.
-    return {str(key.value): _read_value(loader, value) for key, value in root.value}
+    flags = _read_flags(loader, root)
+    for key, node in root.value:
+        if key.value == "models" and isinstance(node, yaml.SequenceNode):
+            flags["models"] = [
+                _read_flags(loader, entry)
+                if isinstance(entry, yaml.MappingNode)
+                else _read_value(loader, entry)
+                for entry in node.value
+            ]
+    return flags
+
+
+def _read_flags(loader: Any, mapping: Any) -> dict[str, Any]:
+    loader.flatten_mapping(mapping)  # This expands `<<`.
+    return {str(key.value): _read_value(loader, value) for key, value in mapping.value}
 
 
 def _read_value(loader: Any, node: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from headrace.config.server_config import Flag, ServerConfig
+from headrace.config.server_config import Flag, Group, Scope, ServerConfig
 
 
 class FlagSpec(Struct, frozen=True):
@@ -30,6 +30,10 @@ class FlagSpec(Struct, frozen=True):
     def option(self) -> str:
         """The flag as the command line spells it, such as `--max-model-len`."""
         return option_name(self.name)
+
+    @property
+    def scope(self) -> Scope:
+        return "server" if self.flag.group is Group.NETWORK else self.flag.scope
 
     @property
     def spellings(self) -> list[str]:

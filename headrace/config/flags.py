@@ -5,6 +5,7 @@ accepts. A config that passes can always be encoded and sent to the other proces
 """
 
 import difflib
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +15,14 @@ import msgspec
 from headrace.config.addresses import socket_address
 from headrace.config.findings import Findings
 from headrace.config.flag_specs import FlagSpec, flag_specs, option_name, plain_text
+from headrace.config.model_list import check_names, inherit, read_entries, refuse_server_flags
 from headrace.config.server_config import ServerConfig
 from headrace.config.sizes import parse_size
 from headrace.config.vllm.table import FLAG_RULES
 from headrace.config.vllm.translation import translate_flags
 from headrace.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 
 class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
@@ -36,6 +40,54 @@ def parse_flags(flags: Mapping[str, Any], findings: Findings | None = None) -> S
     """
     findings = findings or Findings()
     specs = flag_specs()
+    if flags.get("models") is None:
+        outer = {name: flags[name] for name in flags if name != "models"}
+        config = ServerConfig(**_parse_values(outer, specs, findings))
+    else:
+        config = _parse_models(flags, specs, findings)
+    if any(each.model in config.api_keys for each in config.each_model):  # Anyone could guess it.
+        findings.problems.append(f"the model's name cannot be a key of {flag_name('api_key')}")
+    findings.report()
+    return config
+
+
+def _parse_models(
+    flags: Mapping[str, Any], specs: dict[str, FlagSpec], findings: Findings
+) -> ServerConfig:
+    """Returns the config for flags with a `models` list, or that model's if it has only one."""
+    outer = dict(flags)
+    entries = read_entries(outer.pop("models"), findings)
+    if "model" in outer:
+        findings.problems.append("name the models either in the models list or outside it")
+    if entries:
+        outer["model"] = entries[0]["model"]
+    outer = _parse_values(outer, specs, findings)
+    configs: list[ServerConfig] = []
+    first_only = [name for name in outer if specs[name].scope == "first" and name != "model"]
+    for entry in entries:
+        own = Findings(ignored=findings.ignored)
+        refuse_server_flags(translate_flags(entry, Findings()), specs, own)
+        entry.pop("models", None)
+        values = _parse_values(entry, specs, own)
+        findings.problems += (f"for {entry['model']}, {problem}" for problem in own.problems)
+        findings.unreadable |= own.unreadable
+        configs.append(ServerConfig(**inherit(outer, values, not configs, specs)))
+    if len(configs) < 2:
+        return configs[0] if configs else ServerConfig()
+    check_names(configs, findings)
+    if first_only and not findings.problems:
+        logger.info(
+            "only the first model, %s, gets %s; a models list in --config gives each its own flags",
+            configs[0].served_names[0],
+            ", ".join(map(option_name, first_only)),
+        )
+    return ServerConfig(**outer, models=configs)
+
+
+def _parse_values(
+    flags: Mapping[str, Any], specs: dict[str, FlagSpec], findings: Findings
+) -> dict[str, Any]:
+    """Returns the fields of `ServerConfig` that the valid flags set."""
     values = {}
     for name, value in translate_flags(flags, findings).items():
         if name not in specs:
@@ -48,11 +100,7 @@ def parse_flags(flags: Mapping[str, Any], findings: Findings | None = None) -> S
         except StartupError as error:
             findings.problems.append(str(error))
             findings.unreadable |= isinstance(value, str) and specs[name].value_type in (int, float)
-    config = ServerConfig(**values)
-    if config.model in config.api_keys:  # Anyone could guess this key.
-        findings.problems.append(f"the model's name cannot be a key of {flag_name('api_key')}")
-    findings.report()
-    return config
+    return values
 
 
 def flag_name(name: str) -> str:

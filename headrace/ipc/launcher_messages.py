@@ -45,6 +45,21 @@ class ProcessConfig(Struct):
     """The launcher has replaced the processes of this role and replica this many times."""
     launcher_fd: int | None = None
     """A frontend sends heartbeats on this inherited socket, and reads from it why it must stop."""
+    label: str = ""
+    """In a server with several models, this is the name of the model that the fields describe."""
+    other_models: list["ProcessConfig"] = []
+    """A frontend gets the first model's config, with those of any other models here."""
+
+    def outage_address(self, frontend: int) -> str:
+        """Returns where a frontend binds a PULL socket for this model's `Outage` messages."""
+        return f"ipc://{self.private_folder}/outage{frontend}"
+
+
+class Outage(Struct):
+    """From the launcher to each frontend, if the server goes on without one of its models."""
+
+    reason: str | None
+    """This says why the model is down, or is None once it serves again."""
 
 
 class Downloading(Struct, tag=True):

@@ -39,7 +39,7 @@ def run_child(role: Role, main: Callable[[ProcessConfig], None]) -> None:
         sys.exit(1)
     process_config = msgspec.json.decode(line, type=ProcessConfig)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    configure_logging(role)
+    configure_logging(role, "" if role == "frontend" else process_config.label)
     try:
         main(process_config)
         return
@@ -53,10 +53,11 @@ def run_child(role: Role, main: Callable[[ProcessConfig], None]) -> None:
     sys.exit(1)
 
 
-def configure_logging(role: Role) -> None:
-    """Sends Headrace's log to standard error, with the time and the role on each line."""
+def configure_logging(role: Role, model: str = "") -> None:
+    """Sends Headrace's log to standard error, with the time, role and any model on each line."""
+    source = f"{role} of {model.replace('%', '%%')}" if model else role
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {role}: %(message)s", "%H:%M:%S"))
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {source}: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("headrace")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

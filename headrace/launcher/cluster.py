@@ -86,10 +86,18 @@ class Cluster:
         return answer
 
 
-def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> Cluster:
+def launch(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, *others: str | os.PathLike[str], **flags: Any
+) -> Cluster:
     """Starts a server and returns once it answers, or raises StartupError with the cause.
 
     The flags are those of `headrace serve`, such as `max_model_len=2048`. Unless they say
-    otherwise, the server takes a free port and a private socket.
+    otherwise, the server takes a free port and a private socket. To serve several models, name
+    them all, or give `models` a list with a dict of flags for each.
     """
-    return Cluster(parse_flags({"model": model, "port": 0} | flags))
+    named: dict[str, Any] = {"model": model}
+    if flags.get("models") is None and others:
+        flags["models"], named = [model, *others], {}
+    elif flags.get("models") is not None and model == DEFAULT_MODEL and not others:
+        named = {}
+    return Cluster(parse_flags(named | {"port": 0} | flags))

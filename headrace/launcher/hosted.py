@@ -19,7 +19,6 @@ from headrace.config.addresses import http_url
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
 from headrace.ipc.process import configure_logging
-from headrace.ipc.scheduler_messages import EngineInfo
 from headrace.launcher.server import serve
 
 logger = logging.getLogger("headrace.launcher.hosted")  # Here `__name__` is "__main__".
@@ -43,7 +42,7 @@ def main(host_pid: int) -> None:
         with suppress(ConnectionError):
             link.sendall(msgspec.json.encode(message) + b"\n")
 
-    def on_ready(config: ServerConfig, engine: EngineInfo) -> None:
+    def on_ready(config: ServerConfig, *_: object) -> None:
         nonlocal serving
         serving = True
         logger.info("serving on %s and %s", http_url(config), config.socket)

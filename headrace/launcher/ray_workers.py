@@ -78,12 +78,14 @@ class RayCluster:
         with TemporaryDirectory() as scratch:  # Fail before any wait for room.
             check_combinations(config, resolve_model(config, Path(scratch)))
         try:  # With an address, Ray never starts a cluster of its own.
-            ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
+            if not ray.is_initialized():  # Several models share one connection.
+                address = os.environ.get("RAY_ADDRESS") or "auto"
+                ray.init(address=address, logging_level=logging.WARNING)
+                stack.callback(ray.shutdown)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise StartupError(
                 f"cannot join a Ray cluster; run `ray start` first: {error}"
             ) from None
-        stack.callback(ray.shutdown)
 
         on_gpu = config.device != "cpu" and (
             config.device != "auto" or "GPU" in ray.cluster_resources()

@@ -1,12 +1,11 @@
 """Watches the launcher's children, and replaces workers and schedulers that die or hang.
 
-Any failure before the server is first ready, and any failure of a frontend, stops the server. The
-surviving processes learn of a replacement through their sockets, so the supervisor knows nothing
-of requests.
+Each model has a supervisor, and the first model's also watches the frontends. Any failure before a
+model is first ready, and any failure of a frontend, stops the server. The surviving processes learn
+of a replacement through their sockets, so the supervisor knows nothing of requests.
 """
 
 import logging
-import math
 import signal
 import time
 from collections import Counter, defaultdict, deque
@@ -29,7 +28,7 @@ from headrace.ipc.launcher_messages import (
     WorkerLoaded,
 )
 from headrace.ipc.scheduler_messages import EngineInfo, Role
-from headrace.launcher.children import ChildGroup, LocalGroup, choose_cause, stop_all
+from headrace.launcher.children import ChildGroup, choose_cause, stop_all
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +36,7 @@ RESTART_WINDOW_SECONDS = 600  # --max-restarts counts a replica's restarts withi
 # The time for a replica to serve again once its new worker has loaded. That takes under a second,
 # unless a frontend is stalled by a huge request, which can last tens of seconds.
 REJOIN_SECONDS = 60
-_POLL_MILLISECONDS = 200
-_EXIT_SECONDS = 3.0  # For the frontends to exit, after --shutdown-timeout has run out.
+_REPORT_MILLISECONDS = 200  # For the report of a child that has exited to arrive.
 _SCHEDULER_START_SECONDS = 15.0  # Far more than a scheduler needs to start.
 
 GroupId = tuple[Role, int]
@@ -53,15 +51,19 @@ class Supervisor:
         groups: dict[GroupId, ChildGroup],
         spawn: Callable[[GroupId], ChildGroup],
         process_config: ProcessConfig,
+        is_another_model_up: Callable[[], bool] = lambda: False,
     ) -> None:
         """Configures the started `groups`, and keeps that dict up to date as it replaces them."""
+        self.outage: str | None = None
+        """Why the model is down, if it is for longer than a restart while other models serve."""
+        self._is_another_model_up = is_another_model_up
         self._groups = groups
         self._spawn = spawn
         self._process_config = process_config
         self._config = config = process_config.config
         self._weights = _fingerprint_weights(process_config)
         self._device = ""
-        self._stop_deadline = math.inf
+        self._label = f"{process_config.label}: " if process_config.label else ""
 
         replicas = range(config.data_parallel_size)
         # The (replica, frontend) pairs whose first `ReplicaReady` has yet to come.
@@ -87,32 +89,12 @@ class Supervisor:
         """Whether start-up is over: every frontend has reached every replica at least once."""
         return not self._never_ready
 
-    @property
-    def draining(self) -> bool:
-        return self._stop_deadline < math.inf
-
-    def drain(self) -> None:
-        """Makes `run` drain the frontends and return. A signal handler may call this."""
-        self._stop_deadline = time.monotonic() + self._config.shutdown_timeout + _EXIT_SECONDS
-
-    def run(self, reports: zmq.Socket[bytes], on_ready: Callable[[EngineInfo], None]) -> None:
-        """Supervises until a drain ends, and calls `on_ready` once, when start-up is over.
-
-        Raises StartupError if the server cannot go on. The frontends are then told the cause.
-        """
-        frontends = self._groups["frontend", 0]
-        assert isinstance(frontends, LocalGroup)
-        try:
-            while time.monotonic() < self._stop_deadline and not frontends.drained:
-                if self.draining:
-                    frontends.drain()
-                self.check(reports, on_ready)
-        except StartupError as error:
-            frontends.explain_stop(str(error))
-            raise
-
     def check(self, reports: zmq.Socket[bytes], on_ready: Callable[[EngineInfo], None]) -> None:
-        """Checks every group, waits briefly for one report, and makes the restarts that are due."""
+        """Checks every group, reads at most one report, and makes the restarts that are due.
+
+        It calls `on_ready` once, when start-up is over, and raises StartupError if the server
+        cannot go on.
+        """
         failures = {
             group_id: failure
             for group_id, group in self._groups.items()
@@ -120,7 +102,7 @@ class Supervisor:
         }
         # A child reports its error before it exits. Reading the report second therefore finds the
         # cause of an exit that was seen above.
-        if reports.poll(_POLL_MILLISECONDS):
+        if reports.poll(_REPORT_MILLISECONDS if failures else 0):
             report: ToLauncher = msgspec.msgpack.decode(reports.recv(), type=ToLauncher)
             if isinstance(report, ChildFailed):
                 group_id = report.role, report.replica
@@ -172,6 +154,7 @@ class Supervisor:
         self._rejoin_deadlines.pop(report.replica, None)
         if self.has_served:
             if self._ready_deadlines.pop(report.replica, None):
+                self.outage = None
                 logger.info("%sserving again", self._log_prefix(report.replica))
             return
         self._never_ready.discard((report.replica, report.frontend))
@@ -182,8 +165,8 @@ class Supervisor:
     def _missed_deadlines(self) -> dict[GroupId, str]:
         """Returns the groups that are late, each with the failure to log.
 
-        A replica that is not ready in time stops the server only if all are down. Otherwise it
-        keeps trying, since it may be waiting for a Ray node to come back.
+        A replica that is not ready in time stops the server only if nothing else is up. Otherwise
+        it keeps trying, since it may be waiting for a Ray node to come back.
         """
         now = time.monotonic()
         failures: dict[GroupId, str] = {}
@@ -194,7 +177,7 @@ class Supervisor:
                     "if the model is just slow to load, raise HEADRACE_STARTUP_TIMEOUT"
                 )
                 if not self._is_another_up(replica):
-                    raise StartupError(failure)
+                    self._begin_outage(self._label + failure)
                 failures["worker", replica] = failure
         for replica, (survivor, deadline) in self._rejoin_deadlines.items():
             if now > deadline and survivor == "worker":
@@ -212,15 +195,17 @@ class Supervisor:
             raise StartupError(failure)
         failure = self._log_prefix(replica) + failure
         if not (self.has_served and self._config.max_restarts):
-            raise StartupError(failure)
+            return self._give_up(failure)
         delay = self._restart_delay(replica)
         if delay and not self._is_another_up(replica):
-            raise StartupError(
+            self._begin_outage(
                 f"{failure}, and {flag_name('max_restarts')} allows no more than "
                 f"{self._config.max_restarts} restarts in {RESTART_WINDOW_SECONDS // 60} minutes"
             )
         if role == "worker" and _fingerprint_weights(self._process_config) != self._weights:
-            raise StartupError(f"{failure}, and the weights on disk are no longer those it served")
+            return self._give_up(
+                f"{failure}, and the weights on disk are no longer those it served"
+            )
         logger.warning("%s; starting another%s", failure, f" in {delay:.0f} s" if delay else "")
 
         spawn_time = time.monotonic() + delay
@@ -237,6 +222,20 @@ class Supervisor:
             startup_begins += self._config.step_seconds(self._device) + _SCHEDULER_START_SECONDS
             self._rejoin_deadlines[replica] = "worker", startup_begins
         self._ready_deadlines[replica] = startup_begins + self._process_config.startup_seconds
+
+    def _begin_outage(self, reason: str) -> None:
+        """Lets the server go on while this model is down, or raises if no other model is up."""
+        if not (self.has_served and self._is_another_model_up()):
+            raise StartupError(reason)
+        self.outage = reason.removeprefix(self._label)
+
+    def _give_up(self, reason: str) -> None:
+        """Begins an outage that never ends, and stops the model's remaining processes."""
+        self._begin_outage(reason)
+        logger.error("%s; the server goes on without this model", reason)
+        stop_all([self._groups.pop(id) for id in list(self._groups) if id[0] != "frontend"])
+        for pending in self._ready_deadlines, self._rejoin_deadlines, self._spawn_times:
+            pending.clear()
 
     def _restart_delay(self, replica: int) -> float:
         """Returns the seconds until `--max-restarts` allows the replica another restart."""
@@ -259,13 +258,14 @@ class Supervisor:
         self._configure(group_id)
 
     def _configure(self, group_id: GroupId) -> None:
-        _, replica = group_id
-        self._groups[group_id].configure(
-            replace(self._process_config, replica=replica, restarts=self._restarts[group_id])
-        )
+        role, replica = group_id
+        config = replace(self._process_config, replica=replica, restarts=self._restarts[group_id])
+        if role != "frontend":
+            config = replace(config, other_models=[])
+        self._groups[group_id].configure(config)
 
     def _log_prefix(self, replica: int) -> str:
-        return f"replica {replica}: " if self._config.data_parallel_size > 1 else ""
+        return self._label + (f"replica {replica}: " if self._config.data_parallel_size > 1 else "")
 
 
 def _fingerprint_weights(process_config: ProcessConfig) -> dict[Path, tuple[int, int]]:

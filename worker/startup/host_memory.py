@@ -50,7 +50,12 @@ def wanted_bytes(config: ServerConfig, device: torch.device) -> int:
         return int(config.kv_offloading_size * 2**30) // config.tensor_parallel_size
     if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
         return 0  # The device's memory is the host's already.
-    return int(available_bytes() * _DEFAULT_FRACTION) // config.workers_per_machine
+    return default_bytes() // config.workers_per_machine
+
+
+def default_bytes() -> int:
+    """Returns the default size of the tiers of all of this machine's workers together."""
+    return int(available_bytes() * _DEFAULT_FRACTION)
 
 
 def describe(nbytes: int, sizes: Sizes, model: Model) -> HostMemory | None:

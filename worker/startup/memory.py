@@ -42,7 +42,7 @@ def cache_bytes(config: ServerConfig, model: Model, working_bytes: int = 0) -> i
     if wanted is None:
         return _available_bytes(config, model) - working_bytes
     if model.device.type == "cuda":
-        spare = _gpu_memory(model.device)[0] - DRIVER_BYTES - working_bytes
+        spare = gpu_memory(model.device)[0] - DRIVER_BYTES - working_bytes
         if wanted > spare:
             raise StartupError(
                 f"--kv-cache-memory-bytes {wanted} is more than the {max(spare, 0)} that are left "
@@ -62,11 +62,11 @@ def _available_bytes(config: ServerConfig, model: Model) -> int:
     num_gpus = torch.cuda.device_count() - int(config.device.partition(":")[2] or 0)
     workers_per_gpu = -(-config.workers_per_machine // num_gpus)
     share = config.gpu_memory_utilization / workers_per_gpu
-    free, total = _gpu_memory(model.device)
+    free, total = gpu_memory(model.device)
     return min(int(total * share) - torch.cuda.memory_reserved(), free - DRIVER_BYTES)
 
 
-def _gpu_memory(device: torch.device) -> tuple[int, int]:
+def gpu_memory(device: torch.device) -> tuple[int, int]:
     """Returns the GPU's free and total bytes.
 
     A GPU such as the GB10 shares the host's memory. CUDA there counts the page cache as used, which

@@ -5,107 +5,66 @@ may use any of them. /live gives 200 for as long as the frontend runs, since the
 whole server if the engine cannot recover.
 """
 
-import os
 import time
-from functools import reduce
-from itertools import chain
-from operator import add
 
 from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.frontend.api.admin.console import console_routes
+from headrace.frontend.api.admin.status import (
+    describe_health,
+    describe_name,
+    describe_status,
+    gather_stats,
+)
 from headrace.frontend.api.endpoint import Endpoint, HttpRequest
 from headrace.frontend.api.replies import json_reply
-from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.refusals import Refusals
+from headrace.frontend.served_models import ServedModels
 from headrace.ipc.launcher_messages import ProcessConfig
-from headrace.ipc.scheduler_messages import Process, Stats
 from headrace.version import VERSION
-
-# What /status copies from `EngineInfo`, and from each replica's own `Stats`.
-_ENGINE_FIELDS = "device", "dtype", "max_model_len", "kv_cache_tokens"
-_REPLICA_FIELDS = "running", "waiting", "prompt_tokens", "cached_tokens", "generated_tokens"
 
 
 def operation_routes(
-    process_config: ProcessConfig, processor: InputProcessor, refusals: Refusals
+    process_config: ProcessConfig, served: ServedModels, refusals: Refusals
 ) -> list[Route]:
     """Returns those routes, with /version and the web console's files."""
     started = int(time.time())
-    catalog, engine = processor.catalog, processor.engine
-    model_name = catalog.base
-    max_images = process_config.config.max_images if processor.images else 0
 
-    async def health(_: HttpRequest) -> Response:
-        engine.require_ready()
-        return json_reply({"status": "ok", "device": engine.info.device})
+    async def health(request: HttpRequest) -> Response:
+        return json_reply(describe_health(served.select(request.query.get("model"))))
 
     async def live(_: HttpRequest) -> Response:
         return json_reply({"status": "ok"})
 
-    def card(name: str) -> dict[str, object]:
-        """Describes the model under one of its names, or an adapter."""
-        base = {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "headrace",
-            "root": process_config.config.model,
-            "max_model_len": engine.info.max_model_len,
-        }
-        if name in catalog.base_names:
-            return base
-        catalog.find(name, "model")  # Refuses an unknown name.
-        return base | {"root": catalog.entries[name].source, "parent": model_name}
-
     async def models(request: HttpRequest) -> Response:
         if name := request.path_params.get("name"):
-            return json_reply(card(name))
-        cards = [card(name) for name in (*catalog.base_names, *catalog.entries)]
+            return json_reply(describe_name(served.choose(name), name, started))
+        cards = [
+            describe_name(processor, name, started)
+            for processor in served
+            for name in (*processor.catalog.base_names, *processor.catalog.entries)
+        ]
         return json_reply({"object": "list", "data": cards})
 
-    async def status(_: HttpRequest) -> Response:
-        info = engine.info
-        stats = await engine.stats()
-        frontends = [Process("frontend", pid) for pid in process_config.peer_pids or [os.getpid()]]
-        # Adding sums the counts, and concatenates the lists of slots.
-        totals = {
-            name: reduce(add, (getattr(each, name) for each in stats if each))
-            for name in Stats.__struct_fields__
-        }
-        processes = [
-            replica.info.processes if each and replica.info else []
-            for replica, each in zip(engine.replicas, stats, strict=True)
-        ]
-        replicas = [
-            {"ready": bool(each), "processes": own_processes}
-            | {name: getattr(each, name, 0) for name in _REPLICA_FIELDS}
-            for each, own_processes in zip(stats, processes, strict=True)
-        ]
-        return json_reply(
-            {
-                "model": model_name,
-                "socket": process_config.client_address,
-                "logprobs_mode": process_config.config.logprobs_mode,
-                "max_images": max_images,
-                **{name: getattr(info, name) for name in _ENGINE_FIELDS},
-                "processes": [Process("launcher", os.getppid()), *frontends, *chain(*processes)],
-                "replicas": replicas,
-                **totals,
-            }
-        )
+    async def status(request: HttpRequest) -> Response:
+        processors = served.select(request.query.get("model"))
+        return json_reply(await describe_status(process_config, processors))
 
     async def metrics(_: HttpRequest) -> Response:
         # Imported by the first scrape, to keep prometheus-client out of start-up.
-        from headrace.frontend.engine.metrics import CONTENT_TYPE, Scrape
+        from headrace.frontend.engine.metrics import CONTENT_TYPE, ModelNumbers, Scrape
 
         frontend = process_config.rank if len(process_config.peer_pids) > 1 else None
-        stats = await engine.stats()
-        scrape = Scrape(
-            model_name, stats, engine.replicas, engine.request_stats, refusals.counts, frontend
-        )
-        return Response(scrape.render(), media_type=CONTENT_TYPE)
+        numbers = []
+        for processor, stats in zip(served, await gather_stats(list(served)), strict=True):
+            name, engine = processor.catalog.base, processor.engine
+            if isinstance(stats, Exception):
+                stats = [None for _ in engine.replicas]
+            numbers.append(
+                ModelNumbers(name, stats, engine.replicas, engine.request_stats, frontend)
+            )
+        return Response(Scrape(numbers, refusals.counts).render(), media_type=CONTENT_TYPE)
 
     async def version(_: HttpRequest) -> Response:
         return json_reply({"version": VERSION})

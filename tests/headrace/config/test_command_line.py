@@ -211,7 +211,7 @@ def test_draft_heads_are_chosen_as_in_vllm(line, speculative):
         ("pet --api-key ''", "(--api-key) cannot be that"),
         ("pet --trust-remote-code=false", "takes no value"),
         ("pet --model dog", "different models"),
-        ("pet dog", "only one model"),
+        ("pet --port 1 dog", "name them together"),
         ("--api-key k l pet", "put the model first"),
         ("--cudagraph-capture-sizes 1 pet", "put the model first"),
         ("pet --config a.yaml --config b.yaml", "only one --config"),

@@ -1,0 +1,167 @@
+"""Measures the devices, and estimates what each of several models needs. It runs as a process.
+
+The launcher divides the memory by this `Survey`, after the process has ended and freed its own.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+
+from headrace.checkpoint.adapter_files import DEFAULT_MAX_LORAS, DEFAULT_RUNTIME_RANK
+from headrace.checkpoint.families.projections import expert_shapes, projections
+from headrace.checkpoint.model_config import ModelConfig
+from headrace.config.limits import BLOCK_SIZE, blocks_for, window_blocks
+from headrace.config.model_list import naming_model
+from headrace.errors import StartupError
+from headrace.ipc.check_messages import Device, Need, Question, Survey
+from headrace.worker.pooling.sizes import choose_cache
+from headrace.worker.startup import host_memory
+from headrace.worker.startup.footprint import Footprint
+from headrace.worker.startup.memory import CPU_CACHE_BYTES, DRIVER_BYTES, gpu_memory
+from headrace.worker.startup.weight_sizes import weight_bytes
+from headrace.worker.state.capacity import choose_device
+from headrace.worker.state.host_cache import CHUNK_BYTES
+from headrace.worker.state.paging import Sizes, pages_for_tokens
+
+LEAST_TOKENS = 2048  # Without --max-model-len, a model that cannot have this context is refused.
+_CPU_PROCESS_BYTES = 512 << 20  # A worker's interpreter, torch and kernels, and its scheduler.
+# The formula for working memory leaves out cuBLAS's workspace, RoPE's table and small buffers.
+_GPU_EXTRA_BYTES = 256 << 20
+_UNLIMITED = 1 << 50
+
+
+def take_survey(questions: list[Question]) -> Survey:
+    found = Survey({}, [], host_memory.default_bytes())
+    for question in questions:
+        with naming_model(question.config.served_names[0]):
+            footprint = Footprint(question)
+            need = _estimate(question, footprint, _place_workers(question, found.devices))
+        found.needs.append(need)
+    return found
+
+
+def _place_workers(question: Question, devices: dict[str, Device]) -> list[str]:
+    """Returns the name of each worker's device, and adds any new one to `devices`."""
+    config, names = question.config, []
+    for worker in range(config.workers_per_machine):
+        if total := question.gpu_bytes:
+            name = f"cuda:{int(config.device.partition(':')[2] or 0) + worker}"
+            devices[name] = Device(True, total, total, DRIVER_BYTES)
+        else:
+            device = choose_device(config, *divmod(worker, config.tensor_parallel_size))
+            name = str(device)
+            devices[name] = devices.get(name) or _measure(device)
+        names.append(name)
+    return names
+
+
+def _measure(device: torch.device) -> Device:
+    if device.type == "cuda":
+        free, total = gpu_memory(device)
+        return Device(True, total, free, DRIVER_BYTES)
+    free = host_memory.available_bytes()
+    return Device(False, free, free, _CPU_PROCESS_BYTES)
+
+
+def _estimate(question: Question, footprint: Footprint, devices: list[str]) -> Need:
+    config, model = question.config, question.model
+    weights = footprint.weights() if model.native else _stored_bytes(model, footprint.dtype)
+    weights += footprint.tower() + _draft_bytes(question, footprint)
+    weights += _adapter_bytes(question, footprint.dtype)
+    # Freed tensors leave holes, which `warmup.profile_memory` allows a third more for.
+    working = footprint.working() * 4 // 3 + weights // 64 + _GPU_EXTRA_BYTES * footprint.on_gpu
+    need = Need(devices, weights, working)
+    if model.encoder:
+        return need
+    sizes = footprint.cache_sizes()
+    draft = footprint.cache_sizes(question.draft) if question.draft else None
+    _add_cache(need, question, footprint, sizes, sum(draft.blocks) if draft else 0)
+    if draft:
+        need.working += draft.state * footprint.capacity.rows
+    if not model.pooling and question.gpu_bytes is None and config.kv_offloading_size is None:
+        need.offloads = host_memory.wanted_bytes(config, footprint.device) > 0
+    return need
+
+
+def _add_cache(
+    need: Need, question: Question, footprint: Footprint, sizes: Sizes, draft_block: int
+) -> None:
+    """Sets the least and the most that the model's caches take."""
+    config, capacity, device = question.config, footprint.capacity, footprint.device
+    block = sum(sizes.blocks) + draft_block
+    need.token_bytes = max(block // BLOCK_SIZE, sizes.state // LEAST_TOKENS, 1)
+    if config.kv_cache_memory_bytes:
+        need.least_cache = need.most_cache = config.kv_cache_memory_bytes
+        return
+    need.working += CHUNK_BYTES * footprint.on_gpu  # Copies to the host pass through it.
+    if tokens := config.kv_cache_tokens:
+        paging = pages_for_tokens(tokens, 0, capacity.rows, sizes)
+        extra = paging.page_bytes + blocks_for(tokens) * draft_block
+        need.least_cache = need.most_cache = paging.nbytes + extra
+        return
+    blocks = blocks_for(config.max_model_len or min(capacity.max_model_len, LEAST_TOKENS))
+    least = blocks * draft_block + sum(
+        size * (min(blocks, window_blocks(window)) if window else blocks)
+        for size, window in zip(sizes.blocks, sizes.windows, strict=True)
+    )
+    # Each kind of block ends in a page that is partly unused, and two more pages are kept back.
+    pages = len(sizes.blocks) + 2 + 2 * bool(sizes.state)
+    need.least_cache = least + least // 32 + pages * sizes.aligned(max(sizes.state, block))
+    most = _UNLIMITED if footprint.on_gpu else CPU_CACHE_BYTES
+    if question.model.pooling:
+        paging = choose_cache(config, device, capacity, most, sizes)
+        most = paging.nbytes + paging.page_bytes
+    need.most_cache = max(most, need.least_cache)
+
+
+def _stored_bytes(model: ModelConfig, dtype: torch.dtype) -> int:
+    """Counts all the tensors in a model's folder as `dtype`. One that has none yet takes none."""
+    count = 0
+    for path in Path(model.folder).glob("*.safetensors"):
+        try:
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+    return count * dtype.itemsize
+
+
+def _draft_bytes(question: Question, footprint: Footprint) -> int:
+    """Counts a whole draft model or head, which at most one rank holds."""
+    draft, dtype = question.draft, footprint.dtype
+    if draft is None:
+        return 0
+    if draft.head and draft.folder != question.model.folder:
+        return _stored_bytes(draft, dtype)
+    total = weight_bytes(draft, None, dtype.itemsize, None, footprint.on_gpu, False)
+    tables = draft.vocab_size * draft.hidden_size * dtype.itemsize * (2 - draft.tied_embeddings)
+    return total - tables * bool(draft.head)  # A checkpoint's own head uses the model's tables.
+
+
+def _adapter_bytes(question: Question, dtype: torch.dtype) -> int:
+    """Counts the device's room for adapters, as if no rank held only a part of them."""
+    config, model = question.config, question.model
+    if not (config.lora_modules or config.allow_runtime_lora_updating):
+        return 0
+    rank = config.max_lora_rank or DEFAULT_RUNTIME_RANK
+    count = rank * sum(map(sum, projections(model).values()))
+    if model.experts and config.max_expert_lora_rank:
+        experts = model.experts.count * sum(layer.sparse for layer in model.layers)
+        count += (
+            config.max_expert_lora_rank * experts * sum(map(sum, expert_shapes(model).values()))
+        )
+    return (config.max_loras or DEFAULT_MAX_LORAS) * count * dtype.itemsize
+
+
+if __name__ == "__main__":
+    result: Survey | str
+    try:
+        result = take_survey(msgspec.json.decode(sys.stdin.buffer.read(), type=list[Question]))
+    except StartupError as error:
+        result = str(error)
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(result))
