@@ -168,6 +168,8 @@ class _Writer:
             "completion_tokens": len(done.token_ids),
             "cached_tokens": done.cached_tokens,
         }
+        if versions := done.weight_versions:
+            meta_info |= {"weight_version": versions[-1], "weight_versions": versions}
         if done.logprobs is not None:
             scored = (done.prompt_logprobs or [])[self._start :]
             prompt = (done.prompt_token_ids or [])[self._start :]

@@ -129,6 +129,7 @@ class _Writer:
             "logprobs": None if entries is None else {"content": list(map(_encoded, entries))},
             "finish_reason": piece.finish_reason,
             "stop_reason": piece.stop_reason,
+            "weight_versions": piece.weight_versions or None,
         }
 
     def _reply(self, choices: list[object], usage: bool) -> object:
