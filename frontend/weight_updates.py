@@ -34,9 +34,10 @@ from headrace.ipc.weight_messages import (
     LeaveGroup,
     LoadFolder,
     ReceiveTensors,
+    RestoreWeights,
     TensorInfo,
 )
-from headrace.updates.folders import check_settings, stamp_weights
+from headrace.updates.folders import check_settings, is_updatable, stamp_weights
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class WeightUpdates:
 
     def __init__(self, engine: EngineClient, model: ModelConfig, config: ServerConfig) -> None:
         self.workers = config.data_parallel_size * config.tensor_parallel_size
+        self._ranks = config.tensor_parallel_size
         self._engine, self._control, self._model = engine, engine.control, model
         self._settings = read_settings(Path(model.folder), config.hf_overrides)
         self._overrides = config.hf_overrides
@@ -83,8 +85,9 @@ class WeightUpdates:
         self._update: _Update | None = None
         self._numbers = itertools.count(1)
         self._count = 0  # Of the whole updates.
-        engine.weight_version = "0"
-        engine.control.restorers.insert(0, self._restore)
+        if is_updatable(model):
+            engine.weight_version = "0"
+            engine.control.restorers.insert(0, self._restore)
 
     @property
     def version(self) -> str:
@@ -101,7 +104,7 @@ class WeightUpdates:
         folder = os.path.abspath(self._model.folder if folder is None else folder)
 
         async def update() -> str:
-            await self._require_awake()
+            await self._require_ready()
             load = LoadFolder(folder, await asyncio.to_thread(self._check_folder, folder))
             await self._control.run(CheckFolder(load.folder, load.stamp))
             self._update = None
@@ -116,7 +119,7 @@ class WeightUpdates:
         _check_types(tensors)
 
         async def update() -> str:
-            await self._require_awake()
+            await self._require_ready()
             await self._control.run(CheckTensors(tensors, whole=True))
             await self._join(group)
             try:
@@ -151,7 +154,7 @@ class WeightUpdates:
                     "group_name",
                 )
             try:
-                await self._require_awake()
+                await self._require_ready()
                 await self._control.run(CheckTensors(tensors, whole=False))
             except InvalidRequestError:
                 with suppress(HeadraceError):  # The trainer reads the refusal only after sending.
@@ -164,7 +167,16 @@ class WeightUpdates:
 
         await self._control.serially(update)
 
-    async def _require_awake(self) -> None:
+    async def _require_ready(self) -> None:
+        """Refuses an update that the model cannot take. It waits for a worker that is starting."""
+        if not is_updatable(self._model):
+            kind = (
+                "is a pooling model" if self._model.pooling else "runs through transformers' code"
+            )
+            raise InvalidRequestError(
+                f"{self._model.model_type} {kind}, so its weights cannot be updated in place; "
+                "restart the server on the new weights"
+            )
         await self._control.all_up()
 
     def _check_folder(self, folder: str) -> str:
@@ -214,7 +226,7 @@ class WeightUpdates:
         return None
 
     async def _join(self, group: Group) -> None:
-        await self._control.all_up()
+        await self._require_ready()
         if group.backend == "nccl" and not self._engine.info.device.startswith("cuda"):
             raise InvalidRequestError("this server runs on a CPU; use the backend gloo", "backend")
         if not 0 < group.rank_offset <= group.world_size - self.workers:
@@ -235,10 +247,6 @@ class WeightUpdates:
         if errors := list(filter(None, await asyncio.gather(*joins, return_exceptions=True))):
             await self._leave(group.name)
             raise errors[0]
-
-    @property
-    def _ranks(self) -> int:
-        return self.workers // len(self._engine.replicas)
 
     async def _leave(self, name: str) -> None:
         self._groups.pop(name, None)
@@ -276,10 +284,20 @@ class WeightUpdates:
             except (InvalidRequestError, ControlError) as error:
                 cause = str(error)
         self._restarts[replica] = restarts
-        if cause and not self.problem:
-            lost = f"a new worker lacks the weights of version {self.version} ({cause}); {_UNTIL}"
-            self._control.holds[_HOLD] = lost
-            logger.error("%s", lost)
+        if cause:
+            self._hold_for_lost_weights("a new worker lacks", cause)
+
+    async def _reload(self) -> None:
+        """Has the workers load the weights that a sleep has discarded, or pauses the engine."""
+        self._update = None
+        try:
+            await self._control.run(RestoreWeights())
+        except (InvalidRequestError, ControlError) as error:
+            self._hold_for_lost_weights("a sleep has discarded", str(error))
+
+    def _hold_for_lost_weights(self, event: str, cause: str) -> None:
+        problem = f"{event} the weights of version {self.version} ({cause}); {_UNTIL}"
+        logger.error("%s", self._control.holds.setdefault(_HOLD, problem))
 
 
 def _check_types(tensors: list[TensorInfo]) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
 from headrace.client.connection import Connection, Reply, expect
 from headrace.errors import InvalidRequestError
@@ -19,8 +19,11 @@ from headrace.ipc.weight_messages import BROADCAST_SECONDS, Backend, Group, Tens
 if TYPE_CHECKING:
     from torch import Tensor
     from torch._C._distributed_c10d import Store
+    from torch.nn import Module
 
-Source = str | os.PathLike[str] | Mapping[str, "Tensor"] | Iterable[tuple[str, "Tensor"]]
+Source: TypeAlias = (
+    "str | os.PathLike[str] | Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+)
 
 _POLL_SECONDS = 0.002
 
@@ -28,7 +31,7 @@ _POLL_SECONDS = 0.002
 class UpdateOptions(TypedDict, total=False):
     """The keywords of `Client.update_weights`."""
 
-    version: str | None
+    version: str | int | None
     """The name of the new weights. By default, updates are numbered from 1."""
     keep_cache: bool
     """Whether cached prefixes and running requests keep the KV that the old weights computed."""
@@ -46,6 +49,7 @@ def update_weights(connection: Connection, source: Source, options: UpdateOption
     if unknown := options.keys() - UpdateOptions.__annotations__.keys():
         raise TypeError(f"update_weights() got an unexpected keyword argument {min(unknown)!r}")
     version, model = options.get("version"), options.get("model")
+    version = None if version is None else str(version)
     request = UpdateWeights(0, version, options.get("keep_cache", False), model)
     replies: SimpleQueue[Reply] = SimpleQueue()
     if isinstance(source, str | os.PathLike):
@@ -55,11 +59,15 @@ def update_weights(connection: Connection, source: Source, options: UpdateOption
 
     from headrace.updates.groups import host_store
 
+    if hasattr(source, "state_dict"):
+        source = source.state_dict()
     pairs = list(source.items() if isinstance(source, Mapping) else source)
     request.tensors = list(map(_announce, pairs))
     connection.start_call(AskWeights(0, model), replies.put)
     workers = expect(replies.get(), WeightState).workers
     host, timeout = options.get("host", "127.0.0.1"), options.get("timeout", BROADCAST_SECONDS)
+    if not timeout > 0:
+        raise ValueError(f"timeout must be above zero, not {timeout}")
     store = host_store(host, timeout)
     request.group = group = Group(
         name=f"client-{store.port}", host=host, port=store.port, world_size=1 + workers,
@@ -83,12 +91,16 @@ def _announce(pair: object) -> TensorInfo:
     import torch
 
     match pair:
-        case (str(name), torch.Tensor() as tensor) if not hasattr(tensor, "full_tensor"):
+        case (str(name), torch.Tensor() as tensor):
+            if hasattr(tensor, "full_tensor"):
+                raise InvalidRequestError(
+                    f"{name} is sharded; send its full_tensor() from one rank"
+                )
+            if tensor.is_meta:
+                raise InvalidRequestError(f"{name} is on the meta device, so it has no values")
             return TensorInfo(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-        case (str(name), torch.Tensor()):
-            raise InvalidRequestError(f"{name} is sharded; send its full_tensor(), from one rank")
     raise InvalidRequestError(
-        "update_weights takes a folder, or pairs of a name and a tensor such as a model's "
+        "update_weights takes a folder, a model, or pairs of a name and a tensor such as a model's "
         f"named_parameters(), but not {type(pair).__name__}"
     )
 

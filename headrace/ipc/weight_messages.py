@@ -1,6 +1,6 @@
 """Defines the control commands that replace a model's weights. Every rank does each of them.
 
-A command whose `Failure` is a refusal has changed no weight.
+A command whose `Failure` is a refusal has changed no weight that was fit to serve.
 """
 
 from typing import Annotated, Literal
@@ -60,6 +60,10 @@ class LoadFolder(CheckFolder, tag=True):
     """Replaces the weights by those in a folder."""
 
 
+class RestoreWeights(Struct, tag=True):
+    """Loads what a sleep has discarded from the files that it came from, or else refuses."""
+
+
 class CheckTensors(Struct, tag=True):
     """Refuses tensors that do not fit the model, and with `whole` those that are not all of it."""
 
@@ -98,5 +102,6 @@ class CheckWhole(Struct, tag=True):
 
 
 WeightCommand = (
-    CheckFolder | LoadFolder | CheckTensors | JoinGroup | LeaveGroup | ReceiveTensors | CheckWhole
-)
+    CheckFolder | LoadFolder | RestoreWeights | CheckTensors | JoinGroup | LeaveGroup
+    | ReceiveTensors | CheckWhole
+)  # fmt: skip

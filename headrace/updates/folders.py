@@ -23,6 +23,11 @@ _NOT_DESCRIBED: _Settings = {
 }  # fmt: skip
 
 
+def is_updatable(model: ModelConfig) -> bool:
+    """Returns whether a worker can replace this model's weights in place."""
+    return model.native and model.pooling is None
+
+
 def stamp_weights(folder: str) -> str:
     """Returns a digest of the names, sizes and modification times of a folder's weight files."""
     files = []

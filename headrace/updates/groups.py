@@ -48,6 +48,7 @@ class BroadcastGroup:
     def close(self) -> None:
         """Leaves the group without waiting for the others, who may be gone."""
         self._backend.abort()
+        del self._backend  # gloo closes its connections only now.
 
 
 def join_as_worker(group: Group, rank: int, device: torch.device) -> BroadcastGroup:

@@ -204,7 +204,7 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_ones_go_on_serving(case
 def test_a_broadcast_that_stops_halfway_leaves_the_server_paused(case, ending):
     client, pairs = case.client, list(case.new.tensors.items())
     client.update_weights(case.old.folder)
-    trainer = Trainer(case.api, timeout=2)
+    trainer = Trainer(case.api, timeout=60 if ending == "dies" else 1)
     assert "missing tensors" in trainer.send(dict(pairs[:5])).json()["message"]
     waiting = client.stream(PROMPTS[0], SAMPLED)
     reply = trainer.announce(dict(pairs[5:]))

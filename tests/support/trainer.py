@@ -61,7 +61,8 @@ class Trainer:
         tables = "pg_map", "pg_names", "pg_backend_config", "pg_to_tag", "pg_group_ranks"
         for table in tables:
             getattr(world, table).pop(self._group, None)
-        world.tags_to_pg.pop(f"ptd:{self._name}", None)
+        for groups in world.tags_to_pg.values():
+            groups[:] = [each for each in groups if each is not self._group]
         distributed_c10d._unregister_process_group(self._name)
         self._group = self._store = None
 

@@ -65,19 +65,21 @@ class LiveWeights:
         """Loads the files of which `stamp` is the `stamp_weights`."""
         self._load_files(self._plan_folder(self._parts, folder, stamp), folder, stamp)
 
-    def restore(self) -> bool:
-        """Loads `matrices` again. Returns False if the model's weights are no longer on disk."""
-        restored = True
+    def restore(self) -> None:
+        """Loads `matrices` again, or raises `InvalidRequestError` if the model's are gone."""
+        lost = None
         for part, origin in list(self._origins.items()):
             try:
                 if origin is None:
                     raise InvalidRequestError("they came by broadcast")
                 self._load_files(self._plan_folder([part], *origin), *origin)
             except InvalidRequestError as error:
-                logger.warning("some weights cannot be loaded again: %s", error)
-                # A drafter without weights costs speed, but changes no reply.
-                restored &= part.optional or part not in self._own_parts
-        return restored
+                if part in self._own_parts and not part.optional:
+                    lost = error
+                else:  # That costs speed, but changes no reply.
+                    logger.warning("the drafter's weights cannot be loaded again: %s", error)
+        if lost:
+            raise lost
 
     def begin(self) -> list[Refill]:
         """Returns the state of a new update, for `load_tensor` and `check_whole`."""
@@ -128,11 +130,6 @@ class LiveWeights:
     @cached_property
     def _parts(self) -> list[ModelPart]:
         """The parts that an update changes. This waits for a tower that is still loading."""
-        if not self._own_parts:
-            raise InvalidRequestError(
-                f"{self._model.model_type} runs through transformers' own code, so its weights "
-                "cannot be updated in place; restart the server on the new weights"
-            )
         if self.tower:
             with suppress(Exception):  # The server has said so, and goes on without a tower.
                 self.tower.load()

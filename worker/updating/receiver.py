@@ -15,6 +15,7 @@ from headrace.ipc.weight_messages import (
     LeaveGroup,
     LoadFolder,
     ReceiveTensors,
+    RestoreWeights,
     TensorInfo,
     WeightCommand,
 )
@@ -40,6 +41,10 @@ class Receiver:
                 self._free_scratch()
             case CheckFolder(folder, stamp):
                 weights.check_folder(folder, stamp)
+            case RestoreWeights():
+                self._update = None
+                weights.restore()
+                self._free_scratch()
             case CheckTensors(tensors, whole):
                 weights.check_tensors(tensors, whole)
             case JoinGroup(group):
@@ -77,7 +82,8 @@ class Receiver:
                 group.broadcast(tensor)
             except RuntimeError as cause:
                 self._leave(name)  # Its members no longer agree on which broadcast is next.
-                raise ConnectionError(f"{info.name} has not arrived: {cause}") from None
+                reason = str(cause).partition(". ")[0]  # The rest is the library's advice.
+                raise ConnectionError(f"{info.name} has not arrived: {reason}") from None
             try:
                 if number is not None and error is None:
                     self._weights.load_tensor(self._refills(number), info.name, tensor)

@@ -41,7 +41,10 @@ REFUSED = (
         values="sleep_mode_backend",
         lists="sleep_preserve_parameter_names",
     ),
-    _rule("Headrace has no engine for weight transfers", values="weight_transfer_config"),
+    _rule(
+        "vLLM's weight transfers need pickle; `--enable-control-routes` adds other ways to update",
+        values="weight_transfer_config",
+    ),
     _rule(
         "Headrace splits a model between GPUs only with `--tensor-parallel-size`; multiply that by "
         "this size instead, and for a model with experts consider `--enable-expert-parallel`",

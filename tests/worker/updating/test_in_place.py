@@ -12,8 +12,9 @@ from headrace import InvalidRequestError
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine
 from tests.support.families import FAMILIES, VOCAB, family_checkpoint
-from tests.support.heads import Mtp, watch_drafts
+from tests.support.heads import Eagle3, Mtp, watch_drafts
 from tests.support.quantized import quantized_checkpoint, save_copy
+from tests.support.threaded_ranks import two_rank_engine
 from tests.support.updates import (
     announce,
     bits,
@@ -182,6 +183,23 @@ def test_an_mtp_head_is_updated_if_it_is_sent_and_kept_if_not(tmp_path):
     assert drafted(engine) == drafted(Engine(mixed, **flags))
 
 
+@pytest.mark.parametrize("by_folder", [True, False])
+def test_a_head_on_one_of_two_ranks_gets_its_own_copy_of_the_new_tables(by_folder, tmp_path):
+    old = family_checkpoint(tmp_path / "old", "qwen3_moe")
+    flags = {
+        "speculative": Eagle3(old, [0, 1]).save(tmp_path / "head"),
+        "num_speculative_tokens": 2,
+    }
+    new = nudged_copy(old, tmp_path / "new")
+    with two_rank_engine(old, **flags) as engine, two_rank_engine(new, **flags) as fresh:
+        load_folder(engine, new) if by_folder else load_tensors(engine, tensors_in(new))
+        ours, theirs = (
+            each.runner.drafter.head.embed(torch.arange(VOCAB)) for each in (engine, fresh)
+        )
+        assert torch.equal(ours, theirs)
+        assert all(map(torch.equal, engine.runner.weights.matrices, fresh.runner.weights.matrices))
+
+
 @pytest.mark.parametrize("family", VISION_FAMILIES if EVERY_FAMILY else ["qwen3_vl_moe"])
 def test_a_vision_tower_is_updated_too(family, tmp_path):
     def sees(engine, seed):
@@ -215,14 +233,11 @@ def test_discarded_matrices_are_restored_only_from_files_that_are_unchanged(llam
     for matrix in weights.matrices:
         matrix.zero_()
     assert bits(engine) != expected
-    assert weights.restore() and bits(engine) == expected
+    weights.restore()
+    assert bits(engine) == expected
     shutil.rmtree(new)
-    assert not weights.restore()
-    load_folder(engine, llama)
+    with pytest.raises(InvalidRequestError, match="have been deleted or changed"):
+        weights.restore()
     load_tensors(engine, tensors_in(llama))
-    assert not weights.restore()
-
-
-def test_a_model_that_runs_through_transformers_is_refused(tmp_path):
-    with pytest.raises(InvalidRequestError, match="cannot be updated in place"):
-        load_folder(Engine(family_checkpoint(tmp_path, "olmo")), tmp_path)
+    with pytest.raises(InvalidRequestError, match="came by broadcast"):
+        weights.restore()
