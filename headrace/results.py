@@ -41,6 +41,14 @@ class ToolCall(Struct, gc=False):
     """A JSON object, as text; in a stream, the next part of that text."""
 
 
+class WeightVersionSpan(Struct, gc=False):
+    """Says which version of the weights sampled a choice's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Completion(Struct, omit_defaults=True, gc=False):
     """The output for one choice of a request. In a stream, it is the next piece of that output."""
 
@@ -70,7 +78,7 @@ class Completion(Struct, omit_defaults=True, gc=False):
     """How many of `token_ids` lie between the think tags."""
     tool_calls: tuple[ToolCall, ...] = ()
 
-    weight_versions: tuple[str, ...] = ()
+    weight_versions: tuple[WeightVersionSpan, ...] = ()
     """The versions of the weights that wrote the choice, in order, if the server can be updated.
 
     In a stream, only a choice's last piece has them.

@@ -10,7 +10,7 @@ from headrace.frontend.text.detokenizer import Detokenizer
 from headrace.frontend.text.stops import StopScanner
 from headrace.frontend.text.vocabulary import Vocabulary
 from headrace.ipc.scheduler_messages import Output
-from headrace.results import Completion, FinishReason, Logprobs
+from headrace.results import Completion, FinishReason, Logprobs, WeightVersionSpan
 
 
 class Choice:
@@ -28,7 +28,7 @@ class Choice:
         self._cached_tokens = 0
         self._prompt_logprobs: list[Logprobs] | None = None
         self._prompt_reported = False
-        self._weight_versions: tuple[str, ...] = ()
+        self._weight_versions: tuple[WeightVersionSpan, ...] = ()
         # The buffers that `take` empties.
         self._texts = [job.echo]
         self._tokens: list[int] = []
@@ -60,10 +60,16 @@ class Choice:
                 self._stop_reason = stop_token
             self.finish("stop" if reason == "stop" else "length")
 
-    def note_version(self, version: str) -> None:
-        """Records the version of the weights that wrote the next output."""
-        if self._weight_versions[-1:] != (version,):
-            self._weight_versions += (version,)
+    def receive_from(self, version: str, output: Output) -> None:
+        """Does what `receive` does, and records which weights wrote the output."""
+        spans, untaken = self._weight_versions, len(self._tokens)
+        self.receive(output)
+        if not (output.token_ids or output.prompt_logprobs):
+            return
+        if not spans or spans[-1].version != version:
+            start = spans[-1].end if spans else 0
+            spans = self._weight_versions = (*spans, WeightVersionSpan(version, start, start))
+        spans[-1].end += len(self._tokens) - untaken
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, and releases the text that was held back."""

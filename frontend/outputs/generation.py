@@ -128,11 +128,10 @@ class Generation:
                 self.fail(GenerationError(f"the client left over {MAX_UNREAD} tokens unread"))
                 return
         choice = self._running[output.id]
-        if (version := self._engine.weight_version) and (
-            output.token_ids or output.prompt_logprobs
-        ):
-            choice.note_version(version)
-        choice.receive(output)
+        if (version := self._engine.weight_version) is None:
+            choice.receive(output)
+        else:
+            choice.receive_from(version, output)
         if choice.finish_reason is not None:
             del self._running[output.id]
             # The engine does not know of stop strings, so it may still be generating.

@@ -11,7 +11,6 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from itertools import product
-from pathlib import Path
 
 import msgspec
 import zmq
@@ -29,6 +28,7 @@ from headrace.ipc.launcher_messages import (
 )
 from headrace.ipc.scheduler_messages import EngineInfo, Role
 from headrace.launcher.children import ChildGroup, choose_cause, stop_all
+from headrace.updates.folders import is_updatable, stamp_weights
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Supervisor:
         self._spawn = spawn
         self._process_config = process_config
         self._config = config = process_config.config
-        self._weights = _fingerprint_weights(process_config)
+        self._weights = stamp_weights(process_config.model.folder)
         self._device = ""
         self._label = f"{process_config.label}: " if process_config.label else ""
 
@@ -202,7 +202,7 @@ class Supervisor:
                 f"{failure}, and {flag_name('max_restarts')} allows no more than "
                 f"{self._config.max_restarts} restarts in {RESTART_WINDOW_SECONDS // 60} minutes"
             )
-        if role == "worker" and _fingerprint_weights(self._process_config) != self._weights:
+        if role == "worker" and self._would_load_other_weights():
             return self._give_up(
                 f"{failure}, and the weights on disk are no longer those it served"
             )
@@ -237,6 +237,13 @@ class Supervisor:
         for pending in self._ready_deadlines, self._rejoin_deadlines, self._spawn_times:
             pending.clear()
 
+    def _would_load_other_weights(self) -> bool:
+        """Whether a request could resume on other weights than it began on, without saying so."""
+        model = self._process_config.model
+        if self._config.controllable and is_updatable(model):
+            return False  # The frontend checks a new worker's weights, and can replace them.
+        return stamp_weights(model.folder) != self._weights
+
     def _restart_delay(self, replica: int) -> float:
         """Returns the seconds until `--max-restarts` allows the replica another restart."""
         restart_times = self._restart_times[replica]
@@ -266,12 +273,3 @@ class Supervisor:
 
     def _log_prefix(self, replica: int) -> str:
         return self._label + (f"replica {replica}: " if self._config.data_parallel_size > 1 else "")
-
-
-def _fingerprint_weights(process_config: ProcessConfig) -> dict[Path, tuple[int, int]]:
-    """Returns each weight file's size and modification time.
-
-    A request must not resume on other weights than it began on.
-    """
-    paths = Path(process_config.model.folder).glob("*.safetensors")
-    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()}

@@ -9,7 +9,7 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
-from itertools import islice, product
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -33,10 +33,11 @@ if os.environ.get("HEADRACE_TEST_ALL_UPDATES"):
 FLAGS = {"dtype": "float32", "device": "cpu", "deterministic": True, "kv_cache_tokens": 65536}
 PROMPTS = [list(range(start, start + 70)) for start in range(10, 14)]
 SAMPLED = SamplingParams(max_tokens=8, seed=1, logprobs=2, ignore_eos=True)
+SCORED = SamplingParams(max_tokens=1, prompt_logprobs=0)
 ENDLESS = SamplingParams(max_tokens=30_000, seed=1, logprobs=0, ignore_eos=True)
 
 
-@pytest.fixture(scope="module", params=CASES, ids=str)
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "{}-tp{}-dp{}".format(*case))
 def case(request, tmp_path_factory):
     """Yields a server, and two sets of weights with a fresh engine for each."""
     (name, ranks, replicas), root = request.param, tmp_path_factory.mktemp("updates")
@@ -116,17 +117,18 @@ WAYS = {
 }
 
 
-def assert_written_by(pieces, *writers):
-    """Checks that the writers made a stream's tokens one after the other, each as if alone."""
-    reported = [entry for piece in pieces for entry in piece.logprobs]
-    tokens = pieces[0].prompt_token_ids + [entry.token_id for entry in reported]
-    for writer in writers:
-        [scored] = writer.fresh.generate([tokens], SamplingParams(max_tokens=1, prompt_logprobs=0))
-        expected = scored.prompt_logprobs[-len(reported) :]
-        same = [ours.logprob == it.logprob for ours, it in zip(reported, expected, strict=True)]
-        assert same[0]
-        reported = reported[[*same, False].index(False) :]
-    assert not reported
+def assert_written_by(pieces, writers):
+    """Checks that a stream names these versions, and that each wrote its span as if alone."""
+    reported = [entry.logprob for piece in pieces for entry in piece.logprobs]
+    output, spans = [it for piece in pieces for it in piece.token_ids], pieces[-1].weight_versions
+    assert [span.version for span in spans] == list(writers)
+    assert [0, *(span.end for span in spans)] == [*(span.start for span in spans), len(output)]
+    for span in spans:
+        end = min(span.end, span.start + 1000)  # A long stream would take long to score.
+        tokens = pieces[0].prompt_token_ids + output[:end]
+        [scored] = writers[span.version].fresh.generate([tokens], SCORED)
+        expected = [entry.logprob for entry in scored.prompt_logprobs[span.start - end :]]
+        assert reported[span.start : end] == expected
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -141,21 +143,19 @@ def test_an_update_gives_a_fresh_servers_bits_to_open_requests_and_to_new_ones(c
     for stream in streams:
         stream.abort()
     for first, stream in zip(firsts, streams, strict=True):
-        pieces = [first, *stream]
-        assert pieces[-1].weight_versions == (before, after)
-        assert_written_by(pieces, case.old, case.new)
+        assert_written_by([first, *stream], {before: case.old, after: case.new})
     assert state(case) == {"weight_version": after, "problem": None}
 
 
 def test_a_new_worker_gets_the_current_folder_or_waits_for_the_weights(case, tmp_path):
     client, copy = case.client, shutil.copytree(case.new.folder, tmp_path / "copy")
-    client.update_weights(copy)
+    version = client.update_weights(copy)
     stream = client.stream(PROMPTS[0], ENDLESS)
     first = next(stream)
     kill_a_worker(case)
     assert bits(client) == case.new.bits
     stream.abort()
-    assert_written_by(list(islice([first, *stream], 2000)), case.new)
+    assert_written_by([first, *stream], {version: case.new})
 
     losses = {"came by broadcast": lambda: client.update_weights(case.new.tensors)}
     if len(CASES) > 1:
@@ -169,7 +169,7 @@ def test_a_new_worker_gets_the_current_folder_or_waits_for_the_weights(case, tmp
         wait_for_problem(case, cause)
         waiting = client.stream(PROMPTS[0], SAMPLED)
         version = client.update_weights(case.old.tensors)
-        assert list(waiting)[-1].weight_versions == (version,)
+        assert_written_by(list(waiting), {version: case.old})
         assert bits(client) == case.old.bits
 
 
@@ -217,9 +217,7 @@ def test_a_broadcast_that_stops_halfway_leaves_the_server_paused(case, ending):
     if ending == "hangs":
         trainer.vanish()
     version = in_buckets(case, case.new)
-    pieces = list(waiting)
-    assert pieces[-1].weight_versions == (version,)
-    assert [entry for piece in pieces for entry in piece.logprobs] == case.new.bits[0]
+    assert_written_by(list(waiting), {version: case.new})
 
 
 def test_cached_prefixes_outlive_an_update_only_if_the_caller_asks(case):
@@ -233,10 +231,11 @@ def test_cached_prefixes_outlive_an_update_only_if_the_caller_asks(case):
 
 
 def test_every_api_names_the_version(case):
-    version, api = [case.client.update_weights(case.old.folder, version="step 7")], case.api
+    case.client.update_weights(case.old.folder, version="step 7")
+    version, api = [{"version": "step 7", "start": 0, "end": 3}], case.api
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
     places = {
-        "/v1/completions": ({"prompt": "Hi"}, lambda reply: reply["choices"][0]),
+        "/v1/completions": ({"prompt": "Hi", "max_tokens": 3}, lambda reply: reply["choices"][0]),
         "/v1/chat/completions": (chat, lambda reply: reply["choices"][0]),
         "/v1/messages": (chat, lambda reply: reply.get("delta", reply)),
         "/v1/responses": (
@@ -245,6 +244,7 @@ def test_every_api_names_the_version(case):
         ),
     }
     for path, (body, place) in places.items():
+        body = body | {"temperature": 0}
         assert place(api.post(path, json=body).json())["weight_versions"] == version
         text = api.post(path, json=body | {"stream": True}).text
         [naming] = [line for line in text.splitlines() if "weight_versions" in line]

@@ -20,7 +20,7 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.text.vocabulary import Vocabulary
-from headrace.results import Completion, FinishReason, ToolCall
+from headrace.results import Completion, FinishReason, ToolCall, WeightVersionSpan
 
 Json = dict[str, Any]
 
@@ -35,7 +35,7 @@ class ChatChoice(Struct, omit_defaults=True, gc=False):
     message: Json | None = None
     stop_reason: str | int | None = None
     token_ids: list[int] | None = None
-    weight_versions: tuple[str, ...] = ()
+    weight_versions: tuple[WeightVersionSpan, ...] = ()
 
 
 class ChatReply(Struct, omit_defaults=True, gc=False):

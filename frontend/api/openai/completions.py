@@ -22,11 +22,11 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.text.vocabulary import Vocabulary
-from headrace.results import Completion, FinishReason
+from headrace.results import Completion, FinishReason, WeightVersionSpan
 
 
 class TextChoice(Struct, omit_defaults=True, gc=False):
-    """One entry of `choices`. The fields with defaults are extensions, mostly vLLM's."""
+    """One entry of `choices`. The fields with defaults are vLLM's extensions."""
 
     index: int
     text: str
@@ -36,7 +36,7 @@ class TextChoice(Struct, omit_defaults=True, gc=False):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Raw | None] | None = None
-    weight_versions: tuple[str, ...] = ()
+    weight_versions: tuple[WeightVersionSpan, ...] = ()
 
 
 class TextCompletion(

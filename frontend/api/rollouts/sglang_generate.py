@@ -169,7 +169,7 @@ class _Writer:
             "cached_tokens": done.cached_tokens,
         }
         if versions := done.weight_versions:
-            meta_info |= {"weight_version": versions[-1], "weight_versions": versions}
+            meta_info |= {"weight_version": versions[-1].version, "weight_versions": versions}
         if done.logprobs is not None:
             scored = (done.prompt_logprobs or [])[self._start :]
             prompt = (done.prompt_token_ids or [])[self._start :]

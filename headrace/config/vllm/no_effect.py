@@ -29,6 +29,10 @@ NO_EFFECT = (
         "sparse_indexer_topk_backend replayssm_buffer_len engram_config additional_config",
     ),
     _rule(
+        "Headrace refuses the routes of vLLM's transfers, and has other ways to update weights",
+        values="weight_transfer_config",
+    ),
+    _rule(
         "Headrace always schedules asynchronously and by priority, and prefills in chunks",
         switches="async_scheduling enable_chunked_prefill long_prefill_token_threshold_adaptive "
         "scheduler_reserve_full_isl",

@@ -42,10 +42,6 @@ REFUSED = (
         lists="sleep_preserve_parameter_names",
     ),
     _rule(
-        "vLLM's weight transfers need pickle; `--enable-control-routes` adds other ways to update",
-        values="weight_transfer_config",
-    ),
-    _rule(
         "Headrace splits a model between GPUs only with `--tensor-parallel-size`; multiply that by "
         "this size instead, and for a model with experts consider `--enable-expert-parallel`",
         values="pipeline_parallel_size prefill_context_parallel_size",
