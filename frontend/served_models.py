@@ -6,7 +6,9 @@ model. No two models share a name, whether it is a served name or an adapter's.
 
 from collections.abc import Iterator, Sequence
 
+from headrace.config.flags import flag_name
 from headrace.errors import InvalidRequestError
+from headrace.frontend.engine.pausing import Pausing
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.catalog import unknown_name_error
 from headrace.frontend.limits.intake import Intake
@@ -52,6 +54,28 @@ class ServedModels:
     def select(self, name: str | None) -> list[InputProcessor]:
         """Returns the models that a server-wide command applies to: the named one, or else all."""
         return list(self) if name is None else [self._find(name)]
+
+    def for_adapter(self, adapter: str, name: str | None) -> InputProcessor:
+        """Returns the model on which to load or unload an adapter.
+
+        Without a `name` it is the model that has the adapter, or else the first that allows this.
+        """
+        owners = [each for each in self if adapter in each.catalog]
+        allowed = [each for each in self if each.config.allow_runtime_lora_updating]
+        chosen = [*owners, *allowed, self.first][0] if name is None else self._find(name)
+        if chosen not in allowed:
+            flag = flag_name("allow_runtime_lora_updating")
+            raise InvalidRequestError(f"the model {chosen.catalog.base!r} needs {flag} for that")
+        if owners and chosen not in owners:
+            message = f"the name {adapter!r} is in use by the model {owners[0].catalog.base!r}"
+            raise InvalidRequestError(message, "lora_name")
+        return chosen
+
+    def to_pause(self, name: str | None, with_workers: bool = False) -> list[Pausing]:
+        """Is `select` for a control command. One `with_workers` skips any model that is down."""
+        skips = with_workers and name is None
+        engines = (each.engine for each in self.select(name))
+        return [engine.pausing for engine in engines if not (skips and engine.control.outage)]
 
     def fitting(self, tasks: Tasks) -> Iterator[InputProcessor]:
         """Yields the models that fit `tasks`, from the best fit to the worst."""

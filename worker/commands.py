@@ -6,9 +6,10 @@ command that raises is answered with its error, and the worker goes on.
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from headrace.errors import InvalidRequestError
-from headrace.ipc.control_messages import ConfirmAdapter, Failure, RankControl, RankDone
+from headrace.ipc.control_messages import ConfirmAdapter, Failure, RankControl, RankDone, Residency
 from headrace.worker.runner import Runner
 from headrace.worker.updating.receiver import Receiver
 
@@ -26,17 +27,20 @@ class Commands:
         """Does a command. Another thread may call `answer`."""
 
         def attempt(action: Callable[[], object]) -> None:
-            answer(RankDone(control.number, self._rank, _failure_of(action)))
+            answer(RankDone(control.number, self._rank, failure_of(action)))
 
         match control.command:
             case ConfirmAdapter(digest):
                 assert self._runner.adapters is not None
                 self._runner.adapters.when_packed(digest, lambda packing: attempt(packing.result))
+            case Residency() as residency:
+                assert self._runner.sleeper is not None
+                attempt(partial(self._runner.sleeper.apply, residency))
             case command:
                 attempt(lambda: self._receiver.run(command))
 
 
-def _failure_of(action: Callable[[], object]) -> Failure | None:
+def failure_of(action: Callable[[], object]) -> Failure | None:
     """Calls `action`. It may raise `InvalidRequestError` only if it has changed nothing."""
     try:
         action()

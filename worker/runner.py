@@ -26,6 +26,7 @@ from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.grammar.matchers import Grammars
 from headrace.worker.models.model import Model
+from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.state.admission import admit
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.cache_memory import CacheMemory
@@ -52,6 +53,8 @@ class Runner:
     """Start-up adds these two, once it knows how much memory is left."""
     weights: LiveWeights
     """Start-up adds this too, through which the weights can be replaced."""
+    sleeper: Sleeper | None
+    """And it adds this, if the server may be put to sleep."""
 
     def __init__(
         self,

@@ -7,7 +7,8 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.api.admin.adapters import load_adapter, unload_adapter
+from headrace.frontend.api.admin.adapters import adapter_routes
+from headrace.frontend.api.admin.control import control_routes
 from headrace.frontend.api.admin.operations import operation_routes
 from headrace.frontend.api.admin.tokens import detokenize, tokenize, tokenizer_info
 from headrace.frontend.api.admin.weights import weight_routes
@@ -60,12 +61,10 @@ def build_app(
         post_route("/detokenize", detokenize, ANY_TASK),
         Route("/tokenizer_info", Endpoint({"GET": describe_tokenizer})),
         *operation_routes(process_config, models, refusals),
+        *adapter_routes(models),
     ]
-    if config.allow_runtime_lora_updating:
-        routes.append(post_route("/v1/load_lora_adapter", load_adapter, ANY_TASK))
-        routes.append(post_route("/v1/unload_lora_adapter", unload_adapter, ANY_TASK))
     if config.enable_control_routes:
-        routes += weight_routes(models)
+        routes += [*control_routes(models), *weight_routes(models)]
     # A bare router: Starlette's application would wrap each streamed chunk in its middleware.
     app: ASGIApp = Router(routes, redirect_slashes=False, default=partial(_no_route, routes))
     if config.api_keys:

@@ -21,6 +21,7 @@ from headrace.config.flags import flag_name
 from headrace.errors import OverloadedError, ServerUnavailableError
 from headrace.frontend.engine.adapter_refs import AdapterRefs
 from headrace.frontend.engine.control import ControlChannel
+from headrace.frontend.engine.pausing import Pausing
 from headrace.frontend.engine.recovery import (
     CRASHES_TO_FAIL,
     CRASHES_TO_ISOLATE,
@@ -32,7 +33,7 @@ from headrace.frontend.engine.recovery import (
 from headrace.frontend.engine.replica import Replica
 from headrace.frontend.engine.request_stats import Ending, RequestStats, Timeline
 from headrace.frontend.engine.routing import Router
-from headrace.ipc.control_messages import ResetCache
+from headrace.ipc.control_messages import ConfirmAdapter, ResetCache
 from headrace.ipc.payloads import Adapter
 from headrace.ipc.scheduler_messages import (
     Abort,
@@ -78,6 +79,7 @@ class EngineClient:
         self._outage: str | None = None  # Set while the server goes on without this model.
         self._ids = itertools.count(1)
         self._open: dict[int, OpenRequest] = {}
+        self.pausing = Pausing(self.control, self._open, self.reset_cache)
         self._last_step_time = time.monotonic()  # When tokens last arrived from any replica.
 
     @property
@@ -99,12 +101,14 @@ class EngineClient:
             raise self._unavailable_error()
 
     def require_capacity(self) -> None:
-        """Raises if a new call must be refused, because of a shutdown or a full queue.
+        """Raises if a new call must be refused, because of a shutdown, a pause or a full queue.
 
         A call that arrives during a restart is accepted, and waits.
         """
         if self._refusal_reason is not None or self._outage:
             raise self._unavailable_error()
+        if self.pausing.refuses:
+            raise ServerUnavailableError(f"the server is {self.pausing.state}; try again later")
         if len(self._open) >= self._max_open:
             flag = flag_name("max_queued_requests")
             raise OverloadedError(f"the queue is full: {flag} is {self._max_open}; try again")
@@ -155,6 +159,14 @@ class EngineClient:
         await self.control.run_where_up(ResetCache(recompute))
         self._router.forget_prefixes()
 
+    async def confirm_adapter(self, digest: str) -> None:
+        """Waits until every rank has a held adapter. A replica that is down gets it later."""
+        while not (connected := [replica for replica in self.replicas if replica.connected]):
+            if self._failed or self._outage:
+                raise self._unavailable_error()
+            await asyncio.sleep(0.05)
+        await self.control.run(ConfirmAdapter(digest), connected)
+
     def stop_admitting(self, reason: str) -> None:
         """Refuses new calls with this reason, and lets the accepted ones finish."""
         self._refusal_reason = reason
@@ -168,6 +180,7 @@ class EngineClient:
     def set_outage(self, reason: str | None) -> None:
         """Fails the open requests and refuses new ones with this reason, until it is None."""
         self._outage = reason and f"the model is down: {reason}"
+        self.control.outage = self._outage
         if reason:
             self._fail_open()
 

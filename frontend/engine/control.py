@@ -9,7 +9,7 @@ have run on it, and it has been paused if the others are.
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -41,6 +41,8 @@ class ControlChannel:
         One that cannot restore its state must set a hold. If the replica is lost again meanwhile,
         it just lets `ServerUnavailableError` pass.
         """
+        self.outage: str | None = None
+        """Why no replica will come back soon, if the server goes on without this model."""
         self._replicas = replicas
         self._on_restored = on_restored
         self._lock = asyncio.Lock()
@@ -89,7 +91,11 @@ class ControlChannel:
         """Waits until every replica is up and restored, or raises `ServerUnavailableError`."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + REPLICA_WAIT_SECONDS
-        await self.until(lambda: len(self._up()) == len(self._replicas) or loop.time() > deadline)
+        await self.until(
+            lambda: self._up() == [*self._replicas] or bool(self.outage) or loop.time() > deadline
+        )
+        if self.outage:
+            raise ServerUnavailableError(self.outage)
         if down := [replica for replica in self._replicas if replica not in self._up()]:
             raise self._lost(down[0])
 
@@ -98,6 +104,12 @@ class ControlChannel:
         while not condition():
             await asyncio.sleep(_POLL_SECONDS)
             await self._restore_all()
+
+    async def restore_again(self, replicas: Iterable[Replica]) -> None:
+        """Runs the `restorers` once more on these replicas, for those that had to skip them."""
+        for replica in replicas:
+            replica.restoring = True
+        await self._restore_all()
 
     async def settle(self) -> None:
         """Pauses or resumes the replicas that are up, as `holds` says. Every operation ends so."""

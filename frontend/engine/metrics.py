@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from headrace.config.limits import BLOCK_SIZE
+from headrace.frontend.engine.pausing import Pausing
 from headrace.frontend.engine.replica import Replica
 from headrace.frontend.engine.request_stats import Histogram, RequestStats
 from headrace.ipc.scheduler_messages import EngineInfo, Stats
@@ -58,6 +59,7 @@ class ModelNumbers:
     """By replica. A replica that did not answer has None, and is left out."""
     replicas: list[Replica]
     request_stats: RequestStats
+    pausing: Pausing
     frontend: int | None
     """This frontend's number, or None if it is the only one."""
 
@@ -69,6 +71,7 @@ class ModelNumbers:
             if stats and replica.info:
                 labels = {"engine": str(replica.number), "model_name": self.model_name}
                 yield from self._scheduler_gauges(stats, replica.info, labels)
+                yield from self._pause_gauges(labels)
                 yield from self._scheduler_counters(stats, labels)
         yield from self._request_counters()
         yield from self._request_histograms()
@@ -102,6 +105,20 @@ class ModelNumbers:
         }
         config.add_sample(config.name, labels | sizes, 1)
         yield config
+
+    def _pause_gauges(self, labels: dict[str, str]) -> Iterator[Metric]:
+        state, weights = self.pausing.state, self.pausing.residency.weights
+        paused = GaugeMetricFamily("headrace:paused", "1 during a pause or a sleep.")
+        paused.add_sample(paused.name, labels, state != "running")
+        yield paused
+        sleep = GaugeMetricFamily("vllm:engine_sleep_state", "1 for the state that it is in.")
+        for name, value in (
+            ("awake", state != "sleeping"),
+            ("weights_offloaded", weights == "host"),
+            ("discard_all", weights == "discarded"),
+        ):
+            sleep.add_sample(sleep.name, labels | {"sleep_state": name}, value)
+        yield sleep
 
     def _scheduler_counters(self, stats: Stats, labels: dict[str, str]) -> Iterator[Metric]:
         on_device = stats.cached_tokens - stats.host_cached_tokens

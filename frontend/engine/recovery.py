@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def fail(self, error: HeadraceError) -> None: ...
 
+    def cancel(self) -> None: ...
+
 
 @dataclass(slots=True)
 class OpenRequest:

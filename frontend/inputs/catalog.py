@@ -75,11 +75,14 @@ class ModelCatalog:
         return self.entries[name].adapter
 
     async def load(self, name: str, source: str, replace: bool) -> None:
-        """Reads an adapter on another thread and serves it as `name`.
+        """Reads an adapter on another thread and serves it as `name` once the workers have it.
 
-        With `replace`, the name may be that of a loaded adapter, which stays if the read fails.
+        With `replace`, the name may be that of a loaded adapter, which stays if the load fails. The
+        load goes on if its caller is cancelled.
         """
+        await asyncio.shield(self._load(name, source, replace))
 
+    async def _load(self, name: str, source: str, replace: bool) -> None:
         def read() -> Adapter:
             return read_adapter(find_adapter(source, self._config), self._model, *self._max_ranks)
 
@@ -91,7 +94,12 @@ class ModelCatalog:
             except (StartupError, ValueError, RecursionError) as error:
                 message = f"the adapter {name!r} cannot be loaded: {error}"
                 raise InvalidRequestError(message, "lora_path") from None
-            self._register(name, source, adapter)
+            self._engine.adapters.hold(adapter)
+            try:
+                await self._engine.confirm_adapter(adapter.digest)
+                self._register(name, source, adapter)
+            finally:
+                self._engine.adapters.release(adapter.digest)
 
     def unload(self, name: str) -> None:
         """Frees the name. Requests that are using the adapter keep it until they end."""

@@ -11,12 +11,19 @@ from typing import NamedTuple
 
 import zmq
 
-from headrace.errors import HeadraceError, InvalidRequestError, ServerUnavailableError, StartupError
+from headrace.errors import (
+    ControlError,
+    HeadraceError,
+    InvalidRequestError,
+    ServerUnavailableError,
+    StartupError,
+)
 from headrace.frontend.engine.channel import Channel
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.limits.offload import SMALL_BYTES, offload
 from headrace.frontend.limits.sizes import FRAME
 from headrace.frontend.refusals import Refusals
+from headrace.frontend.rpc.control import serve_adapter_call, serve_pause_call
 from headrace.frontend.rpc.description import describe
 from headrace.frontend.rpc.frames import call_number, decode_frame
 from headrace.frontend.rpc.peer import Call, Peer
@@ -24,12 +31,14 @@ from headrace.frontend.rpc.pooling import serve_pool
 from headrace.frontend.rpc.weights import serve_weights
 from headrace.frontend.served_models import GENERATE, ServedModels
 from headrace.ipc.client_messages import (
+    AdapterCall,
     Cancel,
     Describe,
     Detokenize,
     Detokenized,
     Failure,
     Generate,
+    PauseCall,
     Pieces,
     Ping,
     Pong,
@@ -46,6 +55,8 @@ logger = logging.getLogger(__name__)
 
 HIGH_WATER_MARK = 1000  # Messages that ZeroMQ queues for each client, in each direction.
 _CALL = "a call on the client socket"  # How the log names a request that came this way.
+
+_SlowCall = Generate | Pool | WeightCall | PauseCall | AdapterCall | Tokenize | Detokenize
 
 
 class _Invalid(NamedTuple):
@@ -184,9 +195,7 @@ class ClientServer:
             task = asyncio.create_task(self._serve(peer, message, size))
             peer.calls[message.call] = Call(task, isinstance(message, Generate | Pool))
 
-    async def _serve(
-        self, peer: Peer, message: Generate | Pool | WeightCall | Tokenize | Detokenize, size: int
-    ) -> None:
+    async def _serve(self, peer: Peer, message: _SlowCall, size: int) -> None:
         """Runs one call of `size` bytes, and sends its last reply or its failure."""
         reply: ToClient
         try:
@@ -194,6 +203,10 @@ class ClientServer:
                 reply = await self._generate(peer, message, size)
             elif isinstance(message, WeightCall):
                 reply = await serve_weights(self._models, message)
+            elif isinstance(message, PauseCall):
+                reply = await serve_pause_call(self._models, message)
+            elif isinstance(message, AdapterCall):
+                reply = await serve_adapter_call(self._models, message)
             elif isinstance(message, Pool):
                 reply = await serve_pool(self._models, peer, message, size)
             else:
@@ -263,4 +276,4 @@ def _failure(call: int | None, error: HeadraceError) -> Failure:
         return Failure(call, "invalid", str(error), error.param, error.code)
     if isinstance(error, ServerUnavailableError):
         return Failure(call, "unavailable", str(error))
-    return Failure(call, "generation", str(error))
+    return Failure(call, "control" if isinstance(error, ControlError) else "generation", str(error))

@@ -7,7 +7,7 @@ import asyncio
 import os
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -22,7 +22,17 @@ from headrace.client.connection import (
 )
 from headrace.client.pooled import RowCollector, best_first, check_top_n, classifications
 from headrace.client.progress import batch_progress
-from headrace.ipc.client_messages import Detokenized, Generate, Pieces, Pool, Tokenized
+from headrace.ipc.client_messages import (
+    Detokenized,
+    Done,
+    Generate,
+    PauseMode,
+    PauseState,
+    Pieces,
+    Pool,
+    Tokenized,
+    WakeTag,
+)
 from headrace.params import SamplingParams
 from headrace.pooling import Classification, Pooled, PoolingTask, Ranked
 from headrace.results import Completion
@@ -166,6 +176,56 @@ class AsyncClient:
         """
         return await asyncio.to_thread(weights.update_weights, self._connection, source, options)
 
+    async def load_adapter(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        replace: bool = False,
+        *,
+        model: str | None = None,
+    ) -> None:
+        """Serves a LoRA adapter as `name`. The server needs `--allow-runtime-lora-updating`."""
+        await self._call(calls.adapter_call(name, os.fspath(path), replace, model), Done)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Frees an adapter's name. Requests that are using the adapter keep it until they end."""
+        await self._call(calls.adapter_call(name, None, False, None), Done)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, *, model: str | None = None
+    ) -> None:
+        """Empties the prefix cache. With the argument, running requests are computed again too."""
+        await self._control(
+            "reset_prefix_cache", model, reset_running_requests=reset_running_requests
+        )
+
+    async def pause(
+        self, mode: PauseMode = "abort", clear_cache: bool = True, *, model: str | None = None
+    ) -> None:
+        """Stops generating, for `model` or for all. Sleeping and pausing need a server's flag."""
+        await self._control("pause", model, mode=mode, clear_cache=clear_cache)
+
+    async def resume(self, *, model: str | None = None) -> None:
+        await self._control("resume", model)
+
+    async def is_paused(self, *, model: str | None = None) -> bool:
+        return (await self._control("ask", model)).paused
+
+    async def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", *, model: str | None = None
+    ) -> None:
+        """Pauses, and frees the KV cache. Level 1 offloads the weights, and level 2 drops them."""
+        await self._control("sleep", model, level=level, mode=mode)
+
+    async def wake_up(
+        self, tags: Sequence[WakeTag] | None = None, *, model: str | None = None
+    ) -> None:
+        """Takes back the memory that `tags` name, or all. Having all of it also ends the pause."""
+        await self._control("wake_up", model, tags=tags)
+
+    async def is_sleeping(self, *, model: str | None = None) -> bool:
+        return (await self._control("ask", model)).sleeping
+
     def abort(self) -> None:
         """Aborts this client's generations. Each returns its output so far, ending in "abort"."""
         self._connection.cancel()
@@ -179,6 +239,9 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _control(self, action: str, model: str | None, **arguments: object) -> PauseState:
+        return await self._call(calls.pause_call(action, model, **arguments), PauseState)
 
     async def _pool(self, request: Pool) -> Pooled:
         """Sends a request to a pooling model, and waits for all of its rows."""

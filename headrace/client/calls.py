@@ -6,6 +6,7 @@ Each message's `call` is 0 until `Connection` numbers it.
 """
 
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from numbers import Number
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
@@ -16,7 +17,14 @@ from msgspec.structs import replace
 
 from headrace.client.images import with_image_files
 from headrace.errors import InvalidRequestError
-from headrace.ipc.client_messages import Detokenize, Generate, Pool, Tokenize
+from headrace.ipc.client_messages import (
+    AdapterCall,
+    Detokenize,
+    Generate,
+    PauseCall,
+    Pool,
+    Tokenize,
+)
 from headrace.params import (
     Chat,
     Prompt,
@@ -141,6 +149,19 @@ def detokenize(
 ) -> Detokenize:
     ids = _copy(token_ids, list[int], "token_ids")
     return _copy_struct(Detokenize(0, ids, skip_special_tokens, model))
+
+
+def pause_call(action: Any, model: str | None, **arguments: Any) -> PauseCall:
+    return _copy_struct(PauseCall(0, action, model, **arguments))
+
+
+def adapter_call(
+    name: str, path: str | os.PathLike[str] | None, replace: bool, model: str | None
+) -> AdapterCall:
+    """Builds the message. A folder on this machine is named from the root, for the server."""
+    if isinstance(path, str | os.PathLike):
+        path = os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)
+    return _copy_struct(AdapterCall(0, name, path, replace, model))
 
 
 def _as_batch(prompts: Any, name: str = "prompt") -> Sequence[Any]:

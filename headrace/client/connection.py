@@ -24,17 +24,20 @@ import zmq
 from headrace.config.addresses import default_socket, socket_address
 from headrace.config.server_config import KEY_VARIABLE
 from headrace.errors import (
+    ControlError,
     GenerationError,
     HeadraceError,
     InvalidRequestError,
     ServerUnavailableError,
 )
 from headrace.ipc.client_messages import (
+    AdapterCall,
     Cancel,
     Describe,
     Detokenize,
     Failure,
     Generate,
+    PauseCall,
     Pieces,
     Ping,
     Pool,
@@ -46,7 +49,7 @@ from headrace.ipc.client_messages import (
 )
 from headrace.ipc.curve import secure_client
 
-Request = Generate | WeightCall | Pool | Tokenize | Detokenize | Describe
+Request = Generate | WeightCall | Pool | Tokenize | Detokenize | Describe | PauseCall | AdapterCall
 Reply = ToClient | HeadraceError
 ReplyCallback = Callable[[Reply], None]
 R = TypeVar("R")
@@ -301,4 +304,6 @@ def _to_exception(failure: Failure) -> HeadraceError:
         return InvalidRequestError(failure.message, failure.param, failure.code)
     if failure.kind == "generation":
         return GenerationError(failure.message)
+    if failure.kind == "control":
+        return ControlError(failure.message)
     return ServerUnavailableError(failure.message)

@@ -7,7 +7,7 @@ server. `async_client` mirrors this module for asyncio.
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -15,7 +15,17 @@ from headrace.client import calls, weights
 from headrace.client.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, expect
 from headrace.client.pooled import RowCollector, best_first, check_top_n, classifications
 from headrace.client.progress import batch_progress
-from headrace.ipc.client_messages import Detokenized, Generate, Pieces, Pool, Tokenized
+from headrace.ipc.client_messages import (
+    Detokenized,
+    Done,
+    Generate,
+    PauseMode,
+    PauseState,
+    Pieces,
+    Pool,
+    Tokenized,
+    WakeTag,
+)
 from headrace.params import SamplingParams
 from headrace.pooling import Classification, Pooled, PoolingTask, Ranked
 from headrace.results import Completion
@@ -160,6 +170,50 @@ class Client:
         """
         return weights.update_weights(self._connection, source, options)
 
+    def load_adapter(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        replace: bool = False,
+        *,
+        model: str | None = None,
+    ) -> None:
+        """Serves a LoRA adapter as `name`. The server needs `--allow-runtime-lora-updating`."""
+        self._call(calls.adapter_call(name, os.fspath(path), replace, model), Done)
+
+    def unload_adapter(self, name: str) -> None:
+        """Frees an adapter's name. Requests that are using the adapter keep it until they end."""
+        self._call(calls.adapter_call(name, None, False, None), Done)
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, *, model: str | None = None
+    ) -> None:
+        """Empties the prefix cache. With the argument, running requests are computed again too."""
+        self._control("reset_prefix_cache", model, reset_running_requests=reset_running_requests)
+
+    def pause(
+        self, mode: PauseMode = "abort", clear_cache: bool = True, *, model: str | None = None
+    ) -> None:
+        """Stops generating, for `model` or for all. Sleeping and pausing need a server's flag."""
+        self._control("pause", model, mode=mode, clear_cache=clear_cache)
+
+    def resume(self, *, model: str | None = None) -> None:
+        self._control("resume", model)
+
+    def is_paused(self, *, model: str | None = None) -> bool:
+        return self._control("ask", model).paused
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort", *, model: str | None = None) -> None:
+        """Pauses, and frees the KV cache. Level 1 offloads the weights, and level 2 drops them."""
+        self._control("sleep", model, level=level, mode=mode)
+
+    def wake_up(self, tags: Sequence[WakeTag] | None = None, *, model: str | None = None) -> None:
+        """Takes back the memory that `tags` name, or all. Having all of it also ends the pause."""
+        self._control("wake_up", model, tags=tags)
+
+    def is_sleeping(self, *, model: str | None = None) -> bool:
+        return self._control("ask", model).sleeping
+
     def abort(self) -> None:
         """Aborts this client's generations. Each returns its output so far, ending in "abort"."""
         self._connection.cancel()
@@ -173,6 +227,9 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _control(self, action: str, model: str | None, **arguments: object) -> PauseState:
+        return self._call(calls.pause_call(action, model, **arguments), PauseState)
 
     def _pool(self, request: Pool) -> Pooled:
         """Sends a request to a pooling model, and waits for all of its rows."""

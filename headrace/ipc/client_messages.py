@@ -4,14 +4,19 @@ A client gives each call a number, `call`, which every reply to it repeats. Any 
 by a `Failure`. The names of these classes and fields travel on the wire, and are public.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headrace.ipc.weight_messages import Group, TensorInfo, Text
 from headrace.params import Prompt, SamplingParams
 from headrace.pooling import PoolingInput, PoolingParams, PoolingTask
 from headrace.results import Completion
+
+PauseMode = Literal["abort", "wait", "keep"]
+"""A pause ends the open requests, waits for them to finish, or keeps them for later."""
+SleepLevel = Literal[0, 1, 2]
+WakeTag = Literal["weights", "kv_cache", "scheduling"]
 
 
 class Generate(Struct, tag=True, forbid_unknown_fields=True):
@@ -105,6 +110,33 @@ class UpdateWeights(Struct, tag=True, forbid_unknown_fields=True):
     tensors: list[TensorInfo] = []
 
 
+class PauseCall(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: pauses, sleeps or undoes either. The frontend answers with `PauseState`.
+
+    Each action reads only the fields that the client's method of that name has as arguments.
+    """
+
+    call: int
+    action: Literal["pause", "resume", "reset_prefix_cache", "sleep", "wake_up", "ask"]
+    model: str | None = None
+    """None means every model."""
+    mode: PauseMode = "abort"
+    clear_cache: bool = True
+    reset_running_requests: bool = False
+    level: SleepLevel = 1
+    tags: list[WakeTag] | None = None
+
+
+class AdapterCall(Struct, tag=True, forbid_unknown_fields=True):
+    """From a client: loads an adapter, or unloads it without a `path`. `Done` answers it."""
+
+    call: int
+    name: Annotated[str, Meta(min_length=1, max_length=4096)]
+    path: Annotated[str, Meta(min_length=1, max_length=4096)] | None
+    replace: bool = False
+    model: str | None = None
+
+
 class Ping(Struct, tag=True, forbid_unknown_fields=True):
     """From a client: checks that the frontend is alive. `Pong` answers it at once."""
 
@@ -172,6 +204,20 @@ class WeightState(Struct, tag=True):
     """A trainer's group needs a rank for each of this many workers."""
 
 
+class PauseState(Struct, tag=True):
+    """From the frontend: answers `PauseCall`, once every worker has done it."""
+
+    call: int
+    paused: bool
+    sleeping: bool
+
+
+class Done(Struct, tag=True):
+    """From the frontend: answers `AdapterCall`."""
+
+    call: int
+
+
 class Pong(Struct, tag=True):
     """From the frontend: answers `Ping`."""
 
@@ -187,9 +233,9 @@ class Failure(Struct, tag=True):
 
     call: int | None
     """This is None if the client's frame was too malformed to hold a call number."""
-    kind: Literal["invalid", "generation", "unavailable"]
-    """The kind says whether the client raises `InvalidRequestError`, `GenerationError` or
-    `ServerUnavailableError`.
+    kind: Literal["invalid", "generation", "unavailable", "control"]
+    """The kind says whether the client raises `InvalidRequestError`, `GenerationError`,
+    `ServerUnavailableError` or `ControlError`.
     """
     message: str
     param: str | None = None
@@ -199,7 +245,27 @@ class Failure(Struct, tag=True):
 
 
 WeightCall = AskWeights | UpdateWeights
-ToFrontend = Generate | WeightCall | Pool | Cancel | Tokenize | Detokenize | Describe | Ping
+ToFrontend = (
+    Generate
+    | WeightCall
+    | Pool
+    | Cancel
+    | Tokenize
+    | Detokenize
+    | Describe
+    | PauseCall
+    | AdapterCall
+    | Ping
+)
 ToClient = (
-    Pieces | PooledRows | Tokenized | Detokenized | Description | WeightState | Pong | Failure
+    Pieces
+    | PooledRows
+    | Tokenized
+    | Detokenized
+    | Description
+    | WeightState
+    | PauseState
+    | Done
+    | Pong
+    | Failure
 )

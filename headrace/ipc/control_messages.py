@@ -8,6 +8,8 @@ from before a command reach the frontend before its answer. `ConfirmAdapter` alo
 steps, and may be answered out of turn. Doing a command twice is the same as doing it once.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from headrace.ipc.weight_messages import WeightCommand
@@ -22,7 +24,7 @@ class Resume(Struct, tag=True):
 
 
 class ResetCache(Struct, tag=True):
-    """Empties the prefix cache, with its snapshots and its tier in host memory."""
+    """Empties the prefix cache, with its snapshots, its tier in host memory and its pictures."""
 
     recompute: bool = False
     """Whether to preempt running requests. If not, they keep their KV, and share it with none."""
@@ -34,7 +36,16 @@ class ConfirmAdapter(Struct, tag=True):
     digest: str
 
 
-RankCommand = ConfirmAdapter | WeightCommand
+class Residency(Struct, tag=True, frozen=True):
+    """Frees memory or takes it back. No step may run until both kinds are on the device again."""
+
+    weights: Literal["device", "host", "discarded"]
+    """Weights that were discarded come back as zeros."""
+    kv_cache: bool
+    """Whether the KV cache has its memory. `ResetCache` must recompute before this is false."""
+
+
+RankCommand = ConfirmAdapter | Residency | WeightCommand
 """The commands that the scheduler passes on to every rank. `worker/commands.py` does them."""
 Command = Pause | Resume | ResetCache | RankCommand
 

@@ -30,6 +30,7 @@ from headrace.worker.loading.formats.table import CODE_SUFFIXES, find_matrix
 from headrace.worker.loading.regrouping import Columns, common_format, sort_features
 from headrace.worker.loading.rounding import int4_format
 from headrace.worker.loading.slices import Part, WeightSlice
+from headrace.worker.sleep.sleeper import Sleeper
 
 # Groups of 128 can be halved without changing a weight, which shares the work more evenly.
 _SPLIT_UNIT = 64
@@ -47,8 +48,10 @@ class Weights:
         rounding: Rounding | None = None,
         keeps_fp8: bool = False,
         checkpoint: Checkpoint | None = None,
+        sleeper: Sleeper | None = None,
     ) -> None:
         """Without `keeps_fp8`, a checkpoint's FP8 matrices are dequantized as they load."""
+        self.sleeper = sleeper
         self.shard, self.ops, self.device, self.dtype = shard, ops, device, dtype
         self.config = shard.model
         self.checkpoint = checkpoint or Checkpoint(shard.model)
@@ -165,9 +168,9 @@ class Weights:
         if _is_quantized(found[0].stored) and not rounded:
             self.dequantized.append(part.module)
         linear = self.ops.new_linear(shape, self.dtype, self.device, False, storage)
+        linear = self._add_matrix(linear)
         if num_embeddings > part.out_features:
             linear.weight.zero_()
-        self.matrices.append(linear.weight)
         self._fill.values(linear, found)
         return linear
 
@@ -179,6 +182,13 @@ class Weights:
                 [self._find((part,))], (vocab_size, part.in_features)
             )
         return kept or self.embedding(part, vocab_size)
+
+    def _add_matrix(self, linear: Linear) -> Linear:
+        """Lists a new matrix. With a sleeper, it first moves to memory that a sleep can free."""
+        if self.sleeper:
+            linear = replace(linear, weight=self.sleeper.place(linear.weight))
+        self.matrices.append(linear.weight)
+        return linear
 
     def _find(self, parts: tuple[WeightSlice, ...]) -> list[Part]:
         modules = (
@@ -202,7 +212,7 @@ class Weights:
         linear = linear or self.ops.new_linear(shape, self.dtype, self.device, biased, storage)
         if not linear.format and (self._rounding or any(_is_quantized(p.stored) for p in parts)):
             self.dequantized.append(parts[0].slice.module)
-        self.matrices.append(linear.weight)
+        linear = self._add_matrix(linear)
         for index, parts in enumerate(matrices):
             self._fill.values(linear.member(index) if stack else linear, parts, biased, gated)
         return linear
@@ -233,7 +243,7 @@ class Weights:
         linear = self.ops.new_grouped(shape, self.dtype, self.device, biased, storage)
         if linear is None:
             return None
-        self.matrices.append(linear.weight)
+        linear = self._add_matrix(linear)
         sources, is_stack = [], len(shape) > 2
         for index, parts in enumerate(matrices):
             columns = Columns(features, None if orders is None else orders[index])

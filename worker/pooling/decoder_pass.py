@@ -12,6 +12,7 @@ from headrace.checkpoint.tensor_names import text_name
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.worker_messages import Step
 from headrace.worker.models.decoder import Decoder
+from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.cache_memory import CacheMemory, Part, measure
 from headrace.worker.state.capacity import Capacity
@@ -50,9 +51,9 @@ class DecoderPass:
         # The device may still be reading the previous step's writes, but no earlier ones.
         self._stagings = deque(Staging(arena) for _ in range(2))
 
-    def allocate(self, paging: Paging) -> None:
+    def allocate(self, paging: Paging, sleeper: Sleeper | None = None) -> None:
         """Gives the KV cache and any recurrent state their memory, before graphs are captured."""
-        self.memory = CacheMemory(paging, self.sizes, self._parts)
+        self.memory = CacheMemory(paging, self.sizes, self._parts, sleeper)
         self._forward.cache.bind(self.memory.pools)
         if self.sizes.state:
             self._forward.states.bind(self.memory.states())

@@ -10,13 +10,16 @@ from headrace.ipc.worker_messages import Move, Step, StepResult
 from headrace.worker.pooling.decoder_pass import DecoderPass
 from headrace.worker.pooling.encoder_pass import EncoderPass
 from headrace.worker.pooling.pooler import PendingVectors, Pooler
+from headrace.worker.sleep.sleeper import Sleeper
 
 
 class PoolingRunner:
     """One rank's runner of a pooling model. `start.start_pooling` creates it and warms it up."""
 
-    def __init__(self, forward: EncoderPass | DecoderPass, pooler: Pooler) -> None:
-        self.forward, self._pooler = forward, pooler
+    def __init__(
+        self, forward: EncoderPass | DecoderPass, pooler: Pooler, sleeper: Sleeper | None
+    ) -> None:
+        self.forward, self.sleeper, self._pooler = forward, sleeper, pooler
         self._pending: PendingVectors | None = None
 
     def run(self, step: Step) -> Iterator[StepResult]:

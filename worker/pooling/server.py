@@ -1,21 +1,24 @@
 """Runs the worker process of a pooling model, as `worker/server.py` does for any other."""
 
 import gc
+from functools import partial
 
 import torch
 import zmq
 
-from headrace.ipc.control_messages import Failure, RankControl, RankDone
+from headrace.ipc.control_messages import Failure, RankControl, RankDone, Residency
 from headrace.ipc.launcher_messages import ProcessConfig, WorkerLoaded
 from headrace.ipc.process import report
 from headrace.ipc.rank_messages import Relayed
 from headrace.ipc.worker_messages import Flush, Move, Step
+from headrace.worker.commands import failure_of
+from headrace.worker.pooling.runner import PoolingRunner
 from headrace.worker.pooling.start import start_pooling
 from headrace.worker.ranks import Ranks
 from headrace.worker.relay import Followers, relayed_messages
 from headrace.worker.scheduler_link import Answers, StepLink
 
-_REFUSAL = Failure("a pooling model cannot sleep, or have its weights replaced", refused=True)
+_REFUSAL = Failure("a pooling model cannot have its weights replaced", refused=True)
 
 
 def serve_pooling(
@@ -37,8 +40,8 @@ def serve_pooling(
                     list(runner.run(step))
                 case Move():
                     runner.move(relayed)
-                case RankControl(number):
-                    answers.send(RankDone(number, rank, _REFUSAL))
+                case RankControl():
+                    answers.send(_run_command(relayed, runner, rank))
         return
 
     followers = Followers(context, process_config)
@@ -54,6 +57,13 @@ def serve_pooling(
             case Move():
                 followers.send(message)
                 runner.move(message)
-            case RankControl(number):
+            case RankControl():
                 followers.send(message)
-                answers.send(RankDone(number, rank, _REFUSAL))
+                answers.send(_run_command(message, runner, rank))
+
+
+def _run_command(control: RankControl, runner: PoolingRunner, rank: int) -> RankDone:
+    failure: Failure | None = _REFUSAL
+    if isinstance(control.command, Residency) and runner.sleeper:
+        failure = failure_of(partial(runner.sleeper.apply, control.command))
+    return RankDone(control.number, rank, failure)

@@ -32,7 +32,7 @@ from headrace.worker.pooling.runner import PoolingRunner
 from headrace.worker.pooling.sizes import choose_cache, working_bytes
 from headrace.worker.ranks import Ranks
 from headrace.worker.startup import memory, warmup
-from headrace.worker.startup.build import explain_out_of_memory, warn_of_dequantized
+from headrace.worker.startup.build import explain_out_of_memory, make_sleeper, warn_of_dequantized
 from headrace.worker.startup.cpus import usable_cpus
 from headrace.worker.state.capacity import Capacity, choose_capacity, has_fp8_kernels
 from headrace.worker.state.paging import Paging
@@ -68,7 +68,7 @@ def start_pooling(
         paging = Paging(pages=0, page_bytes=0, groups=[], snapshots=0)
         if isinstance(forward, DecoderPass):
             paging = _choose_paging(config, capacity, weights, forward)
-            forward.allocate(paging)
+            forward.allocate(paging, weights.sleeper)
         pooler = Pooler(model.pooling, head, config.deterministic)
         _warm_up(forward, pooler, ops, capturable=ranks is None or ranks.capturable)
 
@@ -88,7 +88,7 @@ def start_pooling(
         f"a KV cache of {paging.nbytes / 2**30:.2f} GiB" if paging.groups else "no KV cache",
         time.monotonic() - started,
     )
-    return PoolingRunner(forward, pooler), WorkerReady(
+    return PoolingRunner(forward, pooler, weights.sleeper), WorkerReady(
         pids=ranks.pids if ranks else [os.getpid()],
         device=str(device),
         dtype=capacity.dtype,
@@ -123,7 +123,16 @@ def _open_weights(
         check_kv_scales(checkpoint.headers, checkpoint.read_now)
     dtype: torch.dtype = getattr(torch, capacity.dtype)
     keeps_fp8 = has_fp8_kernels(device, dtype) and not config.deterministic
-    return Weights(shard, ops, device, dtype, config.rounding, keeps_fp8, checkpoint)
+    return Weights(
+        shard,
+        ops,
+        device,
+        dtype,
+        config.rounding,
+        keeps_fp8,
+        checkpoint,
+        make_sleeper(config, device),
+    )
 
 
 def _load(
@@ -153,7 +162,7 @@ def _choose_paging(
     working, model = 0, forward.model
     if weights.device.type == "cuda":
         working = working_bytes(weights.config, capacity, weights.shard.ranks, model.dtype.itemsize)
-    available = memory.cache_bytes(config, model, working)
+    available = memory.cache_bytes(config, model, working, weights.sleeper)
     if model.ranks:
         available = model.ranks.min(available)
     return choose_cache(config, weights.device, capacity, available, forward.sizes)

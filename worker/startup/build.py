@@ -28,7 +28,8 @@ from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.model import Model
 from headrace.worker.ranks import Ranks
 from headrace.worker.runner import Runner
-from headrace.worker.startup import memory, warmup
+from headrace.worker.sleep.sleeper import Sleeper
+from headrace.worker.startup import host_memory, memory, warmup
 from headrace.worker.startup.cpus import usable_cpus
 from headrace.worker.state.capacity import (
     Capacity,
@@ -60,10 +61,11 @@ def start_runner(
     if not on_gpu:
         warmup.start_threads(ops, threads, model_uses_torch=not model.native)
 
+    sleeper = make_sleeper(config, device)
     with explain_out_of_memory(device):
         with ExitStack() as loading:  # The weights load in the background until this block ends.
             weights = LiveWeights(model, device, config.kv_cache_dtype != "auto")
-            loader = _ModelLoader(config, capacity, ops, device, loading, weights)
+            loader = _ModelLoader(config, capacity, ops, device, loading, weights, sleeper)
             target = loader.load(model, ranks=ranks)
             head = draft.head if draft else None
             draft_model: Model | DraftHead | None = None
@@ -73,10 +75,12 @@ def start_runner(
                     draft_model = loader.load_head(draft, target, model)
                 else:
                     draft_model = loader.load(draft, model.vocab_size)
-            capacity = memory.fit_slots(config, target, capacity, draft)
+            if sleeper:  # Or later tensors would pin the segments that the matrices have left.
+                torch.cuda.empty_cache()
+            capacity = memory.fit_slots(config, target, capacity, draft, sleeper)
             tower = Tower(model, capacity, device, threads) if model.vision else None
             runner = Runner(target, capacity, compiler, config, draft_model, head, tower)
-            runner.weights, weights.tower = weights, tower
+            runner.weights, runner.sleeper, weights.tower = weights, sleeper, tower
             if on_gpu:
                 warmup.compile_kernels(runner)
         if on_gpu:
@@ -90,7 +94,7 @@ def start_runner(
                 "the vision tower takes %.1f GiB from the KV cache; --language-model-only saves it",
                 tower_bytes / 2**30,
             )
-        cache_bytes = memory.cache_bytes(config, target, working_bytes)
+        cache_bytes = memory.cache_bytes(config, target, working_bytes, sleeper)
         capacity = memory.allocate_caches(config, runner, capacity, cache_bytes)
 
         if not model.native or (ranks and not ranks.capturable):
@@ -116,6 +120,10 @@ def start_runner(
     return runner, capacity
 
 
+def make_sleeper(config: ServerConfig, device: torch.device) -> Sleeper | None:
+    return Sleeper.for_device(device, host_memory.available_bytes) if config.controllable else None
+
+
 class _ModelLoader:
     """Creates models whose weights have been loaded by the time that `loading` is closed."""
 
@@ -127,11 +135,12 @@ class _ModelLoader:
         device: torch.device,
         loading: ExitStack,
         live_weights: LiveWeights,
+        sleeper: Sleeper | None,
     ) -> None:
         self._config, self._ops, self._device = config, ops, device
         self._dtype: torch.dtype = getattr(torch, capacity.dtype)
         self._max_model_len = capacity.max_model_len
-        self._loading, self._live_weights = loading, live_weights
+        self._loading, self._live_weights, self._sleeper = loading, live_weights, sleeper
 
     def load(
         self, model: ModelConfig, vocab_size: int | None = None, ranks: Ranks | None = None
@@ -147,7 +156,7 @@ class _ModelLoader:
         if ranks:
             shard = Shard(model, ranks.rank, ranks.world_size, self._config.enable_expert_parallel)
         weights = self._open(shard)
-        if device.type == "cuda":
+        if device.type == "cuda" and not self._sleeper:
             warmup.reserve_segment(weights.min_bytes // shard.ranks)
         decoder = Decoder(weights, vocab_size, ranks)
         if self._config.kv_cache_dtype != "auto":
@@ -175,7 +184,9 @@ class _ModelLoader:
     def _open(self, shard: Shard) -> Weights:
         device, dtype = self._device, self._dtype
         keeps_fp8 = has_fp8_kernels(device, dtype) and not self._config.deterministic
-        return Weights(shard, self._ops, device, dtype, self._config.rounding, keeps_fp8)
+        return Weights(
+            shard, self._ops, device, dtype, self._config.rounding, keeps_fp8, sleeper=self._sleeper
+        )
 
     def _start_loading(self, weights: Weights, quiet: bool) -> None:
         warn_of_dequantized(weights)

@@ -18,6 +18,7 @@ from headrace.errors import StartupError
 from headrace.worker.drafting.draft_model import ModelDrafter
 from headrace.worker.models.model import Model
 from headrace.worker.runner import Runner
+from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.startup import host_memory
 from headrace.worker.state.cache_memory import CacheMemory, Part, measure
 from headrace.worker.state.capacity import Capacity
@@ -36,11 +37,13 @@ _MEMINFO = Path("/proc/meminfo")
 logger = logging.getLogger(__name__)
 
 
-def cache_bytes(config: ServerConfig, model: Model, working_bytes: int = 0) -> int:
+def cache_bytes(
+    config: ServerConfig, model: Model, working_bytes: int = 0, sleeper: Sleeper | None = None
+) -> int:
     """Returns the memory for the KV cache and recurrent state, if a step needs `working_bytes`."""
     wanted = config.kv_cache_memory_bytes
     if wanted is None:
-        return _available_bytes(config, model) - working_bytes
+        return _available_bytes(config, model, sleeper) - working_bytes
     if model.device.type == "cuda":
         spare = gpu_memory(model.device)[0] - DRIVER_BYTES - working_bytes
         if wanted > spare:
@@ -51,7 +54,7 @@ def cache_bytes(config: ServerConfig, model: Model, working_bytes: int = 0) -> i
     return wanted
 
 
-def _available_bytes(config: ServerConfig, model: Model) -> int:
+def _available_bytes(config: ServerConfig, model: Model, sleeper: Sleeper | None) -> int:
     """Returns the memory that this worker may still allocate. On a CPU it is a fixed amount.
 
     On a GPU it is the rest of the worker's share of `--gpu-memory-utilization`, or the GPU's free
@@ -63,7 +66,8 @@ def _available_bytes(config: ServerConfig, model: Model) -> int:
     workers_per_gpu = -(-config.workers_per_machine // num_gpus)
     share = config.gpu_memory_utilization / workers_per_gpu
     free, total = gpu_memory(model.device)
-    return min(int(total * share) - torch.cuda.memory_reserved(), free - DRIVER_BYTES)
+    held = torch.cuda.memory_reserved() + (sleeper.gpu_bytes if sleeper else 0)
+    return min(int(total * share) - held, free - DRIVER_BYTES)
 
 
 def gpu_memory(device: torch.device) -> tuple[int, int]:
@@ -81,7 +85,11 @@ def gpu_memory(device: torch.device) -> tuple[int, int]:
 
 
 def fit_slots(
-    config: ServerConfig, model: Model, capacity: Capacity, draft: ModelConfig | None
+    config: ServerConfig,
+    model: Model,
+    capacity: Capacity,
+    draft: ModelConfig | None,
+    sleeper: Sleeper | None = None,
 ) -> Capacity:
     """Returns the capacity with no more slots than a draft model's recurrent state has room for.
 
@@ -92,7 +100,7 @@ def fit_slots(
     own_bytes = StatePool(draft, torch.device("meta")).entry_bytes if draft else 0
     if not (state_bytes := _max_over_ranks(model, own_bytes)):  # Only rank 0 has a draft model.
         return capacity
-    available = _min_over_ranks(model, cache_bytes(config, model))
+    available = _min_over_ranks(model, cache_bytes(config, model, sleeper=sleeper))
     slots = max(int(available * _DRAFT_STATE_FRACTION) // state_bytes, 1)
     if slots >= capacity.slots:
         return capacity
@@ -132,7 +140,7 @@ def allocate_caches(
     available = _min_over_ranks(model, available)
     paging = choose_paging(config, model.device, capacity, available, sizes)
 
-    runner.memory = memory = CacheMemory(paging, sizes, parts)
+    runner.memory = memory = CacheMemory(paging, sizes, parts, runner.sleeper)
     forward.cache.bind(memory.pools[: len(paging.groups)])
     if sizes.state:
         forward.states.bind(memory.states())

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from headrace.ipc.worker_messages import Move, NewBlocks
+from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.state.kv_cache import StatePool
 from headrace.worker.state.paging import Paging, Sizes
 from headrace.worker.state.staging import Staging
@@ -71,10 +72,15 @@ class _Placed:
 class CacheMemory:
     """The buffer and its views. Other code copies blocks as rows of `granules`."""
 
-    def __init__(self, paging: Paging, sizes: Sizes, parts: list[Part]) -> None:
+    def __init__(
+        self, paging: Paging, sizes: Sizes, parts: list[Part], sleeper: Sleeper | None = None
+    ) -> None:
         """`sizes` is the largest over the ranks, so this rank may leave some bytes unused."""
         self.paging, self.sizes = paging, sizes
-        self.buffer = torch.empty(paging.nbytes, dtype=torch.uint8, device=parts[0].like.device)
+        if sleeper:
+            self.buffer = sleeper.cache.zeros(paging.nbytes)
+        else:
+            self.buffer = torch.empty(paging.nbytes, dtype=torch.uint8, device=parts[0].like.device)
         self.granule_bytes = math.gcd(*(part.block_bytes for part in parts))
         whole = self.buffer[: len(self.buffer) // self.granule_bytes * self.granule_bytes]
         self.granules = whole.view(torch.int64).view(-1, self.granule_bytes // 8)

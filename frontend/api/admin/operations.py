@@ -62,7 +62,9 @@ def operation_routes(
             if isinstance(stats, Exception):
                 stats = [None for _ in engine.replicas]
             numbers.append(
-                ModelNumbers(name, stats, engine.replicas, engine.request_stats, frontend)
+                ModelNumbers(
+                    name, stats, engine.replicas, engine.request_stats, engine.pausing, frontend
+                )
             )
         return Response(Scrape(numbers, refusals.counts).render(), media_type=CONTENT_TYPE)
 

@@ -31,6 +31,8 @@ def describe_health(processors: list[InputProcessor]) -> Json:
         processors[0].engine.require_ready()
     devices = [each.engine.info.device for each in processors]  # This raises during start-up.
     health: Json = {"status": "ok", "device": devices[0]}
+    if processors[0].config.controllable:
+        health["state"] = processors[0].engine.pausing.state
     if len(processors) > 1:
         health["models"] = {each.catalog.base: each.engine.ready for each in processors}
     return health
@@ -108,6 +110,8 @@ def _model_status(
     return {
         "model": processor.catalog.base,
         "tasks": processor.tasks,
+        "state": engine.pausing.state,
+        "paused_because": list(engine.control.holds.values()),
         "socket": process_config.client_address,
         "logprobs_mode": config.logprobs_mode,
         "max_images": config.max_images if processor.images else 0,
