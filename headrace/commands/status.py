@@ -39,6 +39,7 @@ class _Status(msgspec.Struct):
     host_cached_tokens: int = 0
     host_bytes_used: int = 0
     host_bytes_total: int = 0
+    paused_because: list[str] = []
     error: str | None = None
     models: list["_Status"] = []
 
@@ -89,6 +90,7 @@ def _summary(state: _Status, url: str) -> dict[str, str]:
     cache = f"{used:.1%} of {state.kv_cache_tokens:,} tokens in use"
     return {
         "Model": model,
+        **({"Paused": "; ".join(state.paused_because)} if state.paused_because else {}),
         "Context": f"{state.max_model_len:,} tokens",
         "HTTP": url,
         "Socket": state.socket,

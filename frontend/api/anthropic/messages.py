@@ -170,6 +170,8 @@ class _MessageWriter:
             reason = "model_context_window_exceeded" if context_full else "max_tokens"
         elif piece.finish_reason == "tool_calls":
             reason = "tool_use"
+        elif piece.finish_reason == "abort":
+            reason = "pause_turn"  # The nearest reason that does not call the reply complete.
         elif isinstance(piece.stop_reason, str):
             reason, sequence = "stop_sequence", piece.stop_reason
         versions = {"weight_versions": piece.weight_versions} if piece.weight_versions else {}

@@ -22,7 +22,7 @@ from headrace.frontend.api.usage import Usage
 from headrace.frontend.chat.messages import read_arguments
 from headrace.frontend.inputs.job import Job
 from headrace.frontend.text.vocabulary import Vocabulary
-from headrace.results import Completion, ToolCall
+from headrace.results import Completion, FinishReason, ToolCall
 
 Json = dict[str, Any]
 
@@ -80,7 +80,7 @@ class ResponseWriter:
         self._save = save
         self._usage = Usage(job)
         self._sequence = -1
-        self._truncated = False
+        self._finish_reason: FinishReason | None = None
         # The state of the open output item.
         self._open_kind: BlockKind | None = None
         self._item_fields: Json = {}  # These identify the item in each of its events.
@@ -96,7 +96,7 @@ class ResponseWriter:
     def add(self, piece: Completion) -> bytes:
         """Adds a piece to the output, starting a new item whenever a new block begins."""
         self._usage.add(piece)
-        self._truncated = piece.finish_reason == "length"
+        self._finish_reason = piece.finish_reason
         if piece.weight_versions:
             self.response["weight_versions"] = piece.weight_versions
         if piece.logprobs:
@@ -119,14 +119,14 @@ class ResponseWriter:
 
     def finish(self) -> bytes:
         """Completes the response. One with no output gets an empty message."""
-        status = "incomplete" if self._truncated else "completed"
+        status = "incomplete" if self._finish_reason in ("length", "abort") else "completed"
         events = self._open_item(BlockDelta("text", "")) if self._open_kind is None else b""
         events += self._close_item(status)
         # Tool calls that followed the text add their logprobs to it, as they do in a whole reply.
         self._logprobs += self._pending_logprobs
-        if self._truncated:
+        if self._finish_reason == "length":
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
-        return events + self._end(status)
+        return events + self._end("cancelled" if self._finish_reason == "abort" else status)
 
     def fail(self, error: Exception) -> bytes:
         """Ends the response as failed, after an error event."""
@@ -231,7 +231,8 @@ class ResponseWriter:
         }
         if self._save is not None:
             self.response["store"] = self._save(self.response)
-        return self._response_event(status)
+        # The API has no event for a cancelled response.
+        return self._response_event("incomplete" if status == "cancelled" else status)
 
     def _response_event(self, event_type: str) -> bytes:
         """Returns an event that carries the whole response as it stands."""
