@@ -7,7 +7,7 @@ from starlette.types import Receive
 
 from headrace.errors import InvalidRequestError, OverloadedError
 from headrace.frontend.limits.budget import Budget, Share
-from headrace.frontend.limits.intake import TRANSFER_SECONDS
+from headrace.frontend.limits.intake import KEPT_BODY_BYTES, TRANSFER_SECONDS
 from headrace.frontend.limits.offload import LARGE_BYTES, SMALL_BYTES
 from headrace.frontend.limits.sizes import BODY, JsonCounter
 
@@ -52,7 +52,7 @@ def hand_over(share: Share, budget: Budget) -> None:
     Bodies that wait for one model then take no room from those that arrive for another.
     """
     if share.budget is not budget and (size := share.size):
-        if size > budget.free:
+        if size + KEPT_BODY_BYTES * (size > LARGE_BYTES) > budget.free:
             raise OverloadedError(_NO_ROOM)
         share.resize(0)
         share.budget = budget

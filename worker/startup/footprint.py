@@ -13,6 +13,7 @@ from headrace.checkpoint.model_config import ModelConfig, read_settings
 from headrace.checkpoint.sharding import Shard
 from headrace.ipc.check_messages import Question
 from headrace.worker.pooling import sizes as pooling_sizes
+from headrace.worker.startup.cpus import usable_cpus
 from headrace.worker.startup.weight_sizes import weight_bytes
 from headrace.worker.state.cache_memory import Part, measure
 from headrace.worker.state.capacity import choose_capacity, choose_device, has_fp8_kernels
@@ -36,7 +37,8 @@ class Footprint:
             if config.quantization == "fp8":
                 config = replace(config, quantization=None)
         self.on_gpu = self.device.type == "cuda"
-        self.capacity = choose_capacity(config, model, self.device)
+        threads = config.threads or max(usable_cpus() // config.workers_per_machine, 1)
+        self.capacity = choose_capacity(config, model, self.device, threads)
         self.dtype: torch.dtype = getattr(torch, self.capacity.dtype)
         has_fp8 = question.gpu_bytes is not None or has_fp8_kernels(self.device, self.dtype)
         self._keeps_fp8 = has_fp8 and self.dtype.itemsize == 2 and not config.deterministic

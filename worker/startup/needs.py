@@ -9,12 +9,13 @@ from pathlib import Path
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from headrace.checkpoint.adapter_files import DEFAULT_MAX_LORAS, DEFAULT_RUNTIME_RANK
 from headrace.checkpoint.families.projections import expert_shapes, projections
-from headrace.checkpoint.model_config import ModelConfig
-from headrace.config.limits import BLOCK_SIZE, blocks_for, window_blocks
+from headrace.checkpoint.model_config import Attention, LayerConfig, ModelConfig
+from headrace.config.limits import BLOCK_SIZE, blocks_for
 from headrace.config.model_list import naming_model
 from headrace.errors import StartupError
 from headrace.ipc.check_messages import Device, Need, Question, Survey
@@ -25,7 +26,7 @@ from headrace.worker.startup.memory import CPU_CACHE_BYTES, DRIVER_BYTES, gpu_me
 from headrace.worker.startup.weight_sizes import weight_bytes
 from headrace.worker.state.capacity import choose_device
 from headrace.worker.state.host_cache import CHUNK_BYTES
-from headrace.worker.state.paging import Sizes, pages_for_tokens
+from headrace.worker.state.paging import Sizes, divide_memory, pages_for_tokens
 
 LEAST_TOKENS = 2048  # Without --max-model-len, a model that cannot have this context is refused.
 _CPU_PROCESS_BYTES = 512 << 20  # A worker's interpreter, torch and kernels, and its scheduler.
@@ -38,10 +39,25 @@ def take_survey(questions: list[Question]) -> Survey:
     found = Survey({}, [], host_memory.default_bytes())
     for question in questions:
         with naming_model(question.config.served_names[0]):
+            if not question.model.native:
+                question = replace(question, model=_with_plain_layers(question.model))
             footprint = Footprint(question)
             need = _estimate(question, footprint, _place_workers(question, found.devices))
         found.needs.append(need)
     return found
+
+
+def _with_plain_layers(model: ModelConfig) -> ModelConfig:
+    """Describes a fallback model's layers as a Llama's, since only running it would show them."""
+    from transformers import AutoConfig  # This import takes seconds.
+
+    config = AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+    text = config.get_text_config(decoder=True)
+    heads, size = text.num_attention_heads, model.hidden_size
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    attention = Attention(heads, kv_heads, getattr(text, "head_dim", None) or size // heads, None)
+    layer = LayerConfig(attention, intermediate_size=4 * size)
+    return replace(model, layers=[layer] * text.num_hidden_layers)
 
 
 def _place_workers(question: Question, devices: dict[str, Device]) -> list[str]:
@@ -103,14 +119,13 @@ def _add_cache(
         extra = paging.page_bytes + blocks_for(tokens) * draft_block
         need.least_cache = need.most_cache = paging.nbytes + extra
         return
-    blocks = blocks_for(config.max_model_len or min(capacity.max_model_len, LEAST_TOKENS))
-    least = blocks * draft_block + sum(
-        size * (min(blocks, window_blocks(window)) if window else blocks)
-        for size, window in zip(sizes.blocks, sizes.windows, strict=True)
-    )
-    # Each kind of block ends in a page that is partly unused, and two more pages are kept back.
-    pages = len(sizes.blocks) + 2 + 2 * bool(sizes.state)
-    need.least_cache = least + least // 32 + pages * sizes.aligned(max(sizes.state, block))
+    tokens = config.max_model_len or min(capacity.max_model_len, LEAST_TOKENS)
+    least = max(sizes.blocks)
+    while divide_memory(least, sizes).longest_context(tokens) < tokens:
+        least += least // 32 + 1
+    # On a GPU, one more page is kept for moving blocks.
+    least += divide_memory(least, sizes).page_bytes
+    need.least_cache = least + (blocks_for(tokens) + 2) * draft_block
     most = _UNLIMITED if footprint.on_gpu else CPU_CACHE_BYTES
     if question.model.pooling:
         paging = choose_cache(config, device, capacity, most, sizes)

@@ -21,6 +21,7 @@ from headrace.ipc.launcher_messages import ProcessConfig
 logger = logging.getLogger(__name__)
 
 _MOST = 1 << 50  # More bytes or tokens than any device holds.
+_HOST_FRACTION = 0.9  # Of the host's free memory. The rest is for the frontends and other programs.
 _FRACTION_STEPS = 10**5  # A share of a GPU is rounded down to five decimals, for messages.
 
 
@@ -118,7 +119,9 @@ def _room(
 ) -> int:
     """Returns the bytes of a device that its workers may allocate between them."""
     overhead = device.process_bytes * sum(need.devices.count(name) for _, need in sharing)
-    if not device.is_gpu or all(_is_pinned(server, config) for config, _ in sharing):
+    if not device.is_gpu:
+        return max(int(device.free * _HOST_FRACTION) - overhead, 0)
+    if all(_is_pinned(server, config) for config, _ in sharing):
         return max(device.free - overhead, 0)
     # As with one model, the first process's overhead comes out of what the flag leaves unused.
     allowed = int(device.total * server.gpu_memory_utilization) + device.process_bytes
@@ -173,7 +176,7 @@ def _explain_shortage(
             parts = _parts(need, max(claim.least - need.fixed, 0))
             lines.append(f"\n  {config.served_names[0]}: {format_size(size)}{workers} {parts}")
     limit = f"It has {format_size(device.free)} free"
-    advice = "lower --max-model-len or --max-num-batched-tokens, or quantize a model"
+    advice = "quantize a model, or lower --max-model-len, --max-num-batched-tokens or a KV cache"
     if device.is_gpu:
         limit += f" of {format_size(device.total)}, --gpu-memory-utilization limits all together"
         advice = f"give a model another --device, {advice}"

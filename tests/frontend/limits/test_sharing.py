@@ -174,3 +174,38 @@ def test_a_short_text_does_not_wait_for_a_medium_one(tmp_path, monkeypatch):
         assert await ours.decode(await medium, False) == text
 
     asyncio.run(main())
+
+
+def test_bodies_that_wait_for_one_model_leave_room_for_those_of_another():
+    door, busy, other = Intake(), Intake(), Intake()
+
+    def arrive(model, size):
+        share = Share(door.bodies)
+        with share:
+            share.resize(size)
+            body.hand_over(share, model.bodies)
+            assert door.bodies.free == door.bodies.size
+            Share(model.bodies).resize(size)  # It stays as if it were waiting for its turn.
+
+    arrive(busy, 100 * MIB)
+    with pytest.raises(OverloadedError):
+        arrive(busy, 100 * MIB)
+    arrive(busy, MIB)
+    arrive(other, 100 * MIB)
+    assert door.bodies.free == door.bodies.size
+
+
+def test_one_models_slow_request_holds_no_thread_of_another():
+    async def main():
+        release = threading.Event()
+
+        async def prepare(intake, work):
+            async with intake.preparing(2 * LARGE_BYTES):
+                return await offload(work)
+
+        slow = asyncio.create_task(prepare(Intake(), lambda: release.wait(30)))
+        await settle()
+        await prepare(Intake(), release.set)
+        assert await slow
+
+    asyncio.run(main())

@@ -29,6 +29,9 @@ class FakeGroup:
 class Server:
     """A supervisor whose replicas have all come up. The test plays its children and its clock."""
 
+    has_peer = False
+    """Whether another model is up."""
+
     def __init__(self, monkeypatch, folder, up=True, **flags):
         self.now, self.restarted, self.warnings = 1000.0, Counter(), []
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: self.now))
@@ -39,7 +42,7 @@ class Server:
         replicas = range(config.data_parallel_size)
         self.groups = {(role, n): FakeGroup() for role in ("worker", "scheduler") for n in replicas}
         process_config = ProcessConfig(config, model, "", [], [], [], "")
-        self.supervisor = Supervisor(self.groups, self.spawn, process_config)
+        self.supervisor = Supervisor(self.groups, self.spawn, process_config, lambda: self.has_peer)
         if not up:
             return
         for replica in replicas:
@@ -185,3 +188,36 @@ def test_a_download_holds_the_deadline_only_of_the_worker_that_makes_it(start):
     server.check(Downloading(0, 1, done=False))  # This one is from the worker that was replaced.
     with pytest.raises(StartupError, match="not ready after 600 s"):
         server.wait(601)
+
+
+def test_beside_another_model_a_crash_loop_is_an_outage_that_ends(start):
+    server = start(max_restarts=1)
+    server.has_peer = True
+    server.kill("worker")
+    assert server.supervisor.outage is None
+    server.kill("worker")
+    assert "no more than 1 restarts" in server.supervisor.outage
+    server.wait(RESTART_WINDOW_SECONDS)
+    assert server.restarted == {("worker", 0): 2} and server.supervisor.outage
+    server.serve(0)
+    assert server.supervisor.outage is None
+
+
+def test_beside_another_model_a_late_restart_is_tried_again_until_that_one_is_down(start):
+    server = start()
+    server.has_peer = True
+    server.kill("worker")
+    server.wait(601)
+    assert server.restarted == {("worker", 0): 2} and "not ready" in server.supervisor.outage
+    server.has_peer = False
+    with pytest.raises(StartupError, match="not ready after 600 s"):
+        server.wait(601)
+
+
+def test_beside_another_model_one_that_may_not_restart_is_stopped_for_good(start):
+    server = start(max_restarts=0)
+    server.has_peer = True
+    server.kill("worker")
+    server.wait(10_000)
+    assert server.supervisor.outage == "the worker was killed"
+    assert (server.groups, server.restarted) == ({}, {})

@@ -56,7 +56,7 @@ def test_a_fraction_in_an_entry_is_kept_and_other_programs_are_left_their_memory
 
 def test_cpu_caches_keep_their_default_unless_memory_is_short():
     needs = [generator(1, ["cpu"], most=4 * GIB)] * 2
-    for free, expected in (20, None), (10, 2 * GIB):
+    for free, expected in (20, None), (10, 1.5 * GIB):
         configs = plan({"cpu": Device(False, free * GIB, free * GIB, GIB)}, *needs)
         assert [each.kv_cache_memory_bytes for each in configs] == [expected] * 2
 
