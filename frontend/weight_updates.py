@@ -24,6 +24,7 @@ from headrace.config.server_config import ServerConfig
 from headrace.errors import ControlError, HeadraceError, InvalidRequestError, StartupError
 from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.engine.replica import Replica
+from headrace.ipc.control_messages import DropPictures
 from headrace.ipc.weight_messages import (
     TENSOR_TYPES,
     CheckFolder,
@@ -53,7 +54,8 @@ class Options(NamedTuple):
     """What a caller may ask of any update."""
 
     version: str | None = None
-    keep_cache: bool = False
+    keep_cache: bool | None = None
+    """With None, the cache is kept only during a pause whose caller has asked for that."""
     abort: bool = False
     """Whether to end the open requests first."""
 
@@ -63,7 +65,7 @@ class _Update:
     """An update that has begun. One that is broadcast may come in several buckets."""
 
     number: int
-    version: str | None
+    version: str | None = None
     names: set[str] = field(default_factory=set)
     clears_cache: bool = False
     counted: bool = False
@@ -88,6 +90,7 @@ class WeightUpdates:
         if is_updatable(model):
             engine.weight_version = "0"
             engine.control.restorers.insert(0, self._restore)
+            engine.pausing.on_weights_discarded = self._reload
 
     @property
     def version(self) -> str:
@@ -104,7 +107,7 @@ class WeightUpdates:
         folder = os.path.abspath(self._model.folder if folder is None else folder)
 
         async def update() -> str:
-            await self._require_ready()
+            await self._require_awake()
             load = LoadFolder(folder, await asyncio.to_thread(self._check_folder, folder))
             await self._control.run(CheckFolder(load.folder, load.stamp))
             self._update = None
@@ -119,7 +122,7 @@ class WeightUpdates:
         _check_types(tensors)
 
         async def update() -> str:
-            await self._require_ready()
+            await self._require_awake()
             await self._control.run(CheckTensors(tensors, whole=True))
             await self._join(group)
             try:
@@ -154,18 +157,24 @@ class WeightUpdates:
                     "group_name",
                 )
             try:
-                await self._require_ready()
+                await self._require_awake()
                 await self._control.run(CheckTensors(tensors, whole=False))
             except InvalidRequestError:
                 with suppress(HeadraceError):  # The trainer reads the refusal only after sending.
                     await self._receive(group, tensors, discard=True)
                 raise
             names, earlier = {tensor.name for tensor in tensors}, self._update
-            if earlier and (earlier.names & names or earlier.version != options.version):
+            versions = {earlier and earlier.version, options.version} - {None}
+            if earlier and (earlier.names & names or len(versions) > 1):
                 self._update = None
             await self._change(partial(self._receive, group, tensors), options, names)
 
         await self._control.serially(update)
+
+    async def _require_awake(self) -> None:
+        await self._require_ready()
+        if not self._engine.pausing.weights_awake:
+            raise InvalidRequestError("the weights are asleep; call /wake_up?tags=weights first")
 
     async def _require_ready(self) -> None:
         """Refuses an update that the model cannot take. It waits for a worker that is starting."""
@@ -194,11 +203,15 @@ class WeightUpdates:
         self, load: Callable[[], Awaitable[None]], options: Options, bucket: set[str] | None = None
     ) -> None:
         """Pauses the engine and loads weights. If they complete the update, it takes effect."""
-        control = self._control
+        control, pausing = self._control, self._engine.pausing
         await control.freeze()
-        update = self._update = self._update or _Update(next(self._numbers), options.version)
+        if options.abort:
+            pausing.abort_all()
+        update = self._update = self._update or _Update(next(self._numbers))
+        update.version = options.version or update.version
         update.names |= bucket or set()
-        update.clears_cache |= not options.keep_cache
+        keeps_cache = pausing.keeps_cache if options.keep_cache is None else options.keep_cache
+        update.clears_cache |= not keeps_cache
         self._source = None
         control.holds[_HOLD] = "a weight update is under way"
         try:
@@ -208,6 +221,8 @@ class WeightUpdates:
                 return
             if update.clears_cache:
                 await self._engine.reset_cache(recompute=True)
+            else:
+                await control.run_where_up(DropPictures())
         except HeadraceError as error:
             self._update = None
             control.holds[_HOLD] = f"a weight update has failed halfway ({error}); {_UNTIL}"
@@ -273,6 +288,8 @@ class WeightUpdates:
         self._update = None
         for name in list(self._groups):
             await self._leave(name)
+        if not self._engine.pausing.weights_awake:
+            return  # A wake runs this again.
         cause = None
         if self._source is None:
             cause = "they came by broadcast"
@@ -293,7 +310,7 @@ class WeightUpdates:
         try:
             await self._control.run(RestoreWeights())
         except (InvalidRequestError, ControlError) as error:
-            self._hold_for_lost_weights("a sleep has discarded", str(error))
+            self._hold_for_lost_weights("a sleep at level 2 has discarded", str(error))
 
     def _hold_for_lost_weights(self, event: str, cause: str) -> None:
         problem = f"{event} the weights of version {self.version} ({cause}); {_UNTIL}"

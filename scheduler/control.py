@@ -12,6 +12,7 @@ from headrace.ipc.control_messages import (
     ConfirmAdapter,
     Control,
     ControlDone,
+    DropPictures,
     Failure,
     Pause,
     RankCommand,
@@ -94,6 +95,8 @@ class ControlQueue:
                 self._paused = False
             case ResetCache(recompute):
                 self._planner.reset_cache(recompute)
+            case DropPictures():
+                self._planner.drop_pictures()
             case command:
                 self._running = self._send(frontend, control, command)
                 return

@@ -367,9 +367,13 @@ class Planner:
                 self.waiting.extend(self._pending_prefixes.resolve(request, request.hashes))
                 request.cache_salt, request.hashes = request.arrival, []
         self.cache.clear()
+        self.drop_pictures()
+        self._blocked_head = None
+
+    def drop_pictures(self) -> None:
+        """Has each picture encoded again when it is next needed."""
         if self._pictures:
             self._pictures.clear()
-        self._blocked_head = None
 
     def _preempt(self, request: Request) -> None:
         """Frees a request's blocks and queues it again. It keeps its tokens and its priority."""

@@ -91,6 +91,7 @@ class Pausing:
         async def sleep() -> None:
             await self._control.all_up()
             await self._pause(mode, clear_cache=level > 0, may_refuse=True)
+            self.keeps_cache = False  # Level 0 leaves the cache, but no caller has asked for that.
             self._was_put_to_sleep = True
             if level:
                 await self._release(("weights", "kv_cache"), discard=level == 2)

@@ -30,6 +30,10 @@ class ResetCache(Struct, tag=True):
     """Whether to preempt running requests. If not, they keep their KV, and share it with none."""
 
 
+class DropPictures(Struct, tag=True):
+    """Drops only the vision tower's outputs. Unlike blocks, no cache salt keeps those apart."""
+
+
 class ConfirmAdapter(Struct, tag=True):
     """Waits until every rank has made ready an `Adapter` that was sent before."""
 
@@ -47,7 +51,7 @@ class Residency(Struct, tag=True, frozen=True):
 
 RankCommand = ConfirmAdapter | Residency | WeightCommand
 """The commands that the scheduler passes on to every rank. `worker/commands.py` does them."""
-Command = Pause | Resume | ResetCache | RankCommand
+Command = Pause | Resume | ResetCache | DropPictures | RankCommand
 
 
 class Control(Struct, tag=True):

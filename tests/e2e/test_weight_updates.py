@@ -213,6 +213,8 @@ def test_a_broadcast_that_stops_halfway_leaves_the_server_paused(case, ending):
         trainer.vanish()
     assert reply.result().status_code == 500 and pairs[6][0] in reply.result().text
     assert "failed halfway" in state(case)["problem"]
+    with pytest.raises(InvalidRequestError, match=r"stays paused: .*failed halfway"):
+        client.resume()
     assert "there is no group" in trainer.announce(dict(pairs)).result().text
     if ending == "hangs":
         trainer.vanish()
@@ -221,13 +223,47 @@ def test_a_broadcast_that_stops_halfway_leaves_the_server_paused(case, ending):
 
 
 def test_cached_prefixes_outlive_an_update_only_if_the_caller_asks(case):
-    def cached_after(**options):
+    def is_cached_after(pause=None, **options):
         bits(case.client)
+        assert pause is None or case.api.post(pause).is_success
         case.client.update_weights(case.old.folder, **options)
-        return [done.cached_tokens for done in case.client.generate(PROMPTS, SAMPLED)]
+        assert case.client.is_paused() == bool(pause)
+        case.client.wake_up()
+        return any(done.cached_tokens for done in case.client.generate(PROMPTS, SAMPLED))
 
-    assert not any(cached_after())
-    assert any(cached_after(keep_cache=True))
+    assert not is_cached_after() and not is_cached_after("/sleep?level=0")
+    assert is_cached_after(keep_cache=True)
+    assert is_cached_after("/pause?mode=keep&clear_cache=false")
+
+
+def test_an_update_can_end_the_open_requests_first(case):
+    version = case.client.update_weights(case.old.folder)
+    first = next(stream := case.client.stream(PROMPTS[0], ENDLESS))
+    body = {"model_path": str(case.new.folder), "abort_all_requests": True}
+    assert case.api.post("/update_weights_from_disk", json=body).json()["success"]
+    pieces = [first, *stream]
+    assert pieces[-1].finish_reason == "abort"
+    assert_written_by(pieces, {version: case.old})
+
+
+def test_a_wake_from_level_2_has_the_last_folder_or_waits_for_the_weights(case):
+    client = case.client
+    client.update_weights(case.new.folder)
+    client.sleep(2)
+    with pytest.raises(InvalidRequestError, match="asleep"):
+        client.update_weights(case.old.folder)
+    if len(CASES) > 1:
+        kill_a_worker(case)
+    client.wake_up()
+    assert bits(client) == case.new.bits
+
+    client.update_weights(case.new.tensors)
+    client.sleep(2)
+    client.wake_up(["weights"])
+    assert "level 2" in state(case)["problem"]
+    client.update_weights(case.old.tensors)
+    client.wake_up(["kv_cache"])
+    assert bits(client) == case.old.bits
 
 
 def test_every_api_names_the_version(case):

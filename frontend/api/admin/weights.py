@@ -54,13 +54,14 @@ class _Update(Struct, kw_only=True):
     """The fields that all updates take."""
 
     weight_version: Text | int | None = None
-    flush_cache: bool = True
+    flush_cache: bool | None = None
     abort_all_requests: bool = False
 
     @property
     def options(self) -> Options:
         version = None if self.weight_version is None else str(self.weight_version)
-        return Options(version, not self.flush_cache, self.abort_all_requests)
+        keep_cache = None if self.flush_cache is None else not self.flush_cache
+        return Options(version, keep_cache, self.abort_all_requests)
 
 
 class _WeightDir(_Update):
