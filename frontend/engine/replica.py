@@ -115,6 +115,7 @@ class Replica:
         return answer
 
     def close(self) -> None:
+        self.connected = False  # A control operation that is being cancelled may still send.
         self._link.close()
 
     def _handle_message(self, message: FromScheduler) -> None:
