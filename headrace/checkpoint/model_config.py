@@ -4,10 +4,6 @@ The launcher reads it once, without torch, and sends it to its children. A setti
 the model's output is either represented here or refused with an error that names it.
 """
 
-import json
-from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +24,9 @@ from headrace.checkpoint.quantization_config import (
     QuantizationConfig,
     from_separate_file,
 )
+from headrace.checkpoint.reading.json_files import explain_bad_settings, read_optional
+from headrace.checkpoint.reading.json_files import read_json as read_json
+from headrace.checkpoint.reading.vocabulary import find_token, read_vocabulary
 from headrace.checkpoint.vision_config import VisionConfig, describe_vision
 from headrace.config.limits import MAX_DRAFTS
 from headrace.errors import StartupError
@@ -275,51 +274,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
 
 
-def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
-    """Reads one of a model's JSON files. A missing file that is not required reads as `{}`."""
-    try:
-        content = path.read_bytes().removeprefix(BOM_UTF8)
-        if path.name == "config.json":
-            # transformers 4 saves a bare Infinity, which is read as transformers 5 saves it.
-            settings = json.loads(content, parse_constant=lambda name: {"__float__": name})
-            return msgspec.convert(settings, dict)
-        return msgspec.json.decode(content, type=dict)
-    except FileNotFoundError:
-        if required:
-            raise StartupError(f"{path.parent} has no {path.name}") from None
-        return {}
-    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-
-
-def read_optional(folder: Path, name: str) -> object:
-    """Returns whatever JSON is in one of a model's files, or None if there is no such file."""
-    try:
-        return msgspec.json.decode((folder / name).read_bytes().removeprefix(BOM_UTF8))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise StartupError(f"cannot read {folder / name}: {error}") from None
-
-
-@contextmanager
-def explain_bad_settings(source: object) -> Iterator[None]:
-    """Turns the errors that missing or mistyped settings cause into one that names their source."""
-    try:
-        yield
-    except KeyError as error:
-        raise StartupError(f"{source} lacks {error}") from None
-    except (
-        AttributeError,
-        IndexError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-        msgspec.ValidationError,
-    ) as error:
-        raise StartupError(f"{source} is not valid: {error}") from None
-
-
 def check_architecture(
     folder: Path, overrides: dict[str, Any] | None = None, flags: PoolingFlags = _NO_FLAGS
 ) -> None:
@@ -354,7 +308,7 @@ def read_model_config(
     with explain_bad_settings(source):
         if pools(config_json, read, flags):
             with explain_bad_settings(f"the configuration in {folder}"):
-                token_id = partial(_token_id, tokenizer_folder)
+                token_id = partial(find_token, tokenizer_folder)
                 fields = describe_pooling_model(config_json, read, flags, token_id)
         elif is_native(config_json):
             fields = describe(config_json)
@@ -368,7 +322,7 @@ def read_model_config(
         settings = (config_json.get("text_config") or {}) | config_json
         generation = read_json(folder / "generation_config.json", required=False)
         listed_eos = generation.get("eos_token_id", settings.get("eos_token_id"))
-        fields |= _read_vocabulary(tokenizer_folder, fields["vocab_size"], listed_eos)
+        fields |= read_vocabulary(tokenizer_folder, fields["vocab_size"], listed_eos)
         config = msgspec.convert(fields, ModelConfig)
     return check_shapes(config)
 
@@ -425,44 +379,3 @@ def _find_quantization(folder: Path, config_json: dict[str, Any]) -> object:
         if content := read_json(folder / name, required=False):
             return from_separate_file(name, content)
     return config_json.get("compression_config")
-
-
-def _token_id(folder: Path, token: str) -> int:
-    ids = _read_token_ids(folder, read_json(folder / "tokenizer_config.json", required=False))
-    if token not in ids:
-        raise StartupError(
-            f"the score is to come from the token {token!r}, which the tokenizer lacks; name "
-            "others with classifier_from_token in --hf-overrides"
-        )
-    return ids[token]
-
-
-def _read_token_ids(folder: Path, settings: dict[str, Any]) -> dict[Any, int]:
-    """Returns the id of each token. `settings` are the contents of tokenizer_config.json."""
-    tokenizer = read_json(folder / "tokenizer.json")
-    try:
-        ids: dict[Any, int] = tokenizer["model"]["vocab"]
-        if isinstance(ids, list):  # Unigram lists its pieces in id order.
-            ids = {piece: token for token, (piece, _) in enumerate(ids)}
-        ids |= {added["content"]: added["id"] for added in tokenizer.get("added_tokens", [])}
-        added_later = settings.get("added_tokens_decoder", {})
-        ids |= {added["content"]: int(token) for token, added in added_later.items()}
-        if not ids:
-            raise ValueError("it is empty")
-    except (KeyError, TypeError, ValueError) as error:
-        raise StartupError(f"{folder / 'tokenizer.json'} has no vocabulary: {error!r}") from None
-    return ids
-
-
-def _read_vocabulary(folder: Path, vocab_size: int, listed_eos: object) -> dict[str, Any]:
-    """Returns `token_count` and `eos_token_ids`, which are the tokenizer's and `listed_eos`."""
-    settings = read_json(folder / "tokenizer_config.json", required=False)
-    ids = _read_token_ids(folder, settings)
-    token_count = min(max(ids.values()) + 1, vocab_size)
-
-    eos_token = settings.get("eos_token")
-    eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
-    eos_ids: list[Any] = [ids.get(eos_token)]
-    eos_ids += listed_eos if isinstance(listed_eos, list) else [listed_eos]
-    usable = (token for token in eos_ids if token is not None and 0 <= token < token_count)
-    return {"token_count": token_count, "eos_token_ids": list(dict.fromkeys(usable))}

@@ -22,14 +22,12 @@ from headrace.checkpoint.heads.table import is_head, read_head_config
 from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
-    explain_bad_settings,
-    read_json,
     read_model_config,
-    read_optional,
 )
 from headrace.checkpoint.pooling.flags import read_pooling_flags
 from headrace.checkpoint.pooling.modules import SETTINGS_FILES, stage_files
 from headrace.checkpoint.quantization_config import QUANTIZATION_FILES
+from headrace.checkpoint.reading.json_files import explain_bad_settings, read_json, read_optional
 from headrace.checkpoint.tekken import TEKKEN, convert_tekken
 from headrace.checkpoint.tensor_names import tower_name
 from headrace.config.flags import flag_name
@@ -87,7 +85,8 @@ def preview_model(config: ServerConfig, scratch: Path) -> tuple[ModelConfig, lis
     )
     if _has_separate_tokenizer(config) or _TOKENIZER in files or TEKKEN in files:
         return _read_config(folder, config, scratch), missing
-    (scratch / _TOKENIZER).write_text('{"model": {"vocab": {"": 0}}}')  # Only its size is read.
+    # Only its size is read, and the ids of a reranker's two tokens.
+    (scratch / _TOKENIZER).write_text('{"model": {"vocab": {"no": 0, "yes": 0}}}')
     model = _read_config(folder, replace(config, tokenizer=str(scratch)), scratch)
     return replace(model, tokenizer_folder=str(folder)), [*missing, _TOKENIZER]
 
