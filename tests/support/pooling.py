@@ -16,7 +16,7 @@ from headrace.ipc.payloads import Pooling, Sampling
 from headrace.ipc.scheduler_messages import Submit
 from headrace.launcher.compatibility import check_combinations
 from headrace.scheduler.scheduler import Scheduler
-from headrace.worker.pooling.start import start_pooling
+from headrace.worker.pooling import start
 from headrace.worker.state.capacity import choose_device
 from tests.support.checkpoints import SMALL
 from tests.support.engine import _over_the_wire
@@ -112,8 +112,9 @@ class PoolingEngine:
         config = parse_flags(defaults | {"threads": 1} | flags | {"model": folder})
         self.model = resolve_model(config)
         check_combinations(config, self.model)
+        device = choose_device(config)
         with torch.inference_mode():
-            self.runner, self.ready = start_pooling(config, self.model, choose_device(config))
+            self.runner, self.ready = start.start_pooling(config, self.model, device)
         self.scheduler = Scheduler(_over_the_wire(self.ready))
         self.steps = []
         self._planned = deque()

@@ -26,7 +26,7 @@ _Stage = Callable[[Tensor], Tensor]
 
 _ACTIVATIONS: dict[str, _Stage] = {"gelu": functional.gelu, "relu": torch.relu, "tanh": torch.tanh}
 # A checkpoint may have been saved with one of these heads, and be served for another task.
-_OTHER_HEADS = ("classifier", "head", "lm_head", "pooler", "score")
+_HEADS = {"classifier", "head", "lm_head", "pooler", "score"}
 
 
 class Head:
@@ -39,7 +39,8 @@ class Head:
         self._stages: list[_Stage] = []
         model, device = weights.config, weights.device
         own = Weights(Shard(model), reference, device, torch.float32, checkpoint=weights.checkpoint)
-        for module in _OTHER_HEADS:
+        used = {dense.module.partition(".")[0] for dense in pooling.head}
+        for module in _HEADS - used - ({"lm_head"} if pooling.from_tokens else set()):
             own.checkpoint.ignore(module)
         if pooling.from_tokens:
             self._add_token_logits(own, pooling)

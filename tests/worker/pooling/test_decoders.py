@@ -6,8 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from headrace.errors import StartupError
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.scheduler_messages import Submit
+from headrace.kernels import reference
+from headrace.worker.pooling import start
 from tests.support.families import FAMILIES
 from tests.support.pooling import (
     NO,
@@ -126,6 +129,15 @@ def test_a_quantized_classifier_is_calibrated(tmp_path):
     assert_near(results, [(forward(model, text) - 1) / 2 for text in TEXTS], 1e-3)
 
 
+def test_a_bias_that_the_head_would_not_apply_is_refused(tmp_path):
+    model = seeded_model(tmp_path, "llama", CLASSIFIER)
+    model.score.bias = torch.nn.Parameter(torch.ones(2))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"unexpected tensors: score\.bias"):
+        PoolingEngine(tmp_path)
+    assert len(PoolingEngine(tmp_path, convert="embed").pool([[9]])[0]) == 64
+
+
 def test_the_cache_is_only_as_large_as_the_texts_need(qwen):
     assert PoolingEngine(qwen[0]).scheduler.cache.tokens == 512  # The context.
     assert PoolingEngine(qwen[0], max_model_len=20).scheduler.cache.tokens == 3 * 64
@@ -135,3 +147,12 @@ def test_a_request_to_generate_fails_without_reaching_the_worker(qwen):
     engine = PoolingEngine(qwen[0])
     engine.scheduler.add(b"", Submit(0, [9, 9], Sampling(max_tokens=4)))
     assert engine.finish()[0].error == "the model only pools" and not engine.steps
+
+
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
+def test_a_large_step_is_trimmed_only_if_last_tokens_are_pooled(qwen, monkeypatch, mode):
+    folder, model = qwen
+    write_files(folder, module_files(Pooling={"pooling_mode": mode}))
+    monkeypatch.setattr(start, "ops_for", lambda *_: reference)  # The CPU's kernels never trim.
+    results = PoolingEngine(folder, device="cpu").pool(TEXTS)
+    assert_near(results, [POOLS[mode](forward(model, text), 0) for text in TEXTS])

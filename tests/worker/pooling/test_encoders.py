@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.errors import StartupError
+from headrace.worker.pooling import start
+from headrace.worker.step.graphs import BucketedGraphs
 from tests.support.pooling import (
     PoolingEngine,
     assert_near,
@@ -17,6 +19,7 @@ from tests.support.pooling import (
     vector_of,
     write_files,
 )
+from tests.support.twins import ON_GPU, cuda
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 # Some are longer than a step, than a window and than the kernels' tiles.
@@ -125,3 +128,19 @@ def test_old_tensor_names_load_but_unknown_ones_do_not(tmp_path):
     (tmp_path / "other").replace(tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"unexpected tensors: linear\.weight"):
         PoolingEngine(tmp_path)
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU, every other test here runs these kernels")
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_the_triton_kernels_run_a_step_that_is_padded_to_a_graph(tmp_path, monkeypatch, model_type):
+    def run_padded(graphs, size):
+        graphs.function(min(each for each in graphs.sizes if each >= size))
+
+    monkeypatch.setattr(start, "ops_for", lambda *_: cuda)
+    monkeypatch.setattr(start.warmup, "start_threads", lambda *_, **__: None)
+    monkeypatch.setattr(BucketedGraphs, "record_cpu", lambda _: None)
+    monkeypatch.setattr(BucketedGraphs, "run", run_padded)
+    model = seeded_model(tmp_path, model_type, num_hidden_layers=2)
+    texts = texts_of(3, 14, 1)
+    results = PoolingEngine(tmp_path).pool(texts, use_activation=False)
+    assert_near(results, [forward(model, text).mean(0) for text in texts])
