@@ -62,7 +62,8 @@ class ServedModels:
         """
         owners = [each for each in self if adapter in each.catalog]
         allowed = [each for each in self if each.config.allow_runtime_lora_updating]
-        chosen = [*owners, *allowed, self.first][0] if name is None else self._find(name)
+        holders = [each for each in owners if adapter in each.catalog.entries]
+        chosen = [*holders, *allowed, self.first][0] if name is None else self._find(name)
         if chosen not in allowed:
             flag = flag_name("allow_runtime_lora_updating")
             raise InvalidRequestError(f"the model {chosen.catalog.base!r} needs {flag} for that")

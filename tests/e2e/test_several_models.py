@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
@@ -59,7 +60,6 @@ def http(cluster):
 @pytest.fixture(scope="module")
 def expected(folders):
     """Each generator's greedy continuation of `PROMPT`, by transformers."""
-    import torch
 
     def continuation(name):
         tokens = load_oracle(folders / name).generate(
@@ -118,6 +118,21 @@ def test_every_api_reads_the_name(http, path, body):
     ):
         reply = http.post(path, json=body | {"model": name})
         assert reply.status_code == status and message in reply.json()["error"]["message"]
+
+
+def test_an_adapter_is_loaded_into_a_model_that_takes_it_under_a_name_that_no_model_has(
+    http, folders
+):
+    def load(name, **fields):
+        body = {"lora_name": name, "lora_path": str(folders / "tuned")} | fields
+        return http.post("/v1/load_lora_adapter", json=body)
+
+    assert "is in use" in load("uno").text
+    assert "--allow-runtime-lora-updating" in load("late", model="one").text
+    assert load("late").status_code == 200
+    assert tokens(http, "late") == tokens(http, "tuned")
+    assert http.post("/v1/unload_lora_adapter", json={"lora_name": "late"}).status_code == 200
+    assert http.ask(model="late").status_code == 404
 
 
 def test_the_routes_and_the_command_that_describe_the_server_show_each_model(http, cluster):
