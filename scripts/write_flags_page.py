@@ -21,7 +21,7 @@ headrace serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8001 --max-model-len 2
 with underscores, such as `max_model_len=2048`. [Serving](serving.md#writing-flags) shows the ways
 to write a flag, and [vLLM's flags](vllm-flags.md) has the other flags of `vllm serve`.
 
-<!-- scripts/write_flags_page.py writes this page from headrace/config/server_config.py. -->
+<!-- scripts/write_flags_page.py writes this page from the fields in headrace/config/groups/. -->
 """
 VLLM_INTRODUCTION = f"""\
 # vLLM's flags
