@@ -99,7 +99,8 @@ class _Stack:
 
     def _join(self, transposed: bool, read: ReadFn) -> Tensor:
         def matrix(expert: int) -> Tensor:
-            fused = torch.cat([read(name) for name in self._names(expert)])
+            # In a broadcast, only the matrix that came last is still on the device.
+            fused = torch.cat([read(name).cpu() for name in self._names(expert)])
             return fused.T if transposed else fused
 
         return cast(Tensor, _LazyStack(matrix))

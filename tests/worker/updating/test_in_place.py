@@ -226,15 +226,15 @@ def test_a_vision_tower_is_updated_too(family, tmp_path):
 
 @torch.inference_mode()
 def test_discarded_matrices_are_restored_only_from_files_that_are_unchanged(llama, tmp_path):
-    engine, new = Engine(llama, quantization="int4"), nudged_copy(llama, tmp_path / "new")
+    head, new = Eagle3(llama, [0, 1]).save(tmp_path / "head"), nudged_copy(llama, tmp_path / "new")
+    engine = Engine(llama, speculative=head, num_speculative_tokens=2)
     weights = engine.runner.weights
     load_folder(engine, new)
-    expected = bits(engine)
+    expected, matrices = bits(engine), [matrix.clone() for matrix in weights.matrices]
     for matrix in weights.matrices:
         matrix.zero_()
-    assert bits(engine) != expected
     weights.restore()
-    assert bits(engine) == expected
+    assert bits(engine) == expected and all(map(torch.equal, matrices, weights.matrices))
     shutil.rmtree(new)
     with pytest.raises(InvalidRequestError, match="have been deleted or changed"):
         weights.restore()
