@@ -89,7 +89,9 @@ class InputProcessor:
         engine: EngineClient,
     ) -> None:
         self.config = config
-        self._pooling = model.pooling and PoolingProcessor(model, tokenizer, config, engine)
+        self._pooling = None
+        if model.pooling is not None:
+            self._pooling = PoolingProcessor(model, tokenizer, config, engine)
         self.tasks = self._pooling.tasks if self._pooling else ("generate",)
         """What the model does. `ServedModels` sends it only requests for one of these tasks."""
         self.engine = engine

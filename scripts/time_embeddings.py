@@ -108,8 +108,8 @@ def to_array(embedding: str | list[float]) -> Any:
 
 
 def least_cosine(one: Any, other: Any) -> float:
-    pair = (torch.tensor(each, dtype=torch.float64) for each in (one, other))
-    return float(torch.cosine_similarity(*pair).min())
+    one, other = (torch.tensor(each, dtype=torch.float64) for each in (one, other))
+    return float(torch.cosine_similarity(one, other).min())
 
 
 def compare(sides: dict[str, Callable[[list[str]], Any]], count: int, rounds: int) -> None:

@@ -83,7 +83,7 @@ class PromptBuilder:
         self._check_room(frame, texts=2)
         firsts = await self._encode(queries, prefix, params.max_tokens_per_query)
         prompts = []
-        added = len(firsts[0]) if len(firsts) == 1 else 0
+        added = min(max(map(len, firsts)), self._max_length)
         async for indexes in documents.slices(self._model.token_count, added):
             seconds = await self._tokenizer.encode_many(_texts(documents, indexes))
             for index, second in zip(indexes, seconds, strict=True):
@@ -108,11 +108,11 @@ class PromptBuilder:
         firsts = []
         async for indexes in queries.slices(self._model.token_count):
             firsts += await self._shortened(_texts(queries, indexes), params.max_tokens_per_query)
-        added = len(instruction) + max(map(len, firsts))
-        if added * len(documents.items) > MAX_REPEATED:
+        count = len(documents.items)
+        if len(instruction) * count + sum(map(len, firsts)) * count // len(firsts) > MAX_REPEATED:
             message = f"{queries.field} is too long to be repeated for so many documents"
             raise InvalidRequestError(message, queries.field)
-        prompts = []
+        prompts, added = [], len(instruction) + max(map(len, firsts))
         async for indexes in documents.slices(self._model.token_count, added):
             seconds = await self._shortened(_texts(documents, indexes), params.max_tokens_per_doc)
             asked = [firsts[index % len(firsts)] for index in indexes]

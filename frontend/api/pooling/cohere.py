@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from headrace.frontend.api.fields import renaming_fields, require
 from headrace.frontend.api.pooling.fields import body_decoders, read_body
-from headrace.frontend.api.pooling.rows import ADVICE, Encoding, as_vectors, least_bytes, read_items
+from headrace.frontend.api.pooling.rows import ADVICE, least_bytes, read_items
+from headrace.frontend.api.pooling.vectors import Encoding, encode_vectors
 from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
@@ -44,7 +45,7 @@ async def cohere_embed(processor: InputProcessor, body: bytes, is_v2: bool = Fal
     by_type = bool(request.embedding_types) or is_v2
 
     async def write(body: ReplyBody) -> object:
-        items = read_items(processor, job, lambda _, rows: as_vectors(rows, encoding))
+        items = read_items(processor, job, lambda _, rows: encode_vectors(rows, encoding))
         vectors = await body.items(items, least_bytes(job))
         return {
             "id": random_id("embd-"),

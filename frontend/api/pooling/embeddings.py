@@ -8,7 +8,8 @@ from msgspec import Struct
 from headrace.errors import InvalidRequestError
 from headrace.frontend.api.fields import pop_struct
 from headrace.frontend.api.pooling.fields import body_decoders, one_of, read_body
-from headrace.frontend.api.pooling.rows import Encoding, as_floats, as_vectors, list_reply
+from headrace.frontend.api.pooling.rows import list_reply
+from headrace.frontend.api.pooling.vectors import Encoding, encode_vectors
 from headrace.frontend.api.replies import Reply
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.limits.offload import offload
@@ -46,7 +47,7 @@ async def create_embeddings(processor: InputProcessor, body: bytes) -> Reply:
     def describe(start: int, rows: Rows) -> list[object]:
         return [
             {"index": index, "object": "embedding", "embedding": vector}
-            for index, vector in enumerate(as_vectors(rows, encoding), start)
+            for index, vector in enumerate(encode_vectors(rows, encoding), start)
         ]
 
     return list_reply(processor, job, "embd-", model, describe)
@@ -58,7 +59,7 @@ async def classify(processor: InputProcessor, body: bytes) -> Reply:
     labels = processor.pooling.labels
 
     def describe(start: int, rows: Rows) -> list[object]:
-        results = zip(rows.argmax(axis=1).tolist(), as_floats(rows), strict=True)
+        results = zip(rows.argmax(axis=1).tolist(), rows.tolist(), strict=True)
         return [
             {"index": index, "label": labels[best], "probs": probs, "num_classes": len(probs)}
             for index, (best, probs) in enumerate(results, start)
@@ -70,7 +71,8 @@ async def classify(processor: InputProcessor, body: bytes) -> Reply:
 def _read_inputs(values: dict[str, Any]) -> Inputs:
     """Returns `messages` as one chat, or what `input` holds. A flat list of ids is one input."""
     if one_of(values, "input", "messages") == "messages":
-        return Inputs("messages", [Chat(**{"add_generation_prompt": False} | values)])
+        values.setdefault("add_generation_prompt", False)
+        return Inputs("messages", [Chat(**values)])
     items = values.pop("input")
     for name in filter(values.get, values):
         raise InvalidRequestError(

@@ -1,11 +1,8 @@
 """Writes a pooling job's rows as JSON, a slice at a time, while the engine works on the next."""
 
 import time
-from base64 import b64encode
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
@@ -13,30 +10,10 @@ from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.pooling.job import PoolingJob
 from headrace.frontend.pooling.run import Rows
 
-Encoding = Literal["float", "base64"]
 Describe = Callable[[int, Rows], list[Any]]
 """Returns the reply's items for some rows, given the index of the first."""
 
 ADVICE = "send fewer inputs at a time"
-# For each exponent of a float32, the power of ten that gives it nine or ten digits as an integer.
-_SCALES = 10.0 ** (8 - np.floor((np.arange(256) - 127).clip(-126) * np.log10(2)))
-_SCALES[0] = 1e53  # Subnormal numbers.
-
-
-def as_floats(rows: Rows) -> list[list[float]]:
-    """Returns the rows as floats that print short, and read back as the very same float32.
-
-    Printed in full, each would have 17 digits, and take twice as long to send and to parse.
-    """
-    scales = _SCALES[(rows.view(np.uint32) >> 23) & 0xFF]
-    floats: list[list[float]] = (np.rint(rows * scales) / scales).tolist()
-    return floats
-
-
-def as_vectors(rows: Rows, encoding: Encoding) -> list[list[float]] | list[str]:
-    if encoding == "float":
-        return as_floats(rows)
-    return [b64encode(row).decode() for row in rows]
 
 
 async def read_items(

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from headrace.frontend.api.fields import require
 from headrace.frontend.api.pooling.fields import body_decoders, one_of, read_body
-from headrace.frontend.api.pooling.rows import ADVICE, as_floats, list_reply
+from headrace.frontend.api.pooling.rows import ADVICE, list_reply
 from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
@@ -54,7 +54,7 @@ async def score(processor: InputProcessor, body: bytes) -> Reply:
     def describe(start: int, rows: Rows) -> list[object]:
         return [
             {"index": index, "object": "score", "score": value}
-            for index, [value] in enumerate(as_floats(rows), start)
+            for index, [value] in enumerate(rows.tolist(), start)
         ]
 
     return list_reply(processor, job, "score-", model, describe)
@@ -109,6 +109,6 @@ async def _best_first(
         yield [
             {"index": index, "relevance_score": value}
             | ({"document": {"text": shown.items[index]}} if shown else {})
-            for index, [value] in zip(indexes.tolist(), as_floats(scores[indexes]), strict=True)
+            for index, [value] in zip(indexes.tolist(), scores[indexes].tolist(), strict=True)
         ]
         await asyncio.sleep(0)

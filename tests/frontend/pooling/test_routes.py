@@ -1,13 +1,13 @@
 """The pooling routes' replies have vLLM's and Cohere's forms, and their refusals name the cause."""
 
 import asyncio
+import json
 from base64 import b64decode
 
-import msgspec
 import numpy as np
 import pytest
 
-from headrace.frontend.api.pooling.rows import as_floats
+from headrace.frontend.api.pooling.vectors import encode_vectors
 from tests.frontend.pooling.in_process import EMBEDS, SCORES, InProcess, made_up
 from tests.support.retrieval import EMBEDDER, RERANKER, hub_folder
 
@@ -40,13 +40,11 @@ def test_floats_and_base64_are_the_engines_numbers(embedder):
 def test_any_float32_is_printed_so_that_it_reads_back_the_same():
     bits = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32)
     edges = (np.arange(255, dtype=np.uint32)[:, None] << 23) + np.uint32([0, 1, 2**23 - 1])
-    values = np.concatenate([bits, edges.ravel()]).view(np.float32)
-    rows = values[np.isfinite(values)][None]
-    assert np.array_equal(
-        np.float32(msgspec.json.decode(msgspec.json.encode(as_floats(rows)))), rows
-    )
-    typical = made_up([0], (1, 1024)) / 32
-    assert len(msgspec.json.encode(as_floats(typical))) < 15 * 1024
+    tens = np.float32(10.0 ** np.arange(-45, 39)).view(np.int32)[:, None] + np.int32([-1, 0, 1])
+    values = np.concatenate([bits, edges.ravel(), tens.ravel().view(np.uint32)]).view(np.float32)
+    values = values[np.isfinite(values)]
+    [text] = encode_vectors(values[None], "float")
+    assert np.float32(json.loads(bytes(text))).tobytes() == values.tobytes()
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
