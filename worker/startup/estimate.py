@@ -55,7 +55,7 @@ def estimate(question: Question, facts: Facts) -> None:
     else:
         cache = _describe_cache(question, footprint, available, facts)
     if model.pooling:
-        facts["Memory"] = f"about {format_size(used + working + cache)}{each} in all, and no more"
+        facts["Memory"] = f"about {format_size(used + working + cache)}{each} in all"
 
 
 def _describe_cache(question: Question, footprint: Footprint, available: int, facts: Facts) -> int:
