@@ -173,7 +173,7 @@ class ClientServer:
         peer = self._peer(identity)
         call = peer.calls.get(message.call)
         if isinstance(message, Ping):
-            ready = all(processor.engine.ready for processor in self._models)
+            ready = any(processor.engine.ready for processor in self._models)
             peer.send(Pong(message.call, self._models.first.catalog.base, ready))
         elif isinstance(message, Describe):
             try:

@@ -5,6 +5,7 @@ an environment variable. Reading goes on after a mistake, so that one error name
 """
 
 import logging
+import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -58,9 +59,14 @@ def parse_command_line(words: Sequence[str], environ: Mapping[str, str]) -> Serv
         flags["model"] = models[0]
     elif flags.keys().isdisjoint(("model", "models")):
         _take_model_from_list(settings, flags, options, findings)
-    elif _has_several_keys(settings) and all(setting.name != "model" for setting in settings):
+    elif _later_keys(settings) and all(setting.name != "model" for setting in settings):
         logger.warning(
             "warning: every word after --api-key is a key, and the model is the one in --config"
+        )
+    if any(map(_may_be_model, _later_keys(settings))):
+        logger.warning(
+            "warning: a word after --api-key looks like a model, but is one more key; name all "
+            "the models before the flags"
         )
     findings.unreadable = bool(findings.problems)
 
@@ -254,8 +260,12 @@ def _take_model_from_list(
             )
 
 
-def _has_several_keys(settings: list[_Setting]) -> bool:
-    return any(name == "api_key" and len(values) > 1 for name, _, values in settings)
+def _later_keys(settings: list[_Setting]) -> list[str]:
+    return [key for name, _, values in settings if name == "api_key" for key in values[1:]]
+
+
+def _may_be_model(word: str) -> bool:
+    return os.path.isdir(word) or bool(re.fullmatch(r"[\w.-]+/[\w.-]+", word))
 
 
 def _from_text(spec: FlagSpec, value: Any) -> Any:

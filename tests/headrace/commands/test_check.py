@@ -15,6 +15,7 @@ from headrace.errors import StartupError
 from headrace.frontend.check.facts import describe
 from headrace.ipc.check_messages import Answer
 from headrace.worker.startup.estimate import estimate
+from headrace.worker.startup.needs import take_survey
 from tests.support.checkpoints import smol_folder
 from tests.support.mock_hub import MockHub
 from tests.support.paths import ROOT
@@ -55,6 +56,7 @@ def check(tmp_path, monkeypatch):
         return answer
 
     monkeypatch.setattr(command, "ask", ask)
+    monkeypatch.setattr(command, "survey", take_survey)
     monkeypatch.setattr(command, "configure_logging", lambda _: None)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
 
@@ -133,3 +135,11 @@ def test_a_tower_takes_memory_unless_it_is_turned_off(check, tmp_path):
     assert "Gated DeltaNet" in seeing["Layers"] and "state takes" in seeing["KV cache"]
     assert "up to 999" in seeing["Images"] and "none" in blind["Images"] and "Tower" not in blind
     assert tokens(seeing) < tokens(blind)
+
+
+def test_several_models_are_checked_with_their_shares(check, tmp_path):
+    both = f"{tmp_path}/. --gpu-size"
+    alone, shared = check("--gpu-size 80"), check(f"{both} 80")
+    assert "GiB of cuda:0: 15.0 GiB for weights" in shared["Share"] and "Share" not in alone
+    assert tokens(alone) / 4 < tokens(shared) < tokens(alone) / 2
+    assert "of cuda:0, which has room for 21.1 GiB" in check(f"{both} 24", status=1)["!"]

@@ -112,6 +112,12 @@ def test_a_mistake_is_refused_by_name(parse, line, file, message):
     assert "hush" not in str(raised.value)
 
 
+def test_a_model_that_is_taken_for_a_key_gets_a_warning(parse, caplog):
+    assert parse("--api-key hush org/a").model == "org/a" and not caplog.text
+    assert parse("org/a --api-key hush org/b").api_keys == ["hush", "org/b"]
+    assert "looks like a model" in caplog.text and "org/b" not in caplog.text
+
+
 def test_launch_takes_names_or_a_list(monkeypatch, tmp_path):
     monkeypatch.setattr("headrace.launcher.cluster.Cluster", lambda config: config.models)
     expected = [ServerConfig(model="a", port=0, max_model_len=9)]
