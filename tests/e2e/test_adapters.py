@@ -169,3 +169,12 @@ def test_start_up_names_the_adapter_or_the_flag(base, tmp_path):
     adapters = {"pet": make_adapter(base, tmp_path, r=9, target_modules=["k_proj"])}
     with pytest.raises(StartupError, match=r"the adapter 'pet' cannot be loaded: .* rank 9"):
         launch(base, lora_modules=adapters, max_lora_rank=8)
+
+
+def test_adapter_routes_do_not_turn_on_the_control_routes(server):
+    api, client = server
+    for route in ("/pause", "/sleep", "/flush_cache", "/abort_request"):
+        assert api.post(route).status_code == 404
+    with pytest.raises(InvalidRequestError, match="--enable-sleep-mode"):
+        client.sleep()
+    client.reset_prefix_cache()

@@ -12,8 +12,9 @@ import zmq
 
 from headrace.checkpoint.model_config import read_model_config
 from headrace.config.server_config import ServerConfig
+from headrace.ipc.control_messages import Control, RankControl, Residency
 from headrace.ipc.curve import secure_client
-from headrace.ipc.launcher_messages import ProcessConfig
+from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.process import make_lossless, watch_disconnects
 from headrace.ipc.scheduler_messages import (
@@ -234,3 +235,13 @@ def test_an_empty_output_tells_of_an_admission_before_any_step_has_run(cluster):
     cluster.frontend.send(Submit(7, [1, 2, 3], Sampling(max_tokens=2)))
     assert cluster.frontend.receive().outputs == [Output(7, 0, [])]
     assert len(cluster.receive(cluster.frontend).outputs[0].token_ids) == 1
+
+
+def test_a_worker_that_hangs_in_a_command_is_reported(cluster):
+    with cluster.context.socket(zmq.PULL) as reports:
+        reports.rcvtimeo = 30_000
+        reports.bind(cluster.process_config.report_address)
+        cluster.frontend.send(Control(1, Residency("host", False), timeout=0.05))
+        assert isinstance(cluster.steps.receive(), RankControl)
+        failed = msgspec.msgpack.decode(reports.recv(), type=ChildFailed)
+    assert failed.role == "worker" and "a control command in 0.05 s" in failed.message

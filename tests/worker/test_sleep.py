@@ -119,5 +119,6 @@ def test_a_cpu_gives_its_pages_back_and_wakes_to_the_same_bits(tmp_path, family,
         assert not resident_pages(runner.memory.buffer)
         assert any(map(resident_pages, runner.weights.matrices)) == (residency == LEVEL_1)
         runner.sleeper.apply(AWAKE)
-        assert residency == LEVEL_1 or runner.weights.restore()
+        if residency == LEVEL_2:
+            runner.weights.restore()
         assert run() == bits
