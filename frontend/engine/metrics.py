@@ -101,6 +101,7 @@ class ModelNumbers:
         sizes = {
             "block_size": str(BLOCK_SIZE),
             "num_gpu_blocks": str(info.kv_cache_tokens // BLOCK_SIZE),
+            "kv_cache_size_tokens": str(info.kv_cache_tokens),
             "enable_prefix_caching": "True",
         }
         config.add_sample(config.name, labels | sizes, 1)

@@ -16,7 +16,7 @@ PRINTS = {
 
 
 # These need servers of their own, and run in the tests of their features.
-ELSEWHERE = {"ask_folder.py"}
+ELSEWHERE = {"ask_folder.py", "policy_gradient.py"}
 
 
 @pytest.mark.parametrize(

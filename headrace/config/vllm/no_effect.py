@@ -48,6 +48,7 @@ NO_EFFECT = (
         values="block_size prefix_caching_hash_algo prefix_cache_retention_interval "
         "prefix_match_unit mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype",
     ),
+    _rule("`/inference/v1/generate` is always served", switches="enable_scale_out"),
     _rule(
         "To size the KV cache, use `--kv-cache-memory-bytes`", variables="VLLM_CPU_KVCACHE_SPACE"
     ),

@@ -56,7 +56,7 @@ REFUSED = (
     ),
     _rule(
         "Headrace does not pass a cache between servers; send each request to one server",
-        switches="tokens_only enable_scale_out",
+        switches="tokens_only",
         values="kv_transfer_config ec_transfer_config",
     ),
     _rule("Choose the GPUs with `CUDA_VISIBLE_DEVICES`", values="device_ids"),

@@ -64,6 +64,7 @@ def test_the_schedulers_numbers_have_vllms_names(scrape):
     assert {sample.name: sample.value for sample in samples}.items() >= expected.items()
     [config] = [sample.labels for sample in samples if sample.name == "vllm:cache_config_info"]
     assert (config["block_size"], config["num_gpu_blocks"]) == ("16", "256")
+    assert config["kv_cache_size_tokens"] == "4096"
 
 
 def test_each_token_and_each_choice_is_counted_once(frontend, background, changes):
