@@ -70,7 +70,7 @@ class CudaRegion:
         try:
             if self._is_saved and self._pinned is not None:
                 self._driver.copy_to_device(self._start, self._pinned, self.nbytes)
-            else:
+            else:  # A matrix's padding must be zero, and so must a windowed drafter's KV.
                 self._driver.zero(self._start, self.nbytes)
             self._driver.synchronize()
         except RuntimeError:  # A second try must not take the memory for filled.

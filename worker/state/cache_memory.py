@@ -77,7 +77,7 @@ class CacheMemory:
     ) -> None:
         """`sizes` is the largest over the ranks, so this rank may leave some bytes unused."""
         self.paging, self.sizes = paging, sizes
-        if sleeper:
+        if sleeper:  # It is the region's only tensor, so it starts its storage, as `_view` needs.
             self.buffer = sleeper.cache.zeros(paging.nbytes)
         else:
             self.buffer = torch.empty(paging.nbytes, dtype=torch.uint8, device=parts[0].like.device)

@@ -39,7 +39,8 @@ def adapter_routes(models: ServedModels) -> list[Route]:
     async def load(request: HttpRequest) -> Reply:
         values = await offload(read_fields, request.body, decoders_for(LoadRequest), {})
         require(values, "lora_name", "lora_path")
-        body = LoadRequest(**{"load_inplace": not _is_vllms(request)} | values)
+        values.setdefault("load_inplace", not _is_vllms(request))
+        body = LoadRequest(**values)
         catalog = models.for_adapter(body.lora_name, body.model).catalog
         await catalog.load(body.lora_name, body.lora_path, body.load_inplace)
         return _reply(request, f"Loaded {body.lora_name}.")
