@@ -1,4 +1,4 @@
-"""Teaches a small chat model to answer a sum with nothing but the number, by policy gradient.
+"""Teaches a small chat model to answer sums correctly and briefly, by policy gradient.
 
 Headrace samples the replies, PyTorch takes a step towards the better ones, and the new weights go
 back to the running server. It takes a few minutes on a CPU.
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from headrace import LLM, SamplingParams
 
-steps = int(sys.argv[1]) if len(sys.argv) > 1 else 12
+steps = int(sys.argv[1]) if len(sys.argv) > 1 else 8
 name = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = 3  # In each step.
 params = SamplingParams(n=8, max_tokens=12)

@@ -44,6 +44,7 @@ class ChatPlanner:
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids
         self._think_tags = find_think_tags(reasoning_parser, template.source)
+        self._parser_was_named = reasoning_parser != "auto"
         self._thinking_tables = functools.cache(self._build_thinking_tables)
         self._special_texts = functools.cache(self._find_special_texts)
         is_harmony = isinstance(template.call_format, Harmony)
@@ -85,8 +86,13 @@ class ChatPlanner:
     async def plan_raw(
         self, chat: Chat, prompt: str, params: SamplingParams, sampling: Sampling
     ) -> Sampling:
-        """Plans a `raw_reply`. Its tools are not enforced, but a think block is still respected."""
-        if params.thinking_token_budget is None and sampling.grammar is None:
+        """Plans a `raw_reply`, whose tools are not enforced.
+
+        As in vLLM, a grammar waits for the think block only if a reasoning parser was named, or
+        the block has a budget. Otherwise the whole text follows the grammar.
+        """
+        waits = sampling.grammar is not None and self._parser_was_named
+        if params.thinking_token_budget is None and not waits:
             return sampling
         without_tools = replace(chat, tools=None, tool_choice="auto")
         return (await self.plan(without_tools, prompt, params, sampling))[0]

@@ -337,11 +337,12 @@ class LLM:
             text = self.client.detokenize(first.prompt_token_ids or [])
         scores = first.prompt_logprobs
         names = self._token_names if scores or first.logprobs else []
+        by_position = [candidates(entry, names) if entry else None for entry in scores or ()]
         return RequestOutput(
             id,
             text,
             first.prompt_token_ids,
-            scores and [entry and candidates(entry, names) for entry in scores],
+            by_position or None,
             [completion_output(*each, params.detokenize, names) for each in enumerate(replies)],
             first.cached_tokens,
             adapter,

@@ -120,17 +120,16 @@ def test_the_models_defaults_apply_only_to_a_call_without_parameters(llm):
 
 
 def test_a_chat_keeps_its_markup_and_shows_its_prompt(llm):
-    text = "<think>a</think>b"
-    tokenizer = llm.get_tokenizer()
-    params = SamplingParams(
-        structured_outputs=StructuredOutputsParams(choice=[text]), max_tokens=32
-    )
-    options = {"chat_template_kwargs": {"enable_thinking": False}}
-    [result] = llm.chat(HELLO, params, **options)
+    text, thinking = "a</think>b", {"enable_thinking": True}
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=[text]))
+    [result] = llm.chat(HELLO, params, chat_template_kwargs=thinking)
     assert result.outputs[0].text == text
-    assert result.prompt == tokenizer.apply_chat_template(
-        HELLO, add_generation_prompt=True, tokenize=False, enable_thinking=False
+    assert result.prompt == llm.get_tokenizer().apply_chat_template(
+        HELLO, add_generation_prompt=True, tokenize=False, **thinking
     )
+    params = SamplingParams(thinking_token_budget=2, ignore_eos=True)
+    [result] = llm.chat(HELLO, params, chat_template_kwargs=thinking)
+    assert "</think>" in result.outputs[0].text
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     results = llm.chat([HELLO, HELLO], SamplingParams(ignore_eos=True), tools=tools)
     assert [len(each.outputs[0].token_ids) for each in results] == [16, 16]

@@ -107,7 +107,8 @@ def _parse(body: bytes) -> tuple[GenerateRequest, list[Prompt], SamplingParams, 
     grammars = {name: text for name in _GRAMMARS if (text := values.pop(name, None))}
     if len(grammars) > 1:
         raise InvalidRequestError(f"give only one of {', '.join(grammars)}", "sampling_params")
-    params = SamplingParams(**{"max_tokens": _DEFAULT_MAX_TOKENS} | values)
+    values.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+    params = SamplingParams(**values)
     for name, text in grammars.items():
         constraint: dict[str, Any] = {_GRAMMARS[name]: text}
         params.structured_outputs = StructuredOutputs(**constraint)

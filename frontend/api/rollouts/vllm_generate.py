@@ -84,7 +84,8 @@ def _parse(body: bytes) -> tuple[GenerateRequest, SamplingParams]:
     request = GenerateRequest(**values)
     given = read_sampling_object(request.sampling_params, _SAMPLING_DECODERS, _SAMPLING_NEUTRAL)
     given |= {name: values[name] for name in ("cache_salt", "priority") if name in values}
-    return request, SamplingParams(**{"max_tokens": NO_LIMIT} | given)
+    given.setdefault("max_tokens", NO_LIMIT)
+    return request, SamplingParams(**given)
 
 
 class _Writer:
