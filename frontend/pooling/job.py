@@ -1,6 +1,7 @@
 """Defines `PoolingJob`, a validated call to a pooling model with its tokenized prompts."""
 
-from typing import Literal, NamedTuple
+from array import array
+from typing import Literal
 
 from msgspec import Struct
 
@@ -8,10 +9,11 @@ from headrace.ipc.payloads import Pooling
 from headrace.pooling import PoolingParams
 
 
-class Prompt(NamedTuple):
+class Prompt(Struct, frozen=True, gc=False):
     """What the engine gets for one text or pair."""
 
-    tokens: list[int]
+    tokens: "array[int]"
+    """Lists for a whole corpus would stall the event loop when they are collected or freed."""
     pooling: Pooling
 
 
@@ -31,11 +33,11 @@ class PoolingJob(Struct, frozen=True, kw_only=True):
     def tokens_of(self, index: int) -> list[int]:
         """Returns the tokens behind a row. A cosine has the query's and the document's."""
         if self.cosine is None:
-            return self.prompts[index].tokens
+            return self.prompts[index].tokens.tolist()
         query, document = (
             (0, index + 1) if self.cosine == "with_first" else (2 * index, 2 * index + 1)
         )
-        return self.prompts[query].tokens + self.prompts[document].tokens
+        return (self.prompts[query].tokens + self.prompts[document].tokens).tolist()
 
     def usage(self) -> dict[str, int]:
         """Returns the `usage` field of a reply."""

@@ -4,6 +4,7 @@ A prompt that is too long is refused, unless the call asks for truncation. Each 
 checked as soon as it is tokenized, so a refusal comes early.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -24,6 +25,7 @@ from headrace.pooling import PoolingParams
 
 MAX_TOKENS = 2**26  # In all the prompts of one call.
 MAX_REPEATED = 2**28  # Characters that one call may have written into its prompts over and over.
+_JOINED = " with its query"
 _RENDER_BYTES = 2048  # Rendering a pair takes as long as parsing so much JSON.
 
 
@@ -70,10 +72,10 @@ class PromptBuilder:
             for index, item in zip(indexes, items, strict=True):
                 if isinstance(item, str):
                     tokens = frame.around(self._first(next(encoded), most), self._cut)
-                    prompt = Prompt(tokens, pooling)
+                    prompts.append(self._prompt(tokens, pooling, inputs, index))
                 else:
-                    prompt = Prompt(await self._not_text(inputs, index, item), self._pooling)
-                prompts.append(self._checked(prompt, inputs, index))
+                    tokens = await self._not_text(inputs, index, item)
+                    prompts.append(self._prompt(tokens, self._pooling, inputs, index))
         return prompts
 
     async def pairs(self, queries: Inputs, documents: Inputs, prefix: str) -> list[Prompt]:
@@ -89,8 +91,8 @@ class PromptBuilder:
             for index, second in zip(indexes, seconds, strict=True):
                 second = self._first(second, params.max_tokens_per_doc)
                 tokens, start = frame.around_pair(firsts[index % len(firsts)], second, self._cut)
-                prompt = Prompt(tokens, replace(self._pooling, second_text=start))
-                prompts.append(self._checked(prompt, documents, index, " with its query"))
+                pooling = replace(self._pooling, second_text=start)
+                prompts.append(self._prompt(tokens, pooling, documents, index, _JOINED))
         return prompts
 
     async def rendered_pairs(
@@ -125,8 +127,7 @@ class PromptBuilder:
                 tokens = frame.around(tokens, None)
                 if cut and len(tokens) > cut.limit:
                     tokens = kept.around(tokens[len(kept.before) :], cut)
-                prompt = Prompt(tokens, self._pooling)
-                prompts.append(self._checked(prompt, documents, index, " with its query"))
+                prompts.append(self._prompt(tokens, self._pooling, documents, index, _JOINED))
         return prompts
 
     async def _not_text(self, inputs: Inputs, index: int, item: list[int] | Chat) -> list[int]:
@@ -178,9 +179,11 @@ class PromptBuilder:
             message = f"{name} must be at least {least}, since this model adds {frame.size} tokens"
             raise InvalidRequestError(message, name)
 
-    def _checked(self, prompt: Prompt, inputs: Inputs, index: int, joined: str = "") -> Prompt:
+    def _prompt(
+        self, tokens: list[int], pooling: Pooling, inputs: Inputs, index: int, joined: str = ""
+    ) -> Prompt:
         """Returns a prompt, unless the model cannot take it or the call has grown too large."""
-        length = len(prompt.tokens)
+        length = len(tokens)
         if length > self._max_length:
             # Clients recognise this error by its code, or by its first words.
             raise InvalidRequestError(
@@ -193,12 +196,12 @@ class PromptBuilder:
         if not length:
             raise inputs.error(index, "is empty")
         if self._checks_ids:
-            inputs.check_ids(index, prompt.tokens, self._model.token_count)
+            inputs.check_ids(index, tokens, self._model.token_count)
         self._tokens += length
         if self._tokens > MAX_TOKENS:
             message = f"the inputs of one request may have {MAX_TOKENS} tokens in all"
             raise InvalidRequestError(message, inputs.field)
-        return prompt
+        return Prompt(array("I", tokens), pooling)
 
 
 def _texts(inputs: Inputs, indexes: range) -> list[str]:

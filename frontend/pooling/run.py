@@ -101,19 +101,19 @@ class PoolingRun:
             is_full = each >= (_MOST_PROMPTS if self._room > 0 else _LEAST_PROMPTS)
             if is_full or self._submitted == len(prompts):
                 return False
-            tokens, pooling = prompts[self._submitted]
+            prompt = prompts[self._submitted]
             request = Submit(
                 self._engine.mint_id(),
-                tokens,
+                prompt.tokens.tolist(),
                 _NO_TOKENS,
                 priority=params.priority,
                 cache_salt=params.cache_salt,
-                pooling=pooling,
+                pooling=prompt.pooling,
             )
             self._engine.submit(request, self)
             self._running[request.id] = self._submitted
             self._submitted += 1
-            self._room -= len(tokens)
+            self._room -= len(prompt.tokens)
         return True
 
     def _take_slice(self) -> Rows:

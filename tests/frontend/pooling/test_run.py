@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from array import array
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ SIZE, WINDOW, LONGEST = 512, 400, 20
 
 def start(count, cosine=None):
     """Returns a held engine, and a run of so many prompts that nothing reads yet."""
-    prompts = [Prompt([index] * (index % LONGEST + 1), Pooling()) for index in range(count)]
+    prompts = [Prompt(array("I", [i] * (i % LONGEST + 1)), Pooling()) for i in range(count)]
     job = PoolingJob(prompts=prompts, params=PoolingParams(), count=0, width=0, cosine=cosine)
     engine = FakeEngine(SIZE)
     engine.holds = True
