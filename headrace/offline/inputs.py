@@ -4,7 +4,7 @@ As in vLLM, a `SamplingParams` that the caller gives takes nothing from the mode
 config. Anything that would change a reply is applied or refused by name.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
@@ -51,7 +51,7 @@ def read_prompts(prompts: Any) -> list[Input]:
     """Returns the inputs for one prompt or many. A flat list of numbers is one prompt."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
-    if not isinstance(prompts, Sequence | Iterator) or isinstance(prompts, str | bytes):
+    if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping):
         return [_read_prompt(prompts)]
     batch = list(prompts)
     if batch and isinstance(batch[0], Number):

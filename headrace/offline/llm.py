@@ -102,8 +102,12 @@ class LLM:
         lora_request: LoRARequests = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Returns a result for each prompt, in order. A prompt is text, token ids or a dict."""
+        """Returns a result for each prompt, in order. A prompt is text, token ids or a dict.
+
+        None of them has images, so `mm_processor_kwargs` has no effect.
+        """
         inputs = read_prompts(prompts)
         return self._generate(
             inputs, sampling_params, use_tqdm, lora_request, priority, tokenization_kwargs
