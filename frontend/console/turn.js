@@ -58,6 +58,7 @@ export class Turn {
     const notes = this.#timings();
     if (stopped) notes.unshift("Stopped");
     else if (this.finishReason === "length") notes.unshift("Cut off at the token limit");
+    else if (this.finishReason === "abort") notes.unshift("Aborted by the server");
     if (notes.length) this.#addNote(notes.join(" · "));
   }
 

@@ -75,8 +75,20 @@ def reply_record(request: Request, status: int, reply: bytes) -> Record:
         if code == "model_not_found":
             message += "; --model replaces the name in every line"
         record.error = Error(code or "request_failed", message or f"status {status}")
+    elif _was_aborted(body):
+        record.error = Error("aborted", "the server aborted this reply, as it does in a pause")
     elif request.prompt is not None:
         match body:
             case {"choices": [{"text": text} | {"message": {"content": text}}, *_]}:
                 record.text = text or ""
     return record
+
+
+def _was_aborted(body: dict[str, Any]) -> bool:
+    """Returns whether a control route has cut this reply short, in whichever API it is."""
+    match body:
+        case {"choices": list(choices)}:
+            return any(isinstance(c, dict) and c.get("finish_reason") == "abort" for c in choices)
+        case {"status": "cancelled"} | {"stop_reason": "pause_turn"}:
+            return True
+    return False

@@ -145,6 +145,8 @@ class Conversation:
             _print_note("[stopped]")
         elif reply.finish_reason == "length":
             _print_note("[cut off by --max-tokens or the end of the context]")
+        elif reply.finish_reason == "abort":
+            _print_note("[aborted by the server]")
         return not stopped
 
     def _attach_or_report(self, typed: str) -> None:

@@ -269,6 +269,24 @@ def test_a_damaged_file_accounts_for_every_line(at, removed, added):
             assert isinstance(each, BadLine) or (not line.error and json.loads(each.body)["model"])
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"choices": [{"text": "a", "finish_reason": each} for each in ("stop", "abort")]},
+        {"object": "response", "status": "cancelled"},
+        {"type": "message", "stop_reason": "pause_turn"},
+    ],
+)
+def test_an_aborted_reply_is_a_failure_that_the_next_run_sends_again(tmp_path, reply):
+    [request] = plain_requests(read(b"Hi"), "m", PromptOptions(raw=True))
+    record = reply_record(request, 200, json.dumps(reply).encode())
+    assert (record.error.code, record.text) == ("aborted", None)
+    with ResultsFile(tmp_path / "out.jsonl", [request]) as results:
+        results.add(record)
+    with ResultsFile(tmp_path / "out.jsonl", [request]) as results:
+        assert not results.answered
+
+
 def test_results_resume_wherever_they_were_cut(tmp_path):
     path = tmp_path / "out.jsonl"
     requests = plain_requests(read("é\né\n".encode()), "m", PromptOptions(raw=True))
