@@ -124,7 +124,7 @@ class FakeCuda:
         pass
 
     def _usable(self, address, nbytes):
-        end = address
+        end = max((start for start in self.mappings if start <= address), default=address)
         while end < address + nbytes:
             assert end in self._accessible
             end += self.mappings[end]

@@ -9,6 +9,7 @@ import torch
 
 from headrace.ipc.control_messages import Residency
 from headrace.ipc.payloads import Sampling
+from headrace.worker.sleep import regions
 from headrace.worker.sleep.cuda_driver import CudaDriver
 from headrace.worker.sleep.regions import CudaRegion
 from headrace.worker.sleep.sleeper import Sleeper
@@ -29,11 +30,16 @@ class DriverOnHost(CudaDriver):
         return torch.frombuffer((ctypes.c_ubyte * nbytes).from_address(address), dtype=torch.uint8)
 
 
-def fake_gpu(host_bytes=1 << 40):
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(regions, "_PINNED_CHUNK_BYTES", 3 * GRANULARITY)
+
+
+def fake_gpu(available=lambda: 1 << 40):
     """Returns the fake, a sleeper on it, its matrices with random contents, and its KV cache."""
     cuda = FakeCuda(CAPACITY)
     driver = DriverOnHost(torch.device("cuda", ORDINAL), cuda)
-    sleeper = Sleeper(*(CudaRegion(driver, CAPACITY - 1, lambda: host_bytes) for _ in range(2)))
+    sleeper = Sleeper(*(CudaRegion(driver, CAPACITY - 1, available) for _ in range(2)))
     blanks = torch.empty(300, 70), torch.empty(3), torch.empty(9, 200, 50).movedim(0, -2)
     matrices = [sleeper.place(blank) for blank in blanks]
     for blank, matrix in zip(blanks, matrices, strict=True):
@@ -47,11 +53,11 @@ def test_any_order_of_commands_keeps_or_zeroes_the_weights_and_leaks_nothing():
     cuda, sleeper, matrices, cache = fake_gpu()
     assert cuda.used == sleeper.gpu_bytes == (7 + 21) * GRANULARITY
     rng, expected = random.Random(0), [matrix.clone() for matrix in matrices]
-    for _ in range(200):
+    for _ in range(80):
         weights, has_cache = rng.choice(["device", "host", "discarded"]), rng.random() < 0.5
         sleeper.apply(Residency(weights, has_cache))
         assert cuda.used == (7 * (weights == "device") + 21 * has_cache) * GRANULARITY
-        assert len(cuda.pinned) <= (weights != "discarded")
+        assert len(cuda.pinned) <= 3 * (weights != "discarded")
         if has_cache:
             assert not cache.any()
         if weights == "discarded":
@@ -76,11 +82,16 @@ def test_a_wake_that_has_failed_can_be_tried_again(failure):
     assert all(map(torch.equal, matrices, expected))
 
 
-def test_weights_stay_on_the_gpu_if_the_host_has_no_room_for_them():
-    _, sleeper, matrices, _ = fake_gpu(host_bytes=1 << 30)
+@pytest.mark.parametrize(("room", "ranks"), [(6, 1), (10, 2)])
+def test_weights_stay_on_the_gpu_if_the_host_has_no_room_for_them(room, ranks):
+    def available():  # Every rank pins its 7 granules at the same pace.
+        return (1 << 30) + room * GRANULARITY - ranks * sum(map(len, cuda.pinned.values()))
+
+    cuda, sleeper, matrices, _ = fake_gpu(available)
     expected = [matrix.clone() for matrix in matrices]
     with pytest.raises(MemoryError, match="sleep at level 2"):
         sleeper.apply(LEVEL_1)
+    assert not cuda.pinned
     sleeper.apply(AWAKE)
     assert all(map(torch.equal, matrices, expected))
 

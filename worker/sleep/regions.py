@@ -17,6 +17,7 @@ from headrace.worker.sleep.cuda_driver import CudaDriver
 _ALIGNMENT = 512  # As that of torch's CUDA allocator, which kernels may count on.
 _SLAB_BYTES = 256 << 20
 _LEFT_FREE_BYTES = 1 << 30  # A copy on the host must leave this much.
+_PINNED_CHUNK_BYTES = 64 << 20  # Even eight ranks together then overdraw that by less than half.
 
 
 class CudaRegion:
@@ -31,8 +32,9 @@ class CudaRegion:
         self._start = driver.reserve(self._capacity)
         self._used = 0
         self._mappings: list[tuple[int, int]] = []  # Each has an address and a size.
-        # Pinning takes seconds, and so would freeing. So this is kept from one sleep to the next.
-        self._pinned: int | None = None
+        # The chunks of the copy on the host: each one's pointer, device address and size. Pinning
+        # takes seconds, and so would freeing, so they are kept from one sleep to the next.
+        self._pinned: list[tuple[int, int, int]] = []
         self._is_saved = False
 
     def zeros(self, nbytes: int) -> Tensor:
@@ -54,13 +56,15 @@ class CudaRegion:
         """Frees the GPU's memory. With `keep`, it first saves the contents on the host."""
         self._driver.synchronize()
         if keep and self._mappings and not self._is_saved:
-            self._driver.copy_to_host(self._pin(), self._start, self.nbytes)
+            if not self._pinned:
+                self._pin()
+            for pointer, address, size in self._pinned:
+                self._driver.copy_to_host(pointer, address, size)
             self._is_saved = True
         while self._mappings:
             self._driver.unmap(*self._mappings.pop())
-        if not keep and self._pinned is not None:
-            pinned, self._pinned, self._is_saved = self._pinned, None, False
-            self._driver.free_pinned(pinned)
+        if not keep:
+            self._unpin()
 
     def reclaim(self) -> None:
         """Takes the memory again, with the contents that were kept, or else with zeros."""
@@ -68,8 +72,9 @@ class CudaRegion:
             return
         self._driver.map(self._start, self.nbytes)
         try:
-            if self._is_saved and self._pinned is not None:
-                self._driver.copy_to_device(self._start, self._pinned, self.nbytes)
+            if self._is_saved:
+                for pointer, address, size in self._pinned:
+                    self._driver.copy_to_device(address, pointer, size)
             else:  # A matrix's padding must be zero, and so must a windowed drafter's KV.
                 self._driver.zero(self._start, self.nbytes)
             self._driver.synchronize()
@@ -78,16 +83,32 @@ class CudaRegion:
             raise
         self._mappings, self._is_saved = [(self._start, self.nbytes)], False
 
-    def _pin(self) -> int:
-        if self._pinned is None:
-            # Linux promises more memory than it has, and would rather kill a process than refuse.
-            if (available := self._available()) < self.nbytes + _LEFT_FREE_BYTES:
-                raise MemoryError(
-                    f"the weights need {self.nbytes / 2**30:.1f} GiB of the host's memory, and "
-                    f"only {available / 2**30:.1f} GiB is left; sleep at level 2 instead"
-                )
-            self._pinned = self._driver.allocate_pinned(self.nbytes)
-        return self._pinned
+    def _pin(self) -> None:
+        """Takes host memory for the whole region, or else none.
+
+        Linux would rather kill a process than refuse it memory. The machine's other ranks are
+        pinning theirs at the same moment, so what is left is checked again before each chunk.
+        """
+        try:
+            for offset in range(0, self.nbytes, _PINNED_CHUNK_BYTES):
+                rest = self.nbytes - offset
+                if (available := self._available()) < rest + _LEFT_FREE_BYTES:
+                    raise MemoryError(
+                        f"the weights need {self.nbytes / 2**30:.1f} GiB of the host's memory and "
+                        f"{_LEFT_FREE_BYTES >> 30} GiB to spare, but only "
+                        f"{(available + offset) / 2**30:.1f} GiB is left; sleep at level 2 instead"
+                    )
+                size = min(rest, _PINNED_CHUNK_BYTES)
+                pointer = self._driver.allocate_pinned(size)
+                self._pinned.append((pointer, self._start + offset, size))
+        except (MemoryError, RuntimeError):
+            self._unpin()
+            raise
+
+    def _unpin(self) -> None:
+        self._is_saved = False
+        while self._pinned:
+            self._driver.free_pinned(self._pinned.pop()[0])
 
 
 class HostRegion:
