@@ -36,7 +36,7 @@ from headrace.frontend.inputs.sampling import (
 from headrace.frontend.limits.intake import Intake, check_picture_bytes
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.generation import Generation
-from headrace.frontend.pooling.processor import PoolingProcessor
+from headrace.frontend.pooling.processor import PoolingProcessor, make_pooling_processor
 from headrace.frontend.text.detokenizer import decode
 from headrace.frontend.text.stops import StopStrings
 from headrace.frontend.text.tokenizer import MAX_BATCH, MAX_TEXT_BYTES, Tokenizer, text_bytes
@@ -89,10 +89,9 @@ class InputProcessor:
         engine: EngineClient,
     ) -> None:
         self.config = config
-        self._pooling = None
-        if model.pooling is not None:
-            self._pooling = PoolingProcessor(model, tokenizer, config, engine)
-        self.tasks = self._pooling.tasks if self._pooling else ("generate",)
+        self._pooling = make_pooling_processor(model, tokenizer, config, engine)
+        pooling_tasks = self._pooling.tasks if self._pooling else ()
+        self.tasks = pooling_tasks if model.pooling else ("generate", *pooling_tasks)
         """What the model does. `ServedModels` sends it only requests for one of these tasks."""
         self.engine = engine
         self.weights = WeightUpdates(engine, model, config) if config.controllable else None
@@ -118,7 +117,7 @@ class InputProcessor:
 
     @property
     def pooling(self) -> PoolingProcessor:
-        """What takes the calls to a model whose `tasks` are not to generate."""
+        """What takes the calls for those of the model's `tasks` that are not to generate."""
         assert self._pooling is not None
         return self._pooling
 

@@ -87,7 +87,7 @@ class Planner:
 
     def rank(self, request: Request) -> None:
         """Moves a new request ahead if its prefix is at hand, to use that before it is lost."""
-        if self._prefix_caching and self.cache.is_at_hand(request):
+        if self._uses_prefix_cache(request) and self.cache.is_at_hand(request):
             request.priority_key = (request.priority, request.arrival - MAX_PASSED, request.arrival)
 
     def plan(self) -> Step | None:
@@ -252,6 +252,8 @@ class Planner:
 
     def _uses_prefix_cache(self, request: Request) -> bool:
         """A request that has sat out always does, or each of its tokens could cost a prefill."""
+        if request.pooling and self._worker.pooling and not self._worker.pooling.reuses_prefixes:
+            return False
         return self._prefix_caching or request.mask_is_late
 
     def _assign_row(self, request: Request) -> Admission:

@@ -57,8 +57,6 @@ class Scheduler:
         first_copy: int = 1,
     ) -> None:
         """`first_copy` must be above the number of any copy or command that the worker has had."""
-        if worker.pooling and not worker.pooling.reuses_prefixes:
-            prefix_caching = False
         self._totals = totals or Totals()
         self.grammars = GrammarGate()
         self.planner = Planner(
@@ -99,9 +97,10 @@ class Scheduler:
             self._finish(request, "length")
         elif not submit.prompt:
             self._finish(request, "error", "the prompt is empty")
-        elif (submit.pooling is None) != (rules is None) or (rules and submit.sampling.max_tokens):
-            error = "the model only pools" if rules else "the model does not pool"
-            self._finish(request, "error", error)
+        elif submit.pooling and (not rules or submit.sampling.max_tokens):
+            self._finish(request, "error", "the model cannot pool this request")
+        elif rules and not (submit.pooling or rules.generates):
+            self._finish(request, "error", "the model only pools")
         elif request.max_length > context:
             self._finish(request, "error", f"prompt and max_tokens exceed the context of {context}")
         elif not self.cache.can_hold(request.max_length, request.longest_unsplit):

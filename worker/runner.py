@@ -26,6 +26,7 @@ from headrace.worker.drafting.speculation import Speculation
 from headrace.worker.grammar.compiler import GrammarCompiler
 from headrace.worker.grammar.matchers import Grammars
 from headrace.worker.models.model import Model
+from headrace.worker.pooling.pooler import Pooler
 from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.state.admission import admit
 from headrace.worker.state.arena import Arena
@@ -65,13 +66,15 @@ class Runner:
         draft_model: Model | DraftHead | None = None,
         head: HeadConfig | None = None,
         tower: Tower | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
         """Only rank 0 has a `compiler` or a `draft_model`: it alone makes masks and drafts.
 
         The exception is a sharded draft head, of which each rank runs its part. Every rank has the
-        settings of any draft `head`, so that their forward passes stay alike.
+        settings of any draft `head`, so that their forward passes stay alike. Only a model that
+        `also_pools` has a `pooler`.
         """
-        self.model, self.tower = model, tower
+        self.model, self.tower, self.pooler = model, tower, pooler
         self.relay: Callable[[Relayed | Transfer], None] | None = None
         """Sends each step on to the other ranks. Rank 0's server sets it, if there are any."""
         num_groups = len(model.config.groups)
@@ -228,14 +231,18 @@ class Runner:
         self._spans.before_forward(chunks)
         tokens = sum(layout.query_lens)
         lora = self.adapters is not None and self.adapters.used_by(step.rows)
-        scored = any(chunk.prompt.admission.score_prompt for chunk in chunks)
+        pooler = self.pooler if self.pooler and self.pooler.has_texts(step) else None
+        whole = any(chunk.prompt.admission.score_prompt for chunk in chunks)
+        whole = whole or (pooler is not None and pooler.all_tokens)
         if self._head:
             self._head.before_forward()
-        self.forward.run(tokens, prefills=tokens > layout.decodes, lora=lora, all_tokens=scored)
+        self.forward.run(tokens, prefills=tokens > layout.decodes, lora=lora, all_tokens=whole)
         self._spans.after_forward()
         for slot, snapshot in step.saves.items():
             self.forward.states.save(step.rows[slot], snapshot)
         pending.prompt_logprobs = self.prompts.score(chunks, hidden)
+        if pooler:
+            pending.vectors = pooler.launch(step, hidden[layout.decodes :])
         return pending
 
     def _share_draft_tokens(self, pending: PendingStep) -> None:
@@ -253,7 +260,8 @@ class Runner:
         admit(admission, self.arena.rows, staging)
         if admission.snapshot:
             self.forward.states.restore(admission.row, admission.snapshot)
-        for feature in (self.prompts, self._spans, self.grammars, self.adapters, self.speculation):
+        features = self.prompts, self._spans, self.grammars, self.adapters, self.speculation
+        for feature in (*features, self.pooler):
             if feature:
                 feature.admit(admission)
         self._num_logprobs.pop(admission.row, None)

@@ -33,6 +33,7 @@ from headrace.ipc.worker_messages import (
     Grow,
     MaskReady,
     Move,
+    PoolingRules,
     Step,
     TowerLoaded,
     WorkerReady,
@@ -163,7 +164,7 @@ def describe(
     runner: Runner, capacity: Capacity, config: ServerConfig, restarts: int = 0
 ) -> WorkerReady:
     """Returns the message that tells a scheduler this worker's limits."""
-    paging = runner.memory.paging
+    paging, pooler = runner.memory.paging, runner.pooler
     return WorkerReady(
         pids=runner.model.ranks.pids if runner.model.ranks else [os.getpid()],
         device=str(runner.model.device),
@@ -181,4 +182,5 @@ def describe(
         snapshots=paging.snapshots,
         tower=runner.tower.limits if runner.tower else None,
         host=runner.host.spec if runner.host else None,
+        pooling=PoolingRules(not pooler.all_tokens, generates=True) if pooler else None,
     )

@@ -7,9 +7,12 @@ call is accepted or refused as a whole, before the scheduler hears of any part o
 import math
 from itertools import chain
 
+from msgspec.structs import replace
+
 from headrace.checkpoint.model_config import ModelConfig
+from headrace.checkpoint.pooling.both_uses import warn_of_only_generating
 from headrace.config.server_config import ServerConfig
-from headrace.errors import InvalidRequestError
+from headrace.errors import InvalidRequestError, StartupError
 from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.inputs.ranges import RANGES, check_range
 from headrace.frontend.inputs.sampling import check_cache_salt
@@ -63,7 +66,10 @@ class PoolingProcessor:
         To score or rerank, `inputs` are the documents, and `queries` has one text or one for each.
         """
         self._engine.require_capacity()
-        builder = PromptBuilder(self._text, params, self._engine.info.max_model_len)
+        context = self._engine.info.max_model_len
+        builder = PromptBuilder(
+            self._text, params, min(context, self._pooling.max_length or context)
+        )
         self._check_params(task, params)
         inputs.check_count()
         count = len(inputs.items)
@@ -158,3 +164,18 @@ class PoolingProcessor:
         check_range("max_tokens_per_doc", params.max_tokens_per_doc, (1, math.inf))
         check_range("priority", params.priority, RANGES["priority"])
         check_cache_salt(params.cache_salt)
+
+
+def make_pooling_processor(
+    model: ModelConfig, tokenizer: Tokenizer, config: ServerConfig, engine: EngineClient
+) -> PoolingProcessor | None:
+    """Returns None for a model that only generates."""
+    if not model.also_pools:
+        return PoolingProcessor(model, tokenizer, config, engine) if model.pooling else None
+    # Here --chat-template may be meant for chats, so pairs use it only if it names their roles.
+    model, config = replace(model, pooling=model.also_pools), replace(config, chat_template=None)
+    try:
+        return PoolingProcessor(model, tokenizer, config, engine)
+    except StartupError as error:
+        warn_of_only_generating(error)
+        return None

@@ -260,6 +260,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """This is None unless the model is served with its vision tower."""
     pooling: PoolingConfig | None = None
     """This is set if the model gives embeddings or scores. It then generates nothing."""
+    also_pools: PoolingConfig | None = None
+    """This is set instead if the model gives them beside generating text."""
     encoder: EncoderConfig | None = None
     """This is set for a pooling model that is not a decoder. It then has no `layers`."""
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
-from safetensors import SafetensorError, safe_open
 
 from headrace.checkpoint.families.long_rope import with_long_rope
 from headrace.checkpoint.heads.mtp import describe_own_head
@@ -23,11 +22,15 @@ from headrace.checkpoint.model_config import (
     ModelConfig,
     check_architecture,
     read_model_config,
+    read_settings,
 )
+from headrace.checkpoint.pooling.both_uses import has_both_uses, resolve_both_uses
+from headrace.checkpoint.pooling.describe import only_pools
 from headrace.checkpoint.pooling.flags import read_pooling_flags
-from headrace.checkpoint.pooling.modules import SETTINGS_FILES, stage_files
+from headrace.checkpoint.pooling.modules import MODULES, SETTINGS_FILES, stage_files
 from headrace.checkpoint.quantization_config import QUANTIZATION_FILES
 from headrace.checkpoint.reading.json_files import explain_bad_settings, read_json, read_optional
+from headrace.checkpoint.reading.stored_names import INDEX, WEIGHTS, stored_names
 from headrace.checkpoint.tekken import TEKKEN, convert_tekken
 from headrace.checkpoint.tensor_names import tower_name
 from headrace.config.flags import flag_name
@@ -38,8 +41,6 @@ if TYPE_CHECKING:
     from headrace.checkpoint.hub import Repository
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
 _PROCESSOR_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER = "tokenizer.json"
@@ -62,33 +63,46 @@ _POOLING_OVERRIDES = (
 logger = logging.getLogger(__name__)
 
 
-def resolve_model(config: ServerConfig, scratch: Path | None = None) -> ModelConfig:
+def resolve_model(
+    config: ServerConfig, scratch: Path | None = None, alone: bool = True
+) -> ModelConfig:
     """Returns the configuration of `config.model`, whose files are then all on this machine.
 
-    A tokenizer that has to be converted goes in `scratch`, or else among the temporary files.
+    A tokenizer that has to be converted goes in `scratch`, or else among the temporary files. Only
+    a model that is `alone` on its server may both generate and pool.
     """
-    model = _resolve_model(config, *_locate_target(config), scratch)
+    folder, repository = _locate_target(config)
+    resolve = partial(_resolve_model, folder=folder, repository=repository, scratch=scratch)
+    both = alone and has_both_uses(config, folder, _has_modules(folder, repository))
+    model = resolve_both_uses(config, resolve) if both else resolve(config)
     if model.vision and _lacks_tower(Path(model.folder)):
         logger.warning("warning: the server takes no images, because the weights have no tower")
         return replace(model, vision=None)
     return model
 
 
-def preview_model(config: ServerConfig, scratch: Path) -> tuple[ModelConfig, list[str]]:
+def preview_model(
+    config: ServerConfig, scratch: Path, alone: bool = True
+) -> tuple[ModelConfig, list[str]]:
     """Does the same without the weights. It also returns what a local folder lacks for serving."""
     folder, repository = _locate_target(config)
-    if repository:
-        return _download_settings(config, repository, scratch), []
-    files = [path.name for path in folder.glob("*")]
-    missing = (
-        [] if any(name.endswith(".safetensors") for name in files) else ["safetensors weights"]
-    )
-    if _has_separate_tokenizer(config) or _TOKENIZER in files or TEKKEN in files:
-        return _read_config(folder, config, scratch), missing
-    # Only its size is read, and the ids of a reranker's two tokens.
-    (scratch / _TOKENIZER).write_text('{"model": {"vocab": {"no": 0, "yes": 0}}}')
-    model = _read_config(folder, replace(config, tokenizer=str(scratch)), scratch)
-    return replace(model, tokenizer_folder=str(folder)), [*missing, _TOKENIZER]
+    missing = [] if repository or any(folder.glob("*.safetensors")) else ["safetensors weights"]
+    has_tokenizer = any((folder / name).exists() for name in (_TOKENIZER, TEKKEN))
+    if not (repository or has_tokenizer or _has_separate_tokenizer(config)):
+        missing.append(_TOKENIZER)
+
+    def preview(config: ServerConfig) -> ModelConfig:
+        if repository:
+            return _download_settings(config, repository, scratch)
+        if _TOKENIZER not in missing:
+            return _read_config(folder, config, scratch)
+        # Only its size is read, and the ids of a reranker's two tokens.
+        (scratch / _TOKENIZER).write_text('{"model": {"vocab": {"no": 0, "yes": 0}}}')
+        model = _read_config(folder, replace(config, tokenizer=str(scratch)), scratch)
+        return replace(model, tokenizer_folder=str(folder))
+
+    both = alone and has_both_uses(config, folder, _has_modules(folder, repository))
+    return resolve_both_uses(config, preview) if both else preview(config), missing
 
 
 def resolve_draft_model(
@@ -114,6 +128,7 @@ def resolve_draft_model(
         hf_token=config.hf_token,
         download_dir=config.download_dir,
         language_model_only=True,
+        runner="generate",
     )
     try:
         folder, repository = _locate(draft_config)
@@ -124,9 +139,9 @@ def resolve_draft_model(
             else:
                 _require_safetensors(config.speculative, [path.name for path in folder.glob("*")])
             return head
-        draft = _resolve_model(draft_config, folder, repository, scratch)
-        if draft.pooling:
+        if only_pools(read_settings(folder, None)):
             raise StartupError("a pooling model cannot draft")
+        draft = _resolve_model(draft_config, folder, repository, scratch)
         if not draft.native:
             raise StartupError(f"a {draft.model_type} model cannot draft")
         if draft.delta and all(group.window for group in target.groups):
@@ -218,7 +233,7 @@ def _resolve_model(
 def _head_files(model: ModelConfig) -> list[str]:
     """Returns the files of the Dense modules that sentence-transformers keeps in subfolders."""
     head = model.pooling.head if model.pooling else ()
-    return [f"{dense.folder}/{_WEIGHTS}" for dense in head if dense.folder]
+    return [f"{dense.folder}/{WEIGHTS}" for dense in head if dense.folder]
 
 
 def _download_settings(
@@ -243,30 +258,28 @@ def _download_settings(
 
 def _lacks_tower(folder: Path) -> bool:
     """A text-only fine-tune may keep a vision model's settings, but not its tower's tensors."""
-    if not (folder / _WEIGHTS).exists():
-        names = read_json(folder / _INDEX, required=False).get("weight_map")
-        return isinstance(names, dict) and not any(map(tower_name, names))
-    try:
-        with safe_open(folder / _WEIGHTS, "numpy") as file:
-            return not any(map(tower_name, file.keys()))
-    except (OSError, SafetensorError):
-        return False  # The worker says what is wrong with the file.
+    names = stored_names(folder)
+    return names is not None and not any(map(tower_name, names))
+
+
+def _has_modules(folder: Path, repository: "Repository | None") -> bool:
+    return MODULES in repository.files if repository else (folder / MODULES).exists()
 
 
 def _require_weights(name: str, repository: "Repository") -> None:
-    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
-        repository.require_online(_WEIGHTS)  # The list may be that of an unfinished download.
-    if {_WEIGHTS, _INDEX}.isdisjoint(repository.files):
+    if {WEIGHTS, INDEX}.isdisjoint(repository.files):
+        repository.require_online(WEIGHTS)  # The list may be that of an unfinished download.
+    if {WEIGHTS, INDEX}.isdisjoint(repository.files):
         _require_safetensors(name, repository.files)
-        raise StartupError(f"{name} has neither {_WEIGHTS} nor {_INDEX}")
+        raise StartupError(f"{name} has neither {WEIGHTS} nor {INDEX}")
 
 
 def _fetch_weights(repository: "Repository") -> None:
-    if _WEIGHTS in repository.files:
-        repository.fetch([_WEIGHTS])
+    if WEIGHTS in repository.files:
+        repository.fetch([WEIGHTS])
     else:
-        repository.fetch([_INDEX])
-        repository.fetch(_shard_files(repository.folder / _INDEX))
+        repository.fetch([INDEX])
+        repository.fetch(_shard_files(repository.folder / INDEX))
 
 
 def _read_config(folder: Path, config: ServerConfig, scratch: Path | None) -> ModelConfig:

@@ -58,7 +58,7 @@ def check(ctx: Context) -> None:
         for index, each in enumerate(config.each_model):
             (folder := Path(scratch, str(index))).mkdir()
             with naming_model(each.served_names[0] if config.models else ""):
-                previews.append(_preview(each, folder, gpu_bytes))
+                previews.append(_preview(each, folder, gpu_bytes, alone=not config.models))
         if not config.models:
             return _report(*previews[0], share=None)
         questions = [question for question, _ in previews]
@@ -72,10 +72,10 @@ def check(ctx: Context) -> None:
 
 
 def _preview(
-    config: ServerConfig, scratch: Path, gpu_bytes: int | None
+    config: ServerConfig, scratch: Path, gpu_bytes: int | None, alone: bool
 ) -> tuple[Question, list[str]]:
     """Makes the launcher's checks of one model. It also returns what the model's folder lacks."""
-    model, missing = preview_model(config, scratch)
+    model, missing = preview_model(config, scratch, alone)
     check_combinations(config, model)
     draft = None
     if config.speculative in (None, "ngram", "mtp"):  # Any other would be downloaded.
@@ -126,9 +126,10 @@ def _describe_model(model: ModelConfig) -> Facts:
     if model.encoder:
         layers = f"{len(model.encoder.layers)} of two-way attention"
     facts = {"Runs": f"natively, as {model.model_type}", "Layers": layers}
-    if pooling := model.pooling:
+    if pooling := model.pooling or model.also_pools:
         size = f"{pooling.size} numbers" if pooling.size > 1 else "one score"
-        facts["Task"] = f"{pooling.task}, with {pooling.mode} pooling, into {size}"
+        task = f"generate, and {pooling.task}" if model.also_pools else pooling.task
+        facts["Task"] = f"{task}, with {pooling.mode} pooling, into {size}"
     return facts
 
 

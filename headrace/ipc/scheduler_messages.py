@@ -45,7 +45,7 @@ class Submit(Struct, tag=True, omit_defaults=True):
     adapter: str | None = None
     """This is the digest of the request's LoRA adapter, if it has one."""
     pooling: Pooling | None = None
-    """This is set exactly if the model is a pooling model. `max_tokens` is then zero."""
+    """This is set if the prompt is to be pooled. `max_tokens` is then zero."""
 
 
 class Abort(Struct, tag=True):

@@ -63,6 +63,8 @@ class PoolingRules(Struct, frozen=True):
     """Whether only a prompt's last token is pooled, so that a prefix hit may skip the others."""
     trailing_pad: int | None = None
     """Any tokens with this id at the end of a prompt are to be left out."""
+    generates: bool = False
+    """Whether the model also takes requests that do not pool."""
 
 
 class WorkerReady(Struct, tag=True, array_like=True):
@@ -102,7 +104,7 @@ class WorkerReady(Struct, tag=True, array_like=True):
     tower: TowerLimits | None = None
     host: HostMemory | None = None
     pooling: PoolingRules | None = None
-    """This is set for a pooling model, whose requests end with their prefill."""
+    """This is set if the model pools. Such a request ends with its prefill."""
 
 
 class Admission(Struct, array_like=True):

@@ -228,7 +228,7 @@ def _start_workers(
     """Starts a replica's workers on this node. Returns them, and the socket they report to."""
     config = process_config.config
     folder = listeners.make_private_folder(stack)
-    model = resolve_model(config, folder)
+    model = resolve_model(config, folder, alone=not process_config.label)
     if _without_location(model) != _without_location(process_config.model):
         raise StartupError(f"{config.model} is not the same model as on the launcher's machine")
     report_address = f"ipc://{folder}/report.sock"

@@ -54,12 +54,12 @@ _FRONTEND = b""  # The identity by which the scheduler knows its only frontend.
 
 
 class Engine:
-    """Serves the model in `folder`. The flags are those of `launch`."""
+    """Serves the model in `folder`, or its given `model`. The flags are those of `launch`."""
 
-    def __init__(self, folder, **flags):
+    def __init__(self, folder, model=None, **flags):
         config = parse_flags(DEFAULT_FLAGS | flags | {"model": folder})
         processor_kwargs = (config.mm_processor_kwargs or {}) if config.max_images else None
-        model = read_model_config(folder, processor_kwargs=processor_kwargs)
+        model = model or read_model_config(folder, processor_kwargs=processor_kwargs)
         self._model = with_long_rope(model, config.max_model_len)
         self._config = resolve_adapters(config, self._model)
         self._compiler = LazyCompiler(self._model)

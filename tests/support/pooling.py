@@ -105,12 +105,12 @@ def assert_near(results, expected, tolerance=1e-4):
 
 
 class PoolingEngine:
-    """Joins the real scheduler to the real runner. The flags are those of `launch`."""
+    """Joins the real scheduler to the runner that only pools. The flags are those of `launch`."""
 
     def __init__(self, folder, **flags):
         defaults = {"dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 64}
         config = parse_flags(defaults | {"threads": 1} | flags | {"model": folder})
-        self.model = resolve_model(config)
+        self.model = resolve_model(config, alone=False)
         check_combinations(config, self.model)
         device = choose_device(config)
         with torch.inference_mode():

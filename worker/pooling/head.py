@@ -44,6 +44,8 @@ class Head:
             own.checkpoint.ignore(module)
         if pooling.from_tokens:
             self._add_token_logits(own, pooling)
+        elif model.logit_scale != 1:  # A decoder's final norm applies it for the LM head.
+            self._stages.append(lambda x: x / model.logit_scale)
         size = model.hidden_size
         for dense in pooling.head:
             source = own

@@ -5,6 +5,7 @@ device, until the row's last chunk or its next admission.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -44,11 +45,11 @@ class PendingVectors:
         if self._event:
             self._event.record()
 
-    def collect(self) -> StepResult:
-        """Waits for the step, and returns its result."""
+    def add_to(self, result: StepResult) -> StepResult:
+        """Waits for the step, and returns `result` with its vectors and failures."""
         if self._event:
             self._event.synchronize()
-        result, vectors = StepResult([]), self._vectors.numpy()
+        vectors = self._vectors.numpy()
         finite = np.isfinite(vectors).all(1).tolist()
         for index, (slot, request) in enumerate(self._requests.items()):
             if finite[index]:
@@ -64,24 +65,40 @@ class Pooler:
     def __init__(self, config: PoolingConfig, head: Head, deterministic: bool) -> None:
         self._config, self._head, self._deterministic = config, head, deterministic
         self._texts: dict[int, _Text] = {}  # By row.
+        self.all_tokens = config.mode != "lasttoken"
+        """Whether it needs the hidden states of other tokens than each text's last."""
+
+    def admit(self, admission: Admission) -> None:
+        """Starts following a row's new text, or forgets the row if its request does not pool."""
+        request, length, mode = admission.pooling, len(admission.tokens), self._config.mode
+        if request is None:
+            self._texts.pop(admission.row, None)
+            return
+        first = length - 1 if mode == "lasttoken" else min(request.skip, length - 1)
+        end = first + 1 if mode == "cls" else length
+        assert admission.kv_length <= first, "a prefix hit must skip no token that is pooled"
+        self._texts[admission.row] = _Text(request, length, first, end, admission.kv_length)
+
+    def has_texts(self, step: Step) -> bool:
+        return not self._texts.keys().isdisjoint(step.rows[step.decodes :])
 
     def launch(self, step: Step, hidden: Tensor) -> PendingVectors:
-        """Starts pooling `hidden`, which the step's forward pass is to fill first."""
-        for admission in step.admissions:
-            self._admit(admission)
+        """Starts pooling `hidden`, which the step's forward pass is to fill first.
+
+        It begins with the first token of the step's prefills.
+        """
         pooled: list[_Text] = []
         ranges: list[tuple[int, int, int]] = []  # The first token, its position, and the count.
         ending: dict[int, _Text] = {}  # By slot.
-        token = 0
-        for slot, query_len in enumerate(step.query_lens):
-            if not query_len:
+        lengths = step.query_lens[step.decodes :]
+        for slot, token in enumerate(accumulate(lengths[:-1], initial=0), step.decodes):
+            query_len, text = step.query_lens[slot], self._texts.get(step.rows[slot])
+            if not (query_len and text):
                 continue
-            text = self._texts[step.rows[slot]]
             start, end = max(text.first, text.computed), min(text.end, text.computed + query_len)
             if start < end:
                 pooled.append(text)
                 ranges.append((token + start - text.computed, start, end - start))
-            token += query_len
             text.computed += query_len
             if text.computed == text.length:
                 ending[slot] = self._texts.pop(step.rows[slot])
@@ -98,14 +115,6 @@ class Pooler:
             vectors = self._head(vectors)
         requests = {slot: text.request for slot, text in ending.items()}
         return PendingVectors(self._config, requests, vectors)
-
-    def _admit(self, admission: Admission) -> None:
-        request, length, mode = admission.pooling, len(admission.tokens), self._config.mode
-        assert request is not None
-        first = length - 1 if mode == "lasttoken" else min(request.skip, length - 1)
-        end = first + 1 if mode == "cls" else length
-        assert admission.kv_length <= first, "a prefix hit must skip no token that is pooled"
-        self._texts[admission.row] = _Text(request, length, first, end, admission.kv_length)
 
     def _reduce(self, hidden: Tensor, ranges: np.ndarray, texts: list[_Text]) -> Tensor:
         """Returns the maximum or the weighted sum of each range of `hidden`, in float32."""

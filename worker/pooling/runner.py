@@ -24,6 +24,8 @@ class PoolingRunner:
 
     def run(self, step: Step) -> Iterator[StepResult]:
         """Launches a step, and yields the previous step's result once the device has new work."""
+        for admission in step.admissions:
+            self._pooler.admit(admission)
         self.forward.run(step)
         pending = self._pooler.launch(step, self.forward.hidden)
         yield from self.flush()
@@ -40,7 +42,7 @@ class PoolingRunner:
         """Waits for the pending step, if there is one, and yields its result."""
         if pending := self._pending:
             self._pending = None
-            yield pending.collect()
+            yield pending.add_to(StepResult([]))
 
     def reset(self) -> None:
         """Discards the pending step of a scheduler that is now gone."""

@@ -15,7 +15,7 @@ from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.payloads import Pooling, Sampling
-from headrace.ipc.worker_messages import Admission, PoolingRules, Step, WorkerReady
+from headrace.ipc.worker_messages import Admission, PoolingRules, Step, StepResult, WorkerReady
 from headrace.kernels import reference
 from headrace.kernels.backends import ops_for
 from headrace.kernels.interface import Ops
@@ -101,7 +101,7 @@ def start_pooling(
         restarts=restarts,
         snapshots=paging.snapshots,
         pooling=PoolingRules(
-            reuses_prefixes=model.encoder is None and model.pooling.mode == "lasttoken",
+            reuses_prefixes=model.encoder is None and not pooler.all_tokens,
             trailing_pad=model.pooling.trailing_pad,
         ),
     )
@@ -187,4 +187,5 @@ def _warm_up(
         for graphs in forward.graphs:
             graphs.record_cpu()
     text = Admission(1, [0], 1, 0, Sampling(max_tokens=0), pooling=Pooling())
-    pooler.launch(Step([1], [1], 0, [], [text], []), forward.hidden).collect()
+    pooler.admit(text)
+    pooler.launch(Step([1], [1], 0, [], [text], []), forward.hidden).add_to(StepResult([]))

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from headrace.checkpoint.model_config import ModelConfig
+from headrace.checkpoint.pooling.config import PoolingConfig
 from headrace.checkpoint.sharding import Shard
 from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
@@ -22,10 +23,13 @@ from headrace.worker.drafting.draft_model import fit_to_target
 from headrace.worker.drafting.heads.head import DraftHead, TargetTables
 from headrace.worker.drafting.heads.table import HEADS
 from headrace.worker.grammar.compiler import GrammarCompiler
+from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.kv_scales import check_kv_scales
 from headrace.worker.loading.weights import Weights
 from headrace.worker.models.decoder import Decoder
 from headrace.worker.models.model import Model
+from headrace.worker.pooling.head import Head
+from headrace.worker.pooling.pooler import Pooler
 from headrace.worker.ranks import Ranks
 from headrace.worker.runner import Runner
 from headrace.worker.sleep.sleeper import Sleeper
@@ -79,7 +83,9 @@ def start_runner(
                 torch.cuda.empty_cache()
             capacity = memory.fit_slots(config, target, capacity, draft, sleeper)
             tower = Tower(model, capacity, device, threads) if model.vision else None
-            runner = Runner(target, capacity, compiler, config, draft_model, head, tower)
+            runner = Runner(
+                target, capacity, compiler, config, draft_model, head, tower, loader.pooler
+            )
             runner.weights, runner.sleeper, weights.tower = weights, sleeper, tower
             if on_gpu:
                 warmup.compile_kernels(runner)
@@ -141,6 +147,8 @@ class _ModelLoader:
         self._dtype: torch.dtype = getattr(torch, capacity.dtype)
         self._max_model_len = capacity.max_model_len
         self._loading, self._live_weights, self._sleeper = loading, live_weights, sleeper
+        self.pooler: Pooler | None = None
+        """`load` sets this for a model that `also_pools`."""
 
     def load(
         self, model: ModelConfig, vocab_size: int | None = None, ranks: Ranks | None = None
@@ -161,9 +169,12 @@ class _ModelLoader:
         decoder = Decoder(weights, vocab_size, ranks)
         if self._config.kv_cache_dtype != "auto":
             check_kv_scales(weights.checkpoint.headers, weights.checkpoint.read_now)
+        if model.also_pools:
+            self._load_pooler(weights, model.also_pools)
         weights.checkpoint.check()
         self._live_weights.add(weights, is_own=vocab_size is None)
-        self._start_loading(weights, quiet=shard.rank > 0)
+        warn_of_dequantized(weights)
+        self._start_loading(weights.checkpoint, quiet=shard.rank > 0)
         return decoder
 
     def load_head(self, head: ModelConfig, target: Model, whole_target: ModelConfig) -> DraftHead:
@@ -178,8 +189,16 @@ class _ModelLoader:
         for each in filter(None, (weights, tables)):
             is_own = each.config.folder == whole_target.folder
             self._live_weights.add(each, is_own, is_copy=each is tables)
-            self._start_loading(each, quiet=True)
+            warn_of_dequantized(each)
+            self._start_loading(each.checkpoint, quiet=True)
         return draft_head
+
+    def _load_pooler(self, weights: Weights, pooling: PoolingConfig) -> None:
+        head = Head(weights, pooling)
+        self.pooler = Pooler(pooling, head, self._config.deterministic)
+        for checkpoint in head.checkpoints:
+            checkpoint.check()
+            self._start_loading(checkpoint, quiet=True)
 
     def _open(self, shard: Shard) -> Weights:
         device, dtype = self._device, self._dtype
@@ -188,11 +207,10 @@ class _ModelLoader:
             shard, self._ops, device, dtype, self._config.rounding, keeps_fp8, sleeper=self._sleeper
         )
 
-    def _start_loading(self, weights: Weights, quiet: bool) -> None:
-        warn_of_dequantized(weights)
+    def _start_loading(self, checkpoint: Checkpoint, quiet: bool) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
-        self._loading.enter_context(weights.checkpoint.loading(quiet))
+        self._loading.enter_context(checkpoint.loading(quiet))
 
 
 def warn_of_dequantized(weights: Weights) -> None:

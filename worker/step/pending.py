@@ -17,6 +17,7 @@ from headrace.kernels.state import NAN_LOGITS, NO_TOKEN_LEFT, REJECTED
 from headrace.results import Logprobs
 from headrace.worker.grammar.constraint import Constraint
 from headrace.worker.grammar.matchers import Grammars
+from headrace.worker.pooling.pooler import PendingVectors
 from headrace.worker.state.arena import Arena
 from headrace.worker.state.staging import Staging
 from headrace.worker.step.logprobs import read_reports
@@ -98,6 +99,7 @@ class PendingStep:
         self.constraints: dict[int, Constraint] = {}
         """The grammar state, by index, of the requests that need a mask."""
         self.prompt_logprobs: list[PendingPromptLogprobs] = []
+        self.vectors: PendingVectors | None = None
         self._slots = [*range(step.decodes), *step.finishing]  # By index.
         self._drafts = drafts  # The number of drafts, by index.
         self._masked_samples: list[int] = []  # By mask.
@@ -188,7 +190,7 @@ class PendingStep:
             # Nothing samples from these logits, so this is the only check of them for NaN.
             if any(math.isnan(entry.logprob) for entry in prompt_logprobs):
                 result.failures[slot] = _FAILURES[NAN_LOGITS]
-        return result
+        return self.vectors.add_to(result) if self.vectors else result
 
     def _samples_of(self, index: int) -> range:
         first = self.first_samples[index]

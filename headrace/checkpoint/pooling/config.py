@@ -61,6 +61,8 @@ class PoolingConfig(Struct, frozen=True, kw_only=True):
     """Whether texts are put in lower case before they are tokenized."""
     trailing_pad: int | None = None
     """A decoder that classifies reads a text's last token that is not this one."""
+    max_length: int | None = None
+    """In a model that also generates, this is the context of the texts that are pooled."""
 
 
 class EncoderLayer(Struct, frozen=True):

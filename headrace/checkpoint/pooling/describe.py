@@ -19,7 +19,7 @@ from headrace.checkpoint.pooling.encoders import (
     is_encoder,
 )
 from headrace.checkpoint.pooling.flags import PoolingFlags
-from headrace.checkpoint.pooling.modules import Modules, ReadFn, read_modules
+from headrace.checkpoint.pooling.modules import MODULES, Modules, ReadFn, read_modules
 from headrace.errors import StartupError
 
 _CLASSIFIER = "ForSequenceClassification"
@@ -27,16 +27,21 @@ _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
+def only_pools(config_json: Settings) -> bool:
+    """Returns whether the architecture is one that cannot generate text."""
+    architecture = architecture_of(config_json)
+    is_bare = is_native(config_json) and architecture.endswith("Model")
+    return is_encoder(config_json) or is_bare or architecture.endswith(_CLASSIFIER)
+
+
 def pools(config_json: Settings, read: ReadFn, flags: PoolingFlags) -> bool:
     """Returns whether the model is to be served for embeddings or scores, and not to generate."""
-    architecture = architecture_of(config_json)
-    cannot_generate = is_encoder(config_json) or architecture.endswith(_CLASSIFIER)
-    if flags.pools is False and cannot_generate:
+    if flags.pools is False and only_pools(config_json):
+        architecture = architecture_of(config_json)
         raise StartupError(f"--runner generate cannot go with {architecture}, which only pools")
     if flags.pools is not None:
         return flags.pools
-    is_bare = is_native(config_json) and architecture.endswith("Model")
-    return cannot_generate or is_bare or bool(read("modules.json"))
+    return only_pools(config_json) or bool(read(MODULES))
 
 
 def describe_pooling_model(
@@ -69,8 +74,6 @@ def describe_pooling_model(
         raise StartupError(f"dimensions is {config.dimensions}, but embeddings have {config.size}")
     if not all(0 <= token < fields["vocab_size"] for token in config.from_tokens):
         raise StartupError(f"the tokens {config.from_tokens} are not all in the vocabulary")
-    if not config.from_tokens:  # These belong to the LM head.
-        fields |= {"logit_scale": 1.0, "logit_cap": None}
     if not flags.max_model_len:
         length = modules.max_length
         if not length and (modules.kinds or is_encoder(config_json)):

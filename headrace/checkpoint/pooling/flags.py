@@ -54,6 +54,11 @@ class PoolingFlags(Struct, frozen=True):
         return {name: value for name, value in fields.items() if value is not None}
 
 
+def is_named_reranker(config: ServerConfig) -> bool:
+    """Early copies of Qwen3-Reranker have nothing but their name to set them apart from Qwen3."""
+    return config.convert == "auto" and "qwen3-reranker" in PurePath(config.model).name.lower()
+
+
 def read_pooling_flags(config: ServerConfig) -> PoolingFlags:
     """Raises StartupError if the flags contradict each other, or ask for what is not supported."""
     given = {name: value for name, value in config.pooler_config.items() if value is not None}
@@ -77,9 +82,7 @@ def read_pooling_flags(config: ServerConfig) -> PoolingFlags:
                 f"--convert is {config.convert}, but --pooler-config has task {task}"
             )
         task = config.convert
-    # Early copies of this reranker have nothing in their files that sets them apart from Qwen3.
-    is_reranker = "qwen3-reranker" in PurePath(config.model).name.lower()
-    if is_reranker and config.runner != "generate" and config.convert == "auto":
+    if is_named_reranker(config) and config.runner != "generate":
         task = task or "classify"
     asked = bool(task or given)
     if config.runner == "generate" and asked:

@@ -16,12 +16,12 @@ from headrace.errors import StartupError
 ReadFn = Callable[[str], Any]
 """`read(name)` returns the contents of a JSON file in the model's folder, or None without one."""
 
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 _TRANSFORMER_SETTINGS = tuple(
     f"sentence_{it}_config.json" for it in ("bert", "roberta", "xlm-roberta")
 )
-SETTINGS_FILES = (_MODULES, _MODEL_SETTINGS, *_TRANSFORMER_SETTINGS)
+SETTINGS_FILES = (MODULES, _MODEL_SETTINGS, *_TRANSFORMER_SETTINGS)
 
 _ORDER = re.compile(r"Transformer( LogitScore| Pooling( Dense)*( Normalize)?)?")
 _KINDS = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore")
@@ -72,7 +72,7 @@ def read_modules(read: ReadFn) -> Modules:
     for kind, path in stages[1:]:
         settings = read(f"{path}/config.json")
         if settings is None and kind != "Normalize":
-            raise StartupError(f"{_MODULES} has a {kind} module, but {path}/config.json is missing")
+            raise StartupError(f"{MODULES} has a {kind} module, but {path}/config.json is missing")
         if kind == "Pooling":
             modules.fields |= _read_pooling(settings)
         elif kind == "Dense":
@@ -86,20 +86,20 @@ def read_modules(read: ReadFn) -> Modules:
 def _stages(read: ReadFn) -> list[tuple[str, str]]:
     """Returns each stage's class name and subfolder, if Headrace can run them in this order."""
     stages = []
-    for entry in read(_MODULES) or ():
+    for entry in read(MODULES) or ():
         name, path = entry["type"], entry["path"]
         kind = name.rpartition(".")[2]
         if not name.startswith("sentence_transformers.") or kind not in _KINDS:
             raise StartupError(
-                f"the module {name} in {_MODULES} is not supported; {', '.join(_KINDS)} are"
+                f"the module {name} in {MODULES} is not supported; {', '.join(_KINDS)} are"
             )
         inside = not path.startswith("/") and ".." not in PurePosixPath(path).parts
         if not inside or (kind == "Transformer" and path):
-            raise StartupError(f"the path {path!r} of {kind} in {_MODULES} is not supported")
+            raise StartupError(f"the path {path!r} of {kind} in {MODULES} is not supported")
         stages.append((kind, path))
     order = " ".join(kind for kind, _ in stages)
     if stages and not _ORDER.fullmatch(order):
-        raise StartupError(f"the order of the modules in {_MODULES} is not supported: {order}")
+        raise StartupError(f"the order of the modules in {MODULES} is not supported: {order}")
     return stages
 
 

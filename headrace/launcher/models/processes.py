@@ -73,7 +73,8 @@ class ModelProcesses:
     def preview(self) -> None:
         """Refuses a model or flags that cannot be served, without downloading any weights."""
         with naming_model(self._label), TemporaryDirectory() as scratch:
-            check_combinations(self._config, preview_model(self._config, Path(scratch))[0])
+            model, _ = preview_model(self._config, Path(scratch), alone=not self._label)
+            check_combinations(self._config, model)
 
     def resolve(self, client_address: str, http_fds: list[int]) -> ProcessConfig:
         """Finds or downloads the model, its draft model and its adapters."""
@@ -81,7 +82,7 @@ class ModelProcesses:
         replicas = range(config.data_parallel_size)
         local_step_addresses = [f"ipc://{folder}/step{replica}" for replica in replicas]
         with naming_model(self._label):
-            model = resolve_model(config, folder)
+            model = resolve_model(config, folder, alone=not self._label)
             check_combinations(config, model)
             return ProcessConfig(
                 config=resolve_adapters(config, model),

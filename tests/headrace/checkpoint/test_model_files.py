@@ -61,6 +61,7 @@ REPOSITORIES = {
     "org/embedder": SETTINGS | CLUTTER | STAGES | {"model.safetensors": 1},
     "org/pooled-otherwise": SETTINGS
     | STAGES
+    | {"config.json": CONFIG | {"architectures": ["LlamaModel"]}}
     | {"pool/config.json": {"pooling_mode": "median"}, "model.safetensors": 1},
     "org/words": {"tokenizer.json": {"model": {"vocab": {"c": 0}}}, "chat_template.jinja": 9},
 }

@@ -1,10 +1,14 @@
 """Tests what is read from a pooling model's folder and flags, and what is refused."""
 
+from functools import partial
+
 import pytest
+from msgspec.structs import replace
 
 from headrace import StartupError
-from headrace.checkpoint.model_files import resolve_model
+from headrace.checkpoint.model_files import preview_model, resolve_draft_model, resolve_model
 from headrace.config.flags import parse_flags
+from headrace.config.server_config import ServerConfig
 from headrace.launcher.compatibility import check_combinations
 from tests.support.pooling import module_files, write_files
 
@@ -23,11 +27,11 @@ MEAN = {"pooling_mode_mean_tokens": True}
 MODEL_SETTINGS, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
 
 
-def read(folder, config, files=None, **flags):
+def read(folder, config, files=None, alone=False, **flags):
     tokenizer = {"model": {"vocab": {"a": 0, "yes": 1, "no": 2}}}
     common = {"config.json": SIZES | config, "tokenizer.json": tokenizer, "model.safetensors": 0}
     server = parse_flags(flags | {"model": write_files(folder, common | (files or {}))})
-    model = resolve_model(server)
+    model = resolve_model(server, alone=alone)
     check_combinations(server, model)
     return model
 
@@ -65,6 +69,50 @@ def test_a_language_model_pools_only_if_something_says_so(tmp_path):
     pooling = read(tmp_path / "Qwen3-Reranker-4B", QWEN).pooling
     assert (pooling.from_tokens, pooling.size, pooling.activation) == ((2, 1), 1, "sigmoid")
     assert read(tmp_path / "Qwen3-Reranker-4B", QWEN, runner="generate").pooling is None
+
+
+RERANKS = module_files(LogitScore={"true_token_id": 1, "false_token_id": 2})
+SHORT = module_files(Pooling=MEAN) | {TRANSFORMER: {"max_seq_length": 32}}
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "task"),
+    [("Qwen3-Reranker-4B", {}, "classify"), ("a", RERANKS, "classify"), ("a", SHORT, "embed")],
+)
+def test_a_language_model_that_is_alone_generates_as_well(tmp_path, name, files, task):
+    served = partial(read, tmp_path / name, QWEN, files, alone=True)
+    model = served(speculative="ngram")
+    assert replace(model, also_pools=None) == served(runner="generate")
+    assert (model.also_pools.task, model.context_length) == (task, 66)
+    assert model.also_pools.max_length == (32 if files is SHORT else 66)
+    assert preview_model(parse_flags({"model": tmp_path / name}), tmp_path)[0] == model
+    for only in (served(runner="pooling"), served(alone=False)):
+        assert (only.pooling.task, only.also_pools) == (task, None)
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "cause"),
+    [
+        (module_files(Pooling=MEAN, LayerNorm={}), {}, "models.LayerNorm"),
+        ({"modules.json": {"layers": 1}}, {}, "is not valid"),
+        (module_files(Pooling=MEAN, Dense={"out_features": 4}), {}, "2_Dense/model.safetensors"),
+        (SHORT | {TRANSFORMER: {"do_lower_case": True}}, {}, "do_lower_case"),
+        (RERANKS, {"lora_modules": {"a": "b"}}, "LoRA"),
+    ],
+)
+def test_what_cannot_be_pooled_still_generates(tmp_path, caplog, files, flags, cause):
+    model = read(tmp_path, QWEN, files, alone=True, **flags)
+    assert model == read(tmp_path, QWEN, runner="generate") and cause in caplog.text
+
+
+def test_a_language_model_may_draft_whatever_its_folder_says(tmp_path):
+    target = read(tmp_path / "target", QWEN)
+    read(tmp_path / "draft", QWEN, RERANKS)
+    draft = resolve_draft_model(ServerConfig(speculative=str(tmp_path / "draft")), target)
+    assert (draft.pooling, draft.also_pools) == (None, None)
+    read(tmp_path / "bert", BERT)
+    with pytest.raises(StartupError, match="a pooling model cannot draft"):
+        resolve_draft_model(ServerConfig(speculative=str(tmp_path / "bert")), target)
 
 
 def test_roberta_has_two_positions_fewer_than_its_table(tmp_path):
