@@ -24,7 +24,7 @@ from headrace.config.server_config import ServerConfig
 from headrace.errors import ControlError, HeadraceError, InvalidRequestError, StartupError
 from headrace.frontend.engine.client import EngineClient
 from headrace.frontend.engine.replica import Replica
-from headrace.ipc.control_messages import DropPictures
+from headrace.ipc.control_messages import KeepOnlyKv
 from headrace.ipc.weight_messages import (
     TENSOR_TYPES,
     CheckFolder,
@@ -222,7 +222,7 @@ class WeightUpdates:
             if update.clears_cache:
                 await self._engine.reset_cache(recompute=True)
             else:
-                await control.run_where_up(DropPictures())
+                await control.run_where_up(KeepOnlyKv())
         except HeadraceError as error:
             self._update = None
             control.holds[_HOLD] = f"a weight update has failed halfway ({error}); {_UNTIL}"

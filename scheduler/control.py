@@ -12,8 +12,8 @@ from headrace.ipc.control_messages import (
     ConfirmAdapter,
     Control,
     ControlDone,
-    DropPictures,
     Failure,
+    KeepOnlyKv,
     Pause,
     RankCommand,
     RankControl,
@@ -95,8 +95,8 @@ class ControlQueue:
                 self._paused = False
             case ResetCache(recompute):
                 self._planner.reset_cache(recompute)
-            case DropPictures():
-                self._planner.drop_pictures()
+            case KeepOnlyKv():
+                self._planner.keep_only_kv()
             case command:
                 self._running = self._send(frontend, control, command)
                 return

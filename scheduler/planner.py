@@ -268,8 +268,6 @@ class Planner:
             self._totals.host_cached_tokens += min(request.loaded_tokens, request.cached_tokens)
             self._totals.prompt_tokens += request.prompt_length
             self.newly_admitted.append(request)
-        if score_prompt := request.score_prompt:
-            request.prompt_logprobs = []  # Scoring starts over after a preemption.
         if (snapshots := self.cache.snapshots) and self._uses_prefix_cache(request):
             snapshots.admit(request)
         self._grammars.admit(request)
@@ -280,7 +278,7 @@ class Planner:
             prompt_length=request.prompt_length,
             kv_length=request.kv_length,
             sampling=request.sampling,
-            score_prompt=score_prompt,
+            score_prompt=request.score_prompt,
             spans=[
                 replace(span, data=None) if isinstance(span.data, Pixels) else span
                 for span in request.spans
@@ -369,11 +367,15 @@ class Planner:
                 self.waiting.extend(self._pending_prefixes.resolve(request, request.hashes))
                 request.cache_salt, request.hashes = request.arrival, []
         self.cache.clear()
-        self.drop_pictures()
+        if self._pictures:
+            self._pictures.clear()
         self._blocked_head = None
 
-    def drop_pictures(self) -> None:
-        """Has each picture encoded again when it is next needed."""
+    def keep_only_kv(self) -> None:
+        """Has pictures encoded again, and unfinished prompts scored again, by new weights."""
+        for request in list(self.by_row.values()):
+            if request.prompt_logprobs:
+                self._preempt(request)
         if self._pictures:
             self._pictures.clear()
 
@@ -403,6 +405,8 @@ class Planner:
             self._blocked_head = None
             if request.done:
                 continue
+            if request.prompt_logprobs:  # Scoring starts over, as the weights may change meanwhile.
+                request.prompt_logprobs = []
             if request.mask_is_late:
                 self._grammars.await_mask(request)
             else:  # It was preempted.

@@ -30,8 +30,12 @@ class ResetCache(Struct, tag=True):
     """Whether to preempt running requests. If not, they keep their KV, and share it with none."""
 
 
-class DropPictures(Struct, tag=True):
-    """Drops only the vision tower's outputs. Unlike blocks, no cache salt keeps those apart."""
+class KeepOnlyKv(Struct, tag=True):
+    """Follows a weight update whose caller wants to keep the KV cache.
+
+    It drops the rest of what the old weights computed: the vision tower's outputs, which no cache
+    salt keeps apart, and the logprobs of prompts that are not yet fully scored.
+    """
 
 
 class ConfirmAdapter(Struct, tag=True):
@@ -51,7 +55,7 @@ class Residency(Struct, tag=True, frozen=True):
 
 RankCommand = ConfirmAdapter | Residency | WeightCommand
 """The commands that the scheduler passes on to every rank. `worker/commands.py` does them."""
-Command = Pause | Resume | ResetCache | DropPictures | RankCommand
+Command = Pause | Resume | ResetCache | KeepOnlyKv | RankCommand
 
 
 class Control(Struct, tag=True):

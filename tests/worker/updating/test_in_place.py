@@ -9,6 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from headrace import InvalidRequestError
+from headrace.ipc.control_messages import Control, KeepOnlyKv, ResetCache
+from headrace.ipc.payloads import Sampling
+from headrace.ipc.scheduler_messages import Submit
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.engine import Engine
 from tests.support.families import FAMILIES, VOCAB, family_checkpoint
@@ -241,3 +244,22 @@ def test_discarded_matrices_are_restored_only_from_files_that_are_unchanged(llam
     load_tensors(engine, tensors_in(llama))
     with pytest.raises(InvalidRequestError, match="came by broadcast"):
         weights.restore()
+
+
+@pytest.mark.parametrize("command", [ResetCache(recompute=True), KeepOnlyKv()], ids=str)
+@pytest.mark.parametrize("length", [129, 200], ids=["all scored", "partly scored"])
+def test_a_prompt_is_scored_by_one_version_alone(llama, command, length, tmp_path):
+    engine, new = Engine(llama), nudged_copy(llama, tmp_path / "new")
+    scheduler, prompt = engine.scheduler, [3 + at % 50 for at in range(length)]
+    sampling = Sampling(max_tokens=0, prompt_logprobs=0)
+    scheduler.add(b"", Submit(0, prompt, sampling))
+    with torch.inference_mode():  # Only the prompt's first chunk runs on the old weights.
+        for result in [*engine.runner.run(scheduler.plan()), *engine.runner.flush()]:
+            scheduler.commit(result)
+    load_folder(engine, new)
+    scheduler.control.add(b"", Control(1, command))
+    scheduler.control.advance()
+    while engine._advance():
+        pass
+    scores = scheduler.take_outputs()[b""][-1].prompt_logprobs
+    assert scores and scores == engine.run([prompt], sampling)[0][-1].prompt_logprobs
