@@ -274,6 +274,10 @@ def test_the_async_client_has_the_same_controls(cluster):
         ("/wake_up?tags=weight", None, "tags"),
         ("/release_memory_occupation", {"tags": ["graphs"]}, "tags"),
         ("/abort_request", {"rid": "one"}, "rid"),
+        ("/abort_requests", {"rid": "one"}, "rid"),
+        ("/sleep", {"model": "another"}, "model"),
+        ("/release_memory_occupation", {"model": "another"}, "model"),
+        ("/pause_generation?mode=in_place", None, "mode"),
     ],
 )
 def test_a_bad_argument_is_named_and_changes_nothing(api, client, path, body, param):

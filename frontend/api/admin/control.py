@@ -1,11 +1,12 @@
 """Handles vLLM's and SGLang's routes that pause the server, empty its caches and put it to sleep.
 
 The routes exist only with `--enable-control-routes`. Each applies to the model that `?model=`
-names, or else to all. vLLM's take their arguments from the query, and SGLang's from a JSON body.
+names, or else to all. vLLM's take their arguments from the query, and SGLang's from a JSON body. An
+argument in the wrong place is refused, because its default could abort requests or free memory.
 """
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +23,7 @@ from headrace.ipc.client_messages import PauseMode, SleepLevel, WakeTag
 
 _Handler = Callable[[list[Pausing], HttpRequest], Awaitable[object]]
 _SUCCESS = {"success": True}
+S = TypeVar("S", bound=Struct)
 
 
 class _PauseBody(Struct):
@@ -74,7 +76,7 @@ def control_routes(models: ServedModels) -> list[Route]:
 
 
 async def _pause(engines: list[Pausing], request: HttpRequest) -> object:
-    await _refuse_body(request, "mode", "clear_cache")
+    await _read_body(request, Struct, "mode", "clear_cache", "wait_for_inflight_requests")
     older_wait = _query(request, "wait_for_inflight_requests", bool, False)
     mode = _query(request, "mode", PauseMode, "wait" if older_wait else "abort")
     clear_cache = _query(request, "clear_cache", bool, True)
@@ -82,7 +84,8 @@ async def _pause(engines: list[Pausing], request: HttpRequest) -> object:
     return {"status": "paused"}
 
 
-async def _resume(engines: list[Pausing], _: HttpRequest) -> object:
+async def _resume(engines: list[Pausing], request: HttpRequest) -> object:
+    await _read_body(request, Struct)
     await on_all(engine.resume() for engine in engines)
     return {"status": "sleeping" if _any_asleep(engines) else "resumed"}
 
@@ -92,14 +95,14 @@ async def _is_paused(engines: list[Pausing], _: HttpRequest) -> object:
 
 
 async def _reset_cache(engines: list[Pausing], request: HttpRequest) -> object:
-    await _refuse_body(request, "reset_running_requests")
+    await _read_body(request, Struct, "reset_running_requests")
     recompute = _query(request, "reset_running_requests", bool, False)
     await on_all(engine.reset_cache(recompute) for engine in engines)
     return _SUCCESS
 
 
 async def _sleep(engines: list[Pausing], request: HttpRequest) -> object:
-    await _refuse_body(request, "level", "mode")
+    await _read_body(request, Struct, "level", "mode")
     level = _query(request, "level", SleepLevel, 1)
     mode = _query(request, "mode", PauseMode, "abort")
     await on_all(engine.sleep(level, mode) for engine in engines)
@@ -107,7 +110,7 @@ async def _sleep(engines: list[Pausing], request: HttpRequest) -> object:
 
 
 async def _wake_up(engines: list[Pausing], request: HttpRequest) -> object:
-    await _refuse_body(request, "tags")
+    await _read_body(request, Struct, "tags")
     tags = [_convert(tag, "tags", WakeTag) for tag in request.query.getlist("tags")]
     await on_all(engine.wake(tags or get_args(WakeTag)) for engine in engines)
     return {"status": "sleeping" if _any_asleep(engines) else "awake", "tags": tags or None}
@@ -118,7 +121,7 @@ async def _is_sleeping(engines: list[Pausing], _: HttpRequest) -> object:
 
 
 async def _pause_generation(engines: list[Pausing], request: HttpRequest) -> object:
-    mode = _PauseBody(**await _fields(request, _PauseBody)).mode
+    mode = (await _read_body(request, _PauseBody)).mode
     own_mode: PauseMode = "abort" if mode == "abort" else "keep"
     clear_cache = mode != "in_place"
     await on_all(engine.pause(own_mode, clear_cache, may_refuse=False) for engine in engines)
@@ -126,14 +129,16 @@ async def _pause_generation(engines: list[Pausing], request: HttpRequest) -> obj
 
 
 async def _abort_request(engines: list[Pausing], request: HttpRequest) -> object:
-    if not _AbortBody(**await _fields(request, _AbortBody)).abort_all:
+    if not (await _read_body(request, _AbortBody)).abort_all:
         raise _by_id_error("rid", "abort_all must be true")
     return await _abort_all(engines)
 
 
 async def _abort_requests(engines: list[Pausing], request: HttpRequest) -> object:
-    if _AbortBody(**await _fields(request, _AbortBody)).request_ids:
-        raise _by_id_error("request_ids", "request_ids must be empty")
+    body = await _read_body(request, _AbortBody)
+    if body.request_ids or body.rid:
+        field = "request_ids" if body.request_ids else "rid"
+        raise _by_id_error(field, f"{field} must be empty")
     return await _abort_all(engines)
 
 
@@ -157,7 +162,7 @@ async def _resume_memory(engines: list[Pausing], request: HttpRequest) -> object
 
 async def _memory_tags(request: HttpRequest) -> list[WakeTag]:
     """Returns the tags in the body, or all. The graphs' memory is never freed."""
-    tags = _MemoryBody(**await _fields(request, _MemoryBody)).tags
+    tags = (await _read_body(request, _MemoryBody)).tags
     return [tag for tag in get_args(WakeTag) if tag in tags or not tags]
 
 
@@ -170,15 +175,18 @@ def _by_id_error(field: str, advice: str) -> InvalidRequestError:
     return InvalidRequestError(message, field)
 
 
-async def _fields(request: HttpRequest, struct: type[Struct]) -> dict[str, Any]:
-    return await offload(read_fields, request.body or b"{}", decoders_for(struct), {})
-
-
-async def _refuse_body(request: HttpRequest, *names: str) -> None:
-    """Refuses arguments that came in the body, where they would be lost to their defaults."""
-    decoders = dict.fromkeys(names, msgspec.json.Decoder())
-    for name in await offload(read_fields, request.body or b"{}", decoders, {}):
-        raise InvalidRequestError(f"{name} belongs in the query, as ?{name}=", name)
+async def _read_body(request: HttpRequest, struct: type[S], *in_query: str) -> S:
+    """Returns the body, which may be empty. `in_query` names the route's other arguments."""
+    for name in struct.__struct_fields__:
+        if name in request.query:
+            raise InvalidRequestError(f"{name} belongs in the JSON body", name)
+    misplaced = dict.fromkeys((*in_query, "model"), msgspec.json.Decoder())
+    decoders = {**decoders_for(struct), **misplaced}
+    values = await offload(read_fields, request.body or b"{}", decoders, {})
+    for name in misplaced:
+        if name in values:
+            raise InvalidRequestError(f"{name} belongs in the query, as ?{name}=", name)
+    return struct(**values)
 
 
 def _query(request: HttpRequest, name: str, kind: Any, default: object) -> Any:
