@@ -11,9 +11,7 @@ from headrace.ipc.client_messages import AdapterCall, Done, PauseCall, PauseStat
 
 
 async def serve_pause_call(models: ServedModels, message: PauseCall) -> PauseState:
-    # Any caller can empty the prefix cache anyway, by sending other prompts.
-    needs_flag = message.action not in ("ask", "reset_prefix_cache")
-    if needs_flag and not models.first.config.controllable:
+    if message.action != "ask" and not models.first.config.controllable:
         flags = " or ".join(map(flag_name, ("enable_sleep_mode", "enable_control_routes")))
         raise InvalidRequestError(f"{message.action} needs a server that was started with {flags}")
     engines = models.to_pause(message.model, with_workers=message.action in ("sleep", "wake_up"))

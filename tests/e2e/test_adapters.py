@@ -175,6 +175,6 @@ def test_adapter_routes_do_not_turn_on_the_control_routes(server):
     api, client = server
     for route in ("/pause", "/sleep", "/flush_cache", "/abort_request"):
         assert api.post(route).status_code == 404
-    with pytest.raises(InvalidRequestError, match="--enable-sleep-mode"):
-        client.sleep()
-    client.reset_prefix_cache()
+    for call in (client.pause, client.sleep, client.reset_prefix_cache):
+        with pytest.raises(InvalidRequestError, match="--enable-sleep-mode"):
+            call()
