@@ -12,6 +12,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from headrace.config.flags import flag_name
+from headrace.config.server_config import ServerConfig
 from headrace.errors import ControlError, InvalidRequestError
 from headrace.frontend.engine.control import ControlChannel
 from headrace.frontend.engine.recovery import OpenRequest
@@ -185,6 +187,13 @@ class Pausing:
                 await self._control.run(self.residency, [replica])
             except ControlError as error:  # It only keeps its memory, and can still be woken.
                 logger.warning("a new worker could not be put to sleep: %s", error)
+
+
+def require_sleep_mode(config: ServerConfig) -> None:
+    """Refuses a sleep unless the workers have their memory in regions that they can free."""
+    if not config.may_sleep:
+        flag = flag_name("enable_sleep_mode")
+        raise InvalidRequestError(f"sleep needs a server that was started with {flag}")
 
 
 async def on_all(operations: Iterable[Awaitable[None]]) -> None:

@@ -5,13 +5,15 @@ from typing import get_args
 
 from headrace.config.flags import flag_name
 from headrace.errors import InvalidRequestError
-from headrace.frontend.engine.pausing import Pausing, on_all
+from headrace.frontend.engine.pausing import Pausing, on_all, require_sleep_mode
 from headrace.frontend.served_models import ServedModels
 from headrace.ipc.client_messages import AdapterCall, Done, PauseCall, PauseState, WakeTag
 
 
 async def serve_pause_call(models: ServedModels, message: PauseCall) -> PauseState:
-    if message.action != "ask" and not models.first.config.controllable:
+    if message.action == "sleep":
+        require_sleep_mode(models.first.config)
+    elif message.action != "ask" and not models.first.config.controllable:
         flags = " or ".join(map(flag_name, ("enable_sleep_mode", "enable_control_routes")))
         raise InvalidRequestError(f"{message.action} needs a server that was started with {flags}")
     engines = models.to_pause(message.model, with_workers=message.action in ("sleep", "wake_up"))

@@ -40,7 +40,7 @@ class FlagSpec(Struct, frozen=True):
         """The ways to write the flag that the help and the docs show."""
         if self.name == "model":
             return ["MODEL", self.option]
-        if self.name == "enable_prefix_caching":
+        if self.name in ("enable_prefix_caching", "enable_sleep_mode"):
             return [self.option, option_name(f"no_{self.name}")]
         return [self.option, self.flag.short] if self.flag.short else [self.option]
 

@@ -27,6 +27,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> ServerConfig:
         # The HTTP port can change the weights, so other users of the machine must not reach it.
         "api_key": [secrets.token_hex(16)],
         "enable_control_routes": True,
+        "enable_sleep_mode": False,  # As in vLLM. All memory then comes from torch's allocator.
         "allow_runtime_lora_updating": bool(given.get("enable_lora")),
     }
     seed = {} if "seed" in arguments else {"seed": 0}

@@ -7,12 +7,17 @@ import random
 import pytest
 import torch
 
+from headrace.config.command_line import parse_command_line
+from headrace.errors import InvalidRequestError
+from headrace.frontend.engine.pausing import require_sleep_mode
 from headrace.ipc.control_messages import Residency
 from headrace.ipc.payloads import Sampling
+from headrace.offline.arguments import read_arguments
 from headrace.worker.sleep import regions
 from headrace.worker.sleep.cuda_driver import CudaDriver
 from headrace.worker.sleep.regions import CudaRegion
 from headrace.worker.sleep.sleeper import Sleeper
+from headrace.worker.startup.build import make_sleeper
 from tests.support.engine import Engine
 from tests.support.fake_cuda import GRANULARITY, ORDINAL, FakeCuda
 from tests.support.families import family_checkpoint
@@ -94,6 +99,17 @@ def test_weights_stay_on_the_gpu_if_the_host_has_no_room_for_them(room, ranks):
     assert not cuda.pinned
     sleeper.apply(AWAKE)
     assert all(map(torch.equal, matrices, expected))
+
+
+def test_only_a_server_that_may_sleep_leaves_torchs_allocator():
+    cpu, routes = torch.device("cpu"), ["model", "--enable-control-routes"]
+    assert make_sleeper(parse_command_line(routes, {}), cpu)
+    assert make_sleeper(read_arguments({"model": "model", "enable_sleep_mode": True}), cpu)
+    declined = parse_command_line([*routes, "--no-enable-sleep-mode"], {})
+    for config in (declined, read_arguments({"model": "model"})):
+        assert config.controllable and make_sleeper(config, cpu) is None
+        with pytest.raises(InvalidRequestError, match="--enable-sleep-mode"):
+            require_sleep_mode(config)
 
 
 def resident_pages(tensor):

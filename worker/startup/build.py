@@ -127,7 +127,7 @@ def start_runner(
 
 
 def make_sleeper(config: ServerConfig, device: torch.device) -> Sleeper | None:
-    return Sleeper.for_device(device, host_memory.available_bytes) if config.controllable else None
+    return Sleeper.for_device(device, host_memory.available_bytes) if config.may_sleep else None
 
 
 class _ModelLoader:

@@ -16,7 +16,7 @@ from headrace.errors import InvalidRequestError
 from headrace.frontend.api.endpoint import Endpoint, HttpRequest
 from headrace.frontend.api.fields import decoders_for, read_fields
 from headrace.frontend.api.replies import Reply, json_reply
-from headrace.frontend.engine.pausing import Pausing, on_all
+from headrace.frontend.engine.pausing import Pausing, on_all, require_sleep_mode
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.served_models import ServedModels
 from headrace.ipc.client_messages import PauseMode, SleepLevel, WakeTag
@@ -49,6 +49,8 @@ class _MemoryBody(Struct):
 def control_routes(models: ServedModels) -> list[Route]:
     def route(path: str, handler: _Handler, methods: tuple[str, ...] = ("POST",)) -> Route:
         async def handle(request: HttpRequest) -> Reply:
+            if handler in (_sleep, _release_memory):
+                require_sleep_mode(models.first.config)
             with_workers = handler in (_sleep, _wake_up, _release_memory, _resume_memory)
             engines = models.to_pause(request.query.get("model"), with_workers)
             return json_reply(await handler(engines, request))

@@ -84,15 +84,24 @@ class WeightFlags(ImageFlags, frozen=True, kw_only=True):
         ),
     ] = False
     enable_sleep_mode: Annotated[
-        bool,
+        bool | None,
         Flag(
             Group.TRAINING,
-            "Lets the client library pause the server and put it to sleep, without those routes.",
+            "Keeps the weights and the KV cache in memory that a sleep can free. It also lets the "
+            "client library control the server without those routes.",
+            default="on with `--enable-control-routes`",
+            docs="training.md#sleeping",
             scope="server",
         ),
-    ] = False
+    ] = None
 
     @property
     def controllable(self) -> bool:
-        """Whether the server can be paused and put to sleep."""
-        return self.enable_control_routes or self.enable_sleep_mode
+        """Whether the server can be paused, and have its weights updated."""
+        return self.enable_control_routes or self.may_sleep
+
+    @property
+    def may_sleep(self) -> bool:
+        if self.enable_sleep_mode is None:
+            return self.enable_control_routes
+        return self.enable_sleep_mode
