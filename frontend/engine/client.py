@@ -108,7 +108,8 @@ class EngineClient:
         if self._refusal_reason is not None or self._outage:
             raise self._unavailable_error()
         if self.pausing.refuses:
-            raise ServerUnavailableError(f"the server is {self.pausing.state}; try again later")
+            state = "sleeping" if self.pausing.state == "sleeping" else "paused"  # Or draining.
+            raise ServerUnavailableError(f"the server is {state}; try again later")
         if len(self._open) >= self._max_open:
             flag = flag_name("max_queued_requests")
             raise OverloadedError(f"the queue is full: {flag} is {self._max_open}; try again")

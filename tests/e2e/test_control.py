@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -68,6 +69,16 @@ def post(api, path, **body):
     reply = api.post(path, json=body) if body else api.post(path)
     assert reply.status_code == 200, reply.text
     return reply.json()
+
+
+@contextmanager
+def frozen_worker(cluster):
+    worker = pid_of(status_of(cluster), 0, "worker")
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(worker, signal.SIGCONT)
 
 
 class Begun:
@@ -148,12 +159,19 @@ def test_no_api_calls_an_aborted_reply_complete(cluster, api, client, route, fie
         assert reply.result()[field] == value
 
 
-def test_a_pause_that_waits_lets_requests_finish(cluster, client, begin):
-    stream = begin()
-    client.pause("wait")
+def test_a_pause_that_waits_lets_requests_finish(cluster, client, expected):
+    with ThreadPoolExecutor(1) as pool, frozen_worker(cluster):
+        stream = client.stream(PROMPT, SHORT)
+        status_of(cluster, lambda status: status["running"])
+        pause = pool.submit(client.pause, "wait")
+        with pytest.raises(TimeoutError):
+            pause.result(0.3)
+        with pytest.raises(ServerUnavailableError, match="is paused"):
+            client.generate([PROMPT], SHORT)
+    pause.result()
     status = status_of(cluster)
     assert (status["running"], status["waiting"], status["state"]) == (0, 0, "paused")
-    assert stream.ending() == "length"
+    assert [token for piece in stream for token in piece.token_ids] == expected[:8]
 
 
 def test_sglangs_routes_abort_and_then_hold_new_requests(api, client, begin, expected):
@@ -236,16 +254,12 @@ def test_an_adapter_is_replaced_in_place_once_the_worker_has_it(
         return client.generate([PROMPT], params)[0].logprobs
 
     client.load_adapter("pet", old)
-    before, worker = logprobs("pet"), pid_of(status_of(cluster), 0, "worker")
-    os.kill(worker, signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
+    before = logprobs("pet")
+    with ThreadPoolExecutor(1) as pool, frozen_worker(cluster):
         load = pool.submit(post, api, "/load_lora_adapter", lora_name="pet", lora_path=str(new))
-        try:
-            with pytest.raises(TimeoutError):
-                load.result(0.3)
-        finally:
-            os.kill(worker, signal.SIGCONT)
-        assert load.result()["success"]
+        with pytest.raises(TimeoutError):
+            load.result(0.3)
+    assert load.result()["success"]
     client.load_adapter("fresh", new)
     assert before != logprobs("pet") == logprobs("fresh")
     client.unload_adapter("pet")
