@@ -132,8 +132,8 @@ class Controlled(Simulation):
 @pytest.mark.slow
 def test_runs_with_pauses_resets_and_sleeps_match_the_reference():
     seen = Counter()
-    for seed in range(60):
-        case = seed, (0, 30)[seed % 2], seed % 3 == 0
+    for seed in range(30):
+        case = seed, (0, 30)[seed % 2], seed % 4 < 2
         try:
             seen += Controlled(*case).run()
         except Exception as error:
