@@ -26,6 +26,8 @@ from headrace.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_ON, _OFF = ("true", "yes", "on"), ("false", "no", "off")
+
 
 class _Setting(NamedTuple):
     """One use of a flag."""
@@ -88,6 +90,7 @@ def _read_words(
     models: list[str] = []
     rest = deque(words)
     runs = 0  # Of such words that stand together.
+    before = ""  # The flag that the last run follows.
     while rest:
         word = rest.popleft()
         if word == "--":
@@ -99,6 +102,7 @@ def _read_words(
             continue
         if not _is_option(word):
             runs += 1
+            before = settings[-1].name if settings else ""
             models.append(word)
             while rest and not (_is_option(rest[0]) or rest[0].isspace()):
                 models.append(rest.popleft())
@@ -116,11 +120,19 @@ def _read_words(
                 rest.popleft()  # These would be its values, and are not the model.
         else:
             settings.append(_Setting(option.name, keys, value))
-    if runs > 1:  # A stray value, which may be a secret, must not be looked up as a model.
+    # A stray value, which may be a secret, must not be looked up as a model.
+    after_secret = before in options.specs and options.specs[before].flag.secret
+    if len(models) > 1 and (runs > 1 or after_secret or any(map(_is_no_model, models))):
         findings.problems.append(
-            f"{len(models)} words belong to no flag; to serve several models, name them together"
+            f"{len(models)} words belong to no flag; to serve several models, name them together "
+            "before the flags"
         )
     return settings, models
+
+
+def _is_no_model(word: str) -> bool:
+    """Whether a word is a flag that came after `--`, or a value that was meant for a switch."""
+    return _is_option(word) or word.lower() in (*_ON, *_OFF)
 
 
 def _take_value(option: Option, attached: str | None, rest: deque[str], options: Options) -> Any:
@@ -203,9 +215,9 @@ def _file_value(option: Option, value: Any) -> Any:
     if value is None:
         raise StartupError(f"{flag} needs a value")
     if option.takes == "nothing":
-        if (word := str(value).lower()) not in ("true", "yes", "on", "false", "no", "off"):
+        if (word := str(value).lower()) not in (*_ON, *_OFF):
             raise StartupError(f"{flag} cannot be {value!r}: give true or false")
-        return (word in ("true", "yes", "on")) == option.switches_on
+        return (word in _ON) == option.switches_on
     return [value] if option.takes == "several" and isinstance(value, str) else value
 
 

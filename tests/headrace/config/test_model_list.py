@@ -78,6 +78,11 @@ models:
     assert msgspec.json.decode(msgspec.json.encode(config), type=ServerConfig) == config
 
 
+def test_the_models_may_follow_flags(parse):
+    for line in "--api-key k --port 1 a b", "--port 1 --api-key k -- a b":
+        assert parse(line) == parse("a b --port 1 --api-key k")
+
+
 def test_a_list_of_one_is_a_server_with_one_model(parse):
     assert parse("--port 1", "models: [{model: a, seed: 2}]") == parse("a --port 1 --seed 2")
 
@@ -89,6 +94,10 @@ def test_a_list_of_one_is_a_server_with_one_model(parse):
         ("a b --served-model-name x b", None, "two models have the name 'b'"),
         ("a b --lora-modules b=path", None, "two models have the name 'b'"),
         ("a --trust-remote-code true", None, "name them together"),
+        ("--trust-remote-code true a", None, "name them together"),
+        ("--api-key=k hush a", None, "name them together"),
+        ("--hf-token hf_ hush a", None, "name them together"),
+        ("-- a --api-key hush", None, "name them together"),
         ("a b --model a", None, "--model cannot go with several models"),
         ("a b --api-key k b", None, "the model's name cannot be a key"),
         ("--models a", None, "must be a list"),
