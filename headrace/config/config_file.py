@@ -30,21 +30,32 @@ def _read_mapping(loader: Any) -> dict[str, Any]:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise ValueError("it must have lines such as `port: 8000`")
-    flags = _read_flags(loader, root)
-    for key, node in root.value:
-        if key.value == "models" and isinstance(node, yaml.SequenceNode):
-            flags["models"] = [
-                _read_flags(loader, entry)
-                if isinstance(entry, yaml.MappingNode)
-                else _read_value(loader, entry)
-                for entry in node.value
-            ]
+    return _read_flags(loader, root, "models")
+
+
+def _read_flags(loader: Any, mapping: Any, only_once: str) -> dict[str, Any]:
+    """Reads the whole file's flags or one model's. A repeat of `only_once` would drop a model."""
+    repeats = [key for key, _ in mapping.value if key.value == only_once][1:]
+    if repeats:
+        raise ValueError(
+            f"line {repeats[0].start_mark.line + 1} repeats `{only_once}`; give one models list, "
+            "and start each model in it with a dash"
+        )
+    loader.flatten_mapping(mapping)  # This expands `<<`.
+    flags = {}
+    for key, node in mapping.value:
+        is_list = str(key.value).lstrip("-") == "models" and isinstance(node, yaml.SequenceNode)
+        flags[str(key.value)] = (_read_models if is_list else _read_value)(loader, node)
     return flags
 
 
-def _read_flags(loader: Any, mapping: Any) -> dict[str, Any]:
-    loader.flatten_mapping(mapping)  # This expands `<<`.
-    return {str(key.value): _read_value(loader, value) for key, value in mapping.value}
+def _read_models(loader: Any, node: Any) -> list[Any]:
+    return [
+        _read_flags(loader, entry, "model")
+        if isinstance(entry, yaml.MappingNode)
+        else _read_value(loader, entry)
+        for entry in node.value
+    ]
 
 
 def _read_value(loader: Any, node: Any) -> Any:

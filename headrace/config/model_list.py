@@ -27,14 +27,16 @@ def read_entries(value: object, findings: Findings) -> list[Flags]:
         except (ValueError, RecursionError, msgspec.DecodeError):
             value = None
     if not isinstance(value, list | tuple) or not value:
-        findings.problems.append("models must be a list of one or more models")
+        findings.problems.append(
+            "models must be a list of one or more models, such as lines of `- model: NAME`"
+        )
         return []
     entries = []
     for number, entry in enumerate(value, 1):
         if isinstance(entry, str | os.PathLike):
             entry = {"model": entry}
         if isinstance(entry, Mapping) and entry.get("model") is not None:
-            entries.append({str(name): value for name, value in entry.items()})
+            entries.append({str(name).replace("-", "_"): it for name, it in entry.items()})
         else:
             findings.problems.append(f"entry {number} of models needs a line such as `model: NAME`")
     return entries

@@ -78,6 +78,14 @@ models:
     assert msgspec.json.decode(msgspec.json.encode(config), type=ServerConfig) == config
 
 
+def test_a_list_reads_alike_as_json_and_with_anchors_and_dashes(parse):
+    file = "--models:\n- &a {model: a, revision: 2024-13-45}\n- &b {<<: *a, model: b}"
+    file += "\n- {<<: *b, model: c, max-model-len: 9}"
+    entries = [{"model": name, "revision": "2024-13-45"} for name in "abc"]
+    entries[2]["max-model-len"] = 9
+    assert parse("", file) == parse(f"--models '{msgspec.json.encode(entries).decode()}'")
+
+
 def test_the_models_may_follow_flags(parse):
     for line in "--api-key k --port 1 a b", "--port 1 --api-key k -- a b":
         assert parse(line) == parse("a b --port 1 --api-key k")
@@ -103,6 +111,8 @@ def test_a_list_of_one_is_a_server_with_one_model(parse):
         ("--models a", None, "must be a list"),
         ("a", "models: [b, c]", "either in the models list or outside it"),
         ("", "model: a\nmodels: [b, c]", "either in the models list or outside it"),
+        ("", "models:\n- model: a\n  model: b", "line 3 repeats `model`"),
+        ("", "models: [a]\nmodels: [b]", "line 2 repeats `models`"),
         ("", "models: []", "must be a list of one or more"),
         ("", "models: {a: {seed: 1}}", "must be a list"),
         ("", "models: [a, {seed: 1}]", "entry 2 of models needs"),
