@@ -142,6 +142,8 @@ def test_the_routes_and_the_command_that_describe_the_server_show_each_model(htt
     assert (cards["uno"]["max_model_len"], cards["two"]["max_model_len"]) == (512, 128)
     assert http.get("/v1/models/tuned").json() == cards["tuned"]
     assert [each["model"] for each in http.get("/status").json()["models"]] == NAMES
+    unknown = http.get("/health?model=six")
+    assert unknown.status_code == 404 and "tuned" not in unknown.text
 
     def generated():
         families = list(text_string_to_metric_families(http.get("/metrics").text))

@@ -64,6 +64,7 @@ def test_nothing_is_served_before_the_engine_and_streams_hear_of_the_end(model):
 
         frontend.become_ready()
         assert frontend.http.get("/health").status_code == 200
+        assert frontend.http.get("/health?model=other").status_code == 200
         assert frontend.log.read_text().count("(unavailable)") == 2  # The probes are not refusals.
         client.send(Generate(3, ["cat"], [SamplingParams()], True))
         body = {"prompt": "cat", "stream": True}

@@ -10,6 +10,7 @@ import time
 from starlette.responses import Response
 from starlette.routing import Route
 
+from headrace.errors import InvalidRequestError
 from headrace.frontend.api.admin.console import console_routes
 from headrace.frontend.api.admin.status import (
     describe_health,
@@ -19,6 +20,7 @@ from headrace.frontend.api.admin.status import (
 )
 from headrace.frontend.api.endpoint import Endpoint, HttpRequest
 from headrace.frontend.api.replies import json_reply
+from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.refusals import Refusals
 from headrace.frontend.served_models import ServedModels
 from headrace.ipc.launcher_messages import ProcessConfig
@@ -31,8 +33,15 @@ def operation_routes(
     """Returns those routes, with /version and the web console's files."""
     started = int(time.time())
 
+    def asked_about(request: HttpRequest) -> list[InputProcessor]:
+        return served.select(request.query.get("model") if len(served) > 1 else None)
+
     async def health(request: HttpRequest) -> Response:
-        return json_reply(describe_health(served.select(request.query.get("model"))))
+        try:
+            processors = asked_about(request)
+        except InvalidRequestError as error:  # This route needs no key, so it must list no names.
+            raise InvalidRequestError("there is no such model", error.param, error.code) from None
+        return json_reply(describe_health(processors))
 
     async def live(_: HttpRequest) -> Response:
         return json_reply({"status": "ok"})
@@ -48,8 +57,7 @@ def operation_routes(
         return json_reply({"object": "list", "data": cards})
 
     async def status(request: HttpRequest) -> Response:
-        processors = served.select(request.query.get("model"))
-        return json_reply(await describe_status(process_config, processors))
+        return json_reply(await describe_status(process_config, asked_about(request)))
 
     async def metrics(_: HttpRequest) -> Response:
         # Imported by the first scrape, to keep prometheus-client out of start-up.

@@ -33,7 +33,7 @@ def describe_health(processors: list[InputProcessor]) -> Json:
     health: Json = {"status": "ok", "device": devices[0]}
     if processors[0].config.controllable:
         health["state"] = processors[0].engine.pausing.state
-    if len(processors) > 1:
+    if len(processors) > 1 and not processors[0].config.api_keys:  # The route needs no key.
         health["models"] = {each.catalog.base: each.engine.ready for each in processors}
     return health
 
