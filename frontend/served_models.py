@@ -60,9 +60,9 @@ class ServedModels:
 
         Without a `name` it is the model that has the adapter, or else the first that allows this.
         """
-        owners = [each for each in self if adapter in each.catalog]
+        holders = [it for it in self if adapter in (*it.catalog.entries, *it.catalog.loading)]
+        owners = holders or [each for each in self if adapter in each.catalog.base_names]
         allowed = [each for each in self if each.config.allow_runtime_lora_updating]
-        holders = [each for each in owners if adapter in each.catalog.entries]
         chosen = [*holders, *allowed, self.first][0] if name is None else self._find(name)
         if chosen not in allowed:
             flag = flag_name("allow_runtime_lora_updating")

@@ -37,6 +37,8 @@ class ModelCatalog:
         self.base = self.base_names[0]
         """The base model's name in replies."""
         self.entries: dict[str, LoadedAdapter] = {}
+        self.loading: list[str] = []
+        """The names whose loads have begun, which no other model may take meanwhile."""
         self._config, self._model = config, model
         self._max_ranks = config.max_lora_rank or 0, config.max_expert_lora_rank or 0
         self._engine = engine
@@ -80,7 +82,10 @@ class ModelCatalog:
         With `replace`, the name may be that of a loaded adapter, which stays if the load fails. The
         load goes on if its caller is cancelled.
         """
-        await asyncio.shield(self._load(name, source, replace))
+        self.loading.append(name)
+        task = asyncio.create_task(self._load(name, source, replace))
+        task.add_done_callback(lambda _: self.loading.remove(name))
+        await asyncio.shield(task)
 
     async def _load(self, name: str, source: str, replace: bool) -> None:
         def read() -> Adapter:
