@@ -125,8 +125,8 @@ def _add_cache(
         least += least // 32 + 1
     # On a GPU, one more page is kept for moving blocks.
     least += divide_memory(least, sizes).page_bytes
-    need.least_cache = least + (blocks_for(tokens) + 2) * draft_block
     most = _UNLIMITED if footprint.on_gpu else CPU_CACHE_BYTES
+    need.least_cache = min(least + (blocks_for(tokens) + 2) * draft_block, most)
     if question.model.pooling:
         paging = choose_cache(config, device, capacity, most, sizes)
         most = paging.nbytes + paging.page_bytes

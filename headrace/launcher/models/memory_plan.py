@@ -76,7 +76,7 @@ def plan_memory(server: ServerConfig, configs: list[ServerConfig], found: Survey
     plan = Plan([], [])
     replicas = sum(config.data_parallel_size for config, need in models if need.offloads)
     for (config, need), share, limit in zip(models, shares, _fill(spare, rooms), strict=True):
-        cache = max(share - need.fixed, 0)
+        cache = min(max(share - need.fixed, 0), need.most_cache)
         if found.devices[need.devices[0]].is_gpu:
             if not _is_pinned(server, config):
                 total = min(found.devices[name].total for name in need.devices)
@@ -107,10 +107,13 @@ def _claim(
     total = min(devices[name].total for name in need.devices)
     # The flag is a fraction, so a worker on a larger GPU takes more.
     load = {name: n * devices[name].total / total for name, n in Counter(need.devices).items()}
+    least, most = need.fixed + need.least_cache, need.fixed + min(need.most_cache, _MOST)
     if devices[need.devices[0]].is_gpu and _is_pinned(server, config):
         share = int(config.gpu_memory_utilization * total) // _workers_per_gpu(need)
+        # A worker keeps to the fraction only by shrinking its KV cache, which these two cannot.
+        if not need.most_cache or config.kv_cache_memory_bytes:
+            share = max(share, least)
         return _Claim(share, share, 0, 0, load)
-    least, most = need.fixed + need.least_cache, need.fixed + min(need.most_cache, _MOST)
     return _Claim(least, most, need.token_bytes, need.fixed, load)
 
 

@@ -115,3 +115,10 @@ def test_a_device_that_is_not_there_is_refused_with_its_model(tmp_path, gpus):
     model = described(tmp_path, "llama", **LLAMA_8B)
     with pytest.raises(StartupError, match=r"^far: --device cuda:2: .* finds 2 GPUs"):
         take_survey([Question(ServerConfig(model="far", device="cuda:2"), model, None)])
+
+
+def test_a_long_context_on_a_cpu_asks_for_no_more_than_its_worker_would_take(tmp_path):
+    model = described(tmp_path, "llama", **LLAMA_8B | {"max_position_embeddings": 2**17})
+    config = ServerConfig(device="cpu", max_model_len=2**17)
+    [need] = take_survey([Question(config, model, None)]).needs
+    assert need.least_cache == need.most_cache == memory.CPU_CACHE_BYTES

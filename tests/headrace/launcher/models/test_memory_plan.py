@@ -54,6 +54,15 @@ def test_a_fraction_in_an_entry_is_kept_and_other_programs_are_left_their_memory
     assert gibs(configs, 100) == [60 - 2 - 25, 25]
 
 
+def test_a_model_that_cannot_keep_to_its_fraction_is_left_what_it_takes():
+    sized = Need(["cuda:0"], GIB, GIB, 8 * GIB, 8 * GIB)
+    small = {"gpu_memory_utilization": 0.01}
+    flags = [{}, small, small | {"kv_cache_memory_bytes": 8 * GIB}]
+    needs = generator(16), Need(["cuda:0"], 2 * GIB, GIB), sized
+    configs = plan({"cuda:0": gpu(100)}, *needs, flags=flags)
+    assert gibs(configs[:1], 100) == [92 - 2 - 3 - 10]
+
+
 def test_cpu_caches_keep_their_default_unless_memory_is_short():
     needs = [generator(1, ["cpu"], most=4 * GIB)] * 2
     for free, expected in (20, None), (10, 1.5 * GIB):
