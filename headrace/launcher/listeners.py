@@ -48,7 +48,7 @@ def bind_http(
     return listeners
 
 
-def make_private_folder(stack: ExitStack) -> Path:
+def make_private_folder(stack: ExitStack, num_models: int = 1) -> Path:
     """Creates a folder of mode 0700 for one server's sockets, and removes those of dead servers.
 
     A server holds a lock on its folder for as long as it runs, so an unlocked folder is stale.
@@ -63,10 +63,16 @@ def make_private_folder(stack: ExitStack) -> Path:
             folder = Path(tempfile.mkdtemp(prefix="cluster-", dir=parent))
             stack.enter_context(_locked(folder))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        socket_address(folder / "client.sock")  # Raises if this, the longest path, is too long.
+        # This raises if the longest path is too long.
+        socket_address(model_folder(folder, num_models - 1) / "report.sock")
     except (OSError, ValueError) as error:
         raise StartupError(f"no place for sockets (see HEADRACE_TMPDIR): {error}") from None
     return folder
+
+
+def model_folder(private_folder: Path, index: int) -> Path:
+    """Returns the folder for the sockets of the server's model number `index`."""
+    return private_folder / f"model{index}" if index else private_folder
 
 
 def claim_socket(stack: ExitStack, address: str) -> str:

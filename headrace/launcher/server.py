@@ -61,7 +61,7 @@ def _run(
     check_tls(config)
     http_sockets = listeners.bind_http(stack, config.host, config.port, bool(config.api_key))
     http_fds = [listener.fileno() for listener in http_sockets]
-    folder = listeners.make_private_folder(stack)
+    folder = listeners.make_private_folder(stack, len(config.each_model))
     client_address = _claim_client_address(stack, config, folder, use_default_socket)
     port = http_sockets[0].getsockname()[1]
     config = replace(config, port=port, socket=client_address)

@@ -21,6 +21,7 @@ from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.scheduler_messages import Role
 from headrace.launcher.children import ChildGroup, LocalGroup
 from headrace.launcher.compatibility import check_combinations, check_draft_model
+from headrace.launcher.listeners import model_folder
 from headrace.launcher.supervisor import GroupId
 
 _REPLICA_ROLES: tuple[Role, ...] = ("worker", "scheduler")
@@ -42,7 +43,7 @@ class ModelProcesses:
         self._config = replace(server.each_model[index], port=server.port, socket=server.socket)
         self._label = self._config.served_names[0] if server.models else ""
         self._is_first = index == 0
-        self._folder = server_folder if self._is_first else server_folder / f"model{index}"
+        self._folder = model_folder(server_folder, index)
         self._folder.mkdir(exist_ok=True)
         self._startup_seconds = startup_seconds
         self._ray = None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace import Client, StartupError
-from headrace.config.addresses import default_socket, http_url, user_folder
+from headrace.config.addresses import MAX_IPC_PATH_BYTES, default_socket, http_url, user_folder
 from headrace.config.server_config import ServerConfig
 from headrace.launcher import listeners
 
@@ -26,6 +26,15 @@ def stack(folder):
     with ExitStack() as stack:
         listeners.make_private_folder(stack)
         yield stack
+
+
+def test_a_folder_too_deep_for_a_second_models_sockets_is_refused(stack, folder, monkeypatch):
+    spare = MAX_IPC_PATH_BYTES - len(f"{listeners.make_private_folder(stack)}/report.sock")
+    (deep := folder / ("d" * (spare - 1))).mkdir()
+    monkeypatch.setenv("HEADRACE_TMPDIR", str(deep))
+    listeners.make_private_folder(stack)
+    with pytest.raises(StartupError, match="HEADRACE_TMPDIR"):
+        listeners.make_private_folder(stack, num_models=2)
 
 
 def test_a_port_in_use_is_refused(stack):
