@@ -1,19 +1,21 @@
 """Teaches a small chat model to answer sums correctly and briefly, by policy gradient.
 
 Headrace samples the replies, PyTorch takes a step towards the better ones, and the new weights go
-back to the running server. It takes a few minutes on a CPU.
+back to the running server. Each step prints the share of its replies that were right and ended
+within 12 tokens, and one of them. It takes a few minutes on a CPU.
 
 python examples/policy_gradient.py [STEPS] [MODEL]
 """
 
 import random
+import re
 import sys
 
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from headrace import LLM, SamplingParams
+from headrace import LLM, CompletionOutput, SamplingParams
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 8
 name = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,9 +30,10 @@ def ask(a: int, b: int) -> list[dict[str, str]]:
     ]
 
 
-def reward(text: str, answer: int) -> float:
-    """Returns 1 for the answer alone, less for the answer among other text, and 0 without it."""
-    return len(text) ** -0.5 if str(answer) in text else 0.0
+def reward(reply: CompletionOutput, answer: int) -> float:
+    """Returns 1 if the reply was not cut off and its last number is the answer, and otherwise 0."""
+    numbers = re.findall(r"\d+", reply.text)
+    return float(reply.finish_reason == "stop" and numbers[-1:] == [str(answer)])
 
 
 def logprob(prompt: list[int], replies: list[list[int]]) -> torch.Tensor:
@@ -56,7 +59,7 @@ for step in range(1, steps + 1):
     results = llm.chat([ask(a, b) for a, b in sums], params, use_tqdm=False)
     total = 0.0
     for (a, b), result in zip(sums, results, strict=True):
-        rewards = torch.tensor([reward(reply.text, a + b) for reply in result.outputs])
+        rewards = torch.tensor([reward(reply, a + b) for reply in result.outputs])
         # As in GRPO, a reply is compared with the others to the same question.
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
         replies = [reply.token_ids for reply in result.outputs]
