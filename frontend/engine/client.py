@@ -79,7 +79,9 @@ class EngineClient:
         self._outage: str | None = None  # Set while the server goes on without this model.
         self._ids = itertools.count(1)
         self._open: dict[int, OpenRequest] = {}
-        self.pausing = Pausing(self.control, self._open, self.reset_cache)
+        self.unsent: set[Listener] = set()
+        """A call keeps itself here while it has requests to submit later. A pause must see it."""
+        self.pausing = Pausing(self.control, self._open, self.unsent, self.reset_cache)
         self._last_step_time = time.monotonic()  # When tokens last arrived from any replica.
 
     @property

@@ -16,7 +16,7 @@ from headrace.config.flags import flag_name
 from headrace.config.server_config import ServerConfig
 from headrace.errors import ControlError, InvalidRequestError
 from headrace.frontend.engine.control import ControlChannel
-from headrace.frontend.engine.recovery import OpenRequest
+from headrace.frontend.engine.recovery import Listener, OpenRequest
 from headrace.frontend.engine.replica import Replica
 from headrace.ipc.client_messages import PauseMode, WakeTag
 from headrace.ipc.control_messages import Residency
@@ -36,6 +36,7 @@ class Pausing:
         self,
         control: ControlChannel,
         open_requests: Mapping[int, OpenRequest],
+        unsent: Collection[Listener],
         reset_cache: Callable[[bool], Awaitable[None]],
     ) -> None:
         self.refuses = False
@@ -48,7 +49,8 @@ class Pausing:
 
         Without it, no sleep discards the weights.
         """
-        self._control, self._open, self._reset_cache = control, open_requests, reset_cache
+        self._control, self._reset_cache = control, reset_cache
+        self._open, self._unsent = open_requests, unsent
         self._was_put_to_sleep = False  # At level 0 no memory shows it.
         self._behind: set[Replica] = set()  # Those that came up while the weights were away.
 
@@ -62,9 +64,13 @@ class Pausing:
     def weights_awake(self) -> bool:
         return self.residency.weights == "device"
 
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._open or self._unsent)
+
     def abort_all(self) -> None:
         """Ends every open call with its tokens so far, and the finish reason "abort"."""
-        for listener in {entry.listener for entry in self._open.values()}:
+        for listener in {*self._unsent, *(entry.listener for entry in self._open.values())}:
             listener.cancel()
 
     async def pause(self, mode: PauseMode, clear_cache: bool, may_refuse: bool = True) -> None:
@@ -129,7 +135,7 @@ class Pausing:
 
     async def _pause(self, mode: PauseMode, clear_cache: bool, may_refuse: bool) -> None:
         control = self._control
-        if mode == "wait" and control.holds and self._open:
+        if mode == "wait" and control.holds and not self._is_idle:
             raise InvalidRequestError(
                 "the server is paused, so its requests would never finish; resume it first, or "
                 "use the mode abort or keep",
@@ -137,7 +143,7 @@ class Pausing:
             )
         self.refuses = may_refuse and mode != "keep"
         if mode == "wait":
-            await control.until(lambda: not self._open or bool(control.holds))
+            await control.until(lambda: self._is_idle or bool(control.holds))
         control.holds[_PAUSE] = "a caller has paused it"
         self.keeps_cache = not clear_cache
         await control.settle()  # The steps in flight deliver their tokens before this returns.

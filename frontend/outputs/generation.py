@@ -177,6 +177,10 @@ class Generation:
                     break
         except HeadraceError as error:  # The server is shutting down.
             self.fail(error)
+        if backlog and not self._cancelled:
+            self._engine.unsent.add(self)
+        else:
+            self._engine.unsent.discard(self)
 
     def _start_more_soon(self) -> None:
         self._next_start = self._next_start or self._loop.call_soon(self._start_more)
@@ -206,6 +210,7 @@ class Generation:
         """Aborts the running choices in the engine, and returns them."""
         running = self._running
         self._running = {}
+        self._engine.unsent.discard(self)
         self._engine.abort(list(running))
         return list(running.values())
 

@@ -44,6 +44,7 @@ class PoolingRun:
         self._reader: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
+        self._engine.unsent.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,6 +115,8 @@ class PoolingRun:
             self._running[request.id] = self._submitted
             self._submitted += 1
             self._room -= len(prompt.tokens)
+            if self._submitted == len(prompts):
+                self._engine.unsent.discard(self)
         return True
 
     def _take_slice(self) -> Rows:
@@ -141,6 +144,7 @@ class PoolingRun:
         return cosines
 
     def _abort(self) -> None:
+        self._engine.unsent.discard(self)
         self._engine.abort(list(self._running))
         self._running.clear()
 

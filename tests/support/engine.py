@@ -166,7 +166,7 @@ class _DirectClient:
     """Stands in for the frontend's `EngineClient`, and calls the scheduler and runner directly."""
 
     def __init__(self, scheduler, runner, info):
-        self.info, self.weight_version = info, None
+        self.info, self.weight_version, self.unsent = info, None, set()
         self.adapters = AdapterRefs(lambda adapter: runner.adapters.load(_over_the_wire(adapter)))
         self._scheduler = scheduler
         self._ids = itertools.count()

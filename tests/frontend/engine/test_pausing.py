@@ -2,14 +2,22 @@
 
 import asyncio
 import random
+from array import array
 from collections import Counter, deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
-from headrace.errors import ControlError, InvalidRequestError, ServerUnavailableError
+from headrace.errors import (
+    ControlError,
+    GenerationError,
+    InvalidRequestError,
+    ServerUnavailableError,
+)
 from headrace.frontend.engine import control, replica
 from headrace.frontend.engine.client import EngineClient
+from headrace.frontend.pooling.job import PoolingJob, Prompt
+from headrace.frontend.pooling.run import PoolingRun
 from headrace.ipc.control_messages import (
     ConfirmAdapter,
     Control,
@@ -19,8 +27,9 @@ from headrace.ipc.control_messages import (
     Residency,
     Resume,
 )
-from headrace.ipc.payloads import Sampling
+from headrace.ipc.payloads import Pooling, Sampling
 from headrace.ipc.scheduler_messages import Abort, EngineInfo, Output, Outputs, Submit
+from headrace.pooling import PoolingParams
 
 AWAKE = Residency("device", kv_cache=True)
 RELOAD = ConfirmAdapter("stands for loading the weights again")
@@ -55,7 +64,8 @@ class FakeLink:
             self.handle(self.inbox.popleft())
         elif self.requests and not self.paused:
             assert self.residency == AWAKE and self.has_weights
-            self.on_message(Outputs([Output(self.requests.pop(), 0, [1], "length")]))
+            output = Output(self.requests.pop(), 0, [1], "length", pooled=bytes(4))
+            self.on_message(Outputs([output]))
 
     def handle(self, message):
         match message:
@@ -208,5 +218,26 @@ def test_a_rank_that_cannot_wake_is_named_and_the_engine_stays_asleep():
             await finish(engine.pausing.wake(EVERYTHING), links)
         await finish(engine.pausing.resume(), links)
         assert engine.pausing.state == "sleeping" and all(link.paused for link in links)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("mode", ["wait", "abort"])
+def test_a_pause_sees_a_call_that_waits_for_its_reader_to_submit_more(mode):
+    async def scenario():
+        engine, links = start()
+        prompts = [Prompt(array("I", [1]), Pooling())] * 100
+        job = PoolingJob(prompts=prompts, params=PoolingParams(), count=100, width=1)
+        with PoolingRun(engine, job, window_tokens=1) as run:
+            await finish(run.read(), links)
+            assert not any(each.open for each in engine.replicas) and not run.done
+            pause = asyncio.create_task(engine.pausing.pause(mode, clear_cache=False))
+            await turn(links)
+            assert pause.done() == (mode == "abort")
+            with pytest.raises(GenerationError) if mode == "abort" else nullcontext():
+                while not run.done:
+                    await finish(run.read(), links)
+            await finish(pause, links)
+        assert not engine.unsent
 
     asyncio.run(scenario())

@@ -34,7 +34,7 @@ class FakeEngine:
 
     def __init__(self, size, max_length=MAX_LENGTH):
         self.info = SimpleNamespace(max_model_len=max_length, device="cpu")
-        self.replicas = [None]
+        self.replicas, self.unsent = [None], set()
         self.mint_id = itertools.count().__next__
         self.submitted, self.open, self.holds = [], {}, False
         self._size = size
