@@ -5,12 +5,10 @@ As in sentence-transformers and vLLM, the template gets messages with the roles 
 """
 
 import re
-from itertools import takewhile
 from typing import Any
 
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.errors import InvalidRequestError, StartupError
-from headrace.frontend.pooling.framing import Frame
 
 # Qwen3-Reranker was trained on this prompt, and its first release came without a template for it.
 _QWEN3 = (
@@ -22,8 +20,7 @@ _QWEN3 = (
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
 _NAMES_A_ROLE = re.compile(r"""['"](query|document)['"]""")
-# The documents of the probe differ in their last token, so what follows that is the template's.
-_PROBE_QUERY, _PROBE_DOCUMENTS = "probe query", ("probe document", "probe 7")
+_PROBE_QUERY, _PROBE_DOCUMENT = "probe query", "probe document"
 
 
 class PairTemplate:
@@ -32,18 +29,14 @@ class PairTemplate:
     def __init__(self, tokenizer: Any, source: str) -> None:
         self._tokenizer, self._source = tokenizer, source
         try:
-            probes = self.render([_PROBE_QUERY] * 2, list(_PROBE_DOCUMENTS), None)
+            [probe] = self.render([_PROBE_QUERY], [_PROBE_DOCUMENT], None)
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
-        if _PROBE_QUERY not in probes[0] or _PROBE_DOCUMENTS[0] not in probes[0]:
+        if _PROBE_QUERY not in probe or _PROBE_DOCUMENT not in probe:
             raise StartupError(
                 'the chat template of a reranker must write the messages with the roles "query" '
                 'and "document"; change --chat-template'
             )
-        one, other = (tokenizer.encode(text, add_special_tokens=False)[::-1] for text in probes)
-        shared = takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))
-        self.ending = Frame([], [], [token for token, _ in shared][::-1])
-        """The tokens after the document. The score is read at the last, so they are never cut."""
 
     def render(
         self, queries: list[str], documents: list[str], instruction: str | None

@@ -26,6 +26,11 @@ from headrace.pooling import PoolingParams
 MAX_TOKENS = 2**26  # In all the prompts of one call.
 MAX_REPEATED = 2**28  # Characters that one call may have written into its prompts over and over.
 _JOINED = " with its query"
+_TOO_LONG = "context_length_exceeded"
+_NO_ROOM = (
+    "leaves no room for a document: with this model's template it takes {} tokens, and a pair is "
+    "cut to {}. Shorten it, set max_tokens_per_query, or raise truncate_prompt_tokens"
+)
 _RENDER_BYTES = 2048  # Rendering a pair takes as long as parsing so much JSON.
 
 
@@ -104,9 +109,8 @@ class PromptBuilder:
             message = "truncation_side must be right, as the left is this model's instructions"
             raise InvalidRequestError(message, "truncation_side")
         frame = self._model.frame if params.add_special_tokens else NO_FRAME
-        kept = frame._replace(after=template.ending.after + frame.after)
-        self._check_room(kept, texts=2)
-        cut = self._cut and self._cut._replace(left=False)
+        room = self._cut.limit - frame.size if self._cut else None
+        endings: dict[str, list[int]] = {}  # By query.
         firsts = []
         async for indexes in queries.slices(self._model.token_count):
             firsts += await self._shortened(_texts(queries, indexes), params.max_tokens_per_query)
@@ -121,14 +125,33 @@ class PromptBuilder:
             size = _RENDER_BYTES * len(asked)
             texts = await offload(template.render, asked, seconds, instruction, size=size)
             _check_size(texts[0], documents, indexes[0])
-            for index, tokens in zip(
-                indexes, await self._tokenizer.encode_many(texts), strict=True
-            ):
+            encoded = await self._tokenizer.encode_many(texts)
+            for index, query, tokens in zip(indexes, asked, encoded, strict=True):
+                if room is not None and len(tokens) > room:
+                    if query not in endings:
+                        taken, endings[query] = await self._surroundings(
+                            template, query, instruction
+                        )
+                        if taken >= room:
+                            problem = _NO_ROOM.format(taken, room)
+                            raise queries.error(index % len(firsts), problem, _TOO_LONG)
+                    tokens = tokens[: room - len(endings[query])] + endings[query]
                 tokens = frame.around(tokens, None)
-                if cut and len(tokens) > cut.limit:
-                    tokens = kept.around(tokens[len(kept.before) :], cut)
                 prompts.append(self._prompt(tokens, self._pooling, documents, index, _JOINED))
         return prompts
+
+    async def _surroundings(
+        self, template: PairTemplate, query: str, instruction: str
+    ) -> tuple[int, list[int]]:
+        """Returns how many tokens surround a query's documents, and those that follow them.
+
+        Those may hold the query or the instruction, and the score is read at the last of them.
+        """
+        # Two documents with no token in common leave only the rest for their prompts to share.
+        texts = await offload(template.render, [query] * 2, ["a", "z"], instruction)
+        one, other = [await self._tokenizer.encode(text, False) for text in texts]
+        after = _shared_start(one[::-1], other[::-1])[::-1]
+        return len(_shared_start(one, other)) + len(after), after
 
     async def _not_text(self, inputs: Inputs, index: int, item: list[int] | Chat) -> list[int]:
         """Returns the prompt for token ids or a chat."""
@@ -191,7 +214,7 @@ class PromptBuilder:
                 f"{inputs.name(index)} has {length} tokens{joined}. Shorten it, or set "
                 "truncate_prompt_tokens to -1.",
                 inputs.field,
-                "context_length_exceeded",
+                _TOO_LONG,
             )
         if not length:
             raise inputs.error(index, "is empty")
@@ -211,6 +234,11 @@ def _texts(inputs: Inputs, indexes: range) -> list[str]:
         if not isinstance(item, str):
             raise inputs.error(index, "must be a text")
     return cast(list[str], list(items))
+
+
+def _shared_start(one: list[int], other: list[int]) -> list[int]:
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differences, len(other))]
 
 
 def _check_size(rendered: str, inputs: Inputs, index: int) -> None:

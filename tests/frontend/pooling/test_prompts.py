@@ -172,3 +172,19 @@ def test_another_language_model_reranks_only_through_a_template(decoder):
     assert frontend.processor.tokenizer.loaded.decode(prompt) == "system=Find;query=a;document=b;"
     with pytest.raises(StartupError, match="must write the messages"):
         InProcess(decoder, YES_NO, chat_template="{{ messages[0].content }}")
+
+
+def test_a_template_loses_only_the_end_of_its_document_wherever_it_writes_the_query(decoder):
+    template = (
+        "Text: {{ messages[-1].content }}\nQuery: {{ messages[-2].content }}\n{{ instruction }}"
+    )
+    frontend = InProcess(decoder, YES_NO, chat_template=template)
+    pairs = {"text_1": ["mill", "the pond"], "text_2": ["water " * 99] * 2, "instruction": "Judge"}
+    prompts = frontend.prompts("/score", truncate_prompt_tokens=-1, **pairs)
+    for prompt, query in zip(prompts, pairs["text_1"], strict=True):
+        text = frontend.processor.tokenizer.loaded.decode(prompt)
+        assert text.startswith("Text: water") and text.endswith(f"\nQuery: {query}\nJudge")
+        assert len(prompt) == MAX_LENGTH
+    pairs["text_1"][1] *= 99  # Every document would be cut away, and get the same score.
+    error = frontend.refusal("/score", truncate_prompt_tokens=-1, **pairs)
+    assert "text_1 at index 1 leaves no room for a document" in error["message"]
