@@ -165,6 +165,7 @@ class PromptBuilder:
             # A chat keeps its end by default, as it does when it is generated from.
             cut = cut and cut._replace(left=self._params.truncation_side != "right")
         if frame.size and (inside := frame.inside(item)) is not None:
+            self._check_room(frame)
             return frame.around(inside, cut)
         return (frame if self._params.add_special_tokens else NO_FRAME).around(item, cut)
 

@@ -115,6 +115,8 @@ def test_token_ids_are_read_as_they_are_unless_they_seem_to_be_another_tokenizer
     assert embedder.prompts(EMBED, input=[own], truncate_prompt_tokens=4) == [[101, 5, 6, 102]]
     assert embedder.prompts(EMBED, input=[bare, own], add_special_tokens=True) == [own, own]
     assert embedder.prompts(EMBED, input=[bare, own], add_special_tokens=False) == [bare, own]
+    too_short = {"add_special_tokens": False, "truncate_prompt_tokens": 1}
+    assert "at least 3" in embedder.refusal(EMBED, input=own, **too_short)["message"]
     message = embedder.refusal(EMBED, input=[own, bare])["message"]
     assert "index 1" in message and "check_embedding_ctx_length=False" in message
 
