@@ -46,13 +46,17 @@ class Inputs(NamedTuple):
         if not item:
             raise self.error(index, "is empty")
         if isinstance(item, str):
-            if len(item) > MAX_TEXT_BYTES // 4 and text_bytes(item) > MAX_TEXT_BYTES:
-                problem = f"is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
-                raise self.error(index, problem)
+            self.check_size(index, item)
         elif isinstance(item, list):
             self.check_ids(index, item, token_count)
         elif kind := _attachment_in(item):
             raise self.error(index, f"has a part of type {kind!r}; this model takes only text")
+
+    def check_size(self, index: int, text: str) -> None:
+        """Refuses an input whose text, or what a template made of it, is too long to tokenize."""
+        if len(text) > MAX_TEXT_BYTES // 4 and text_bytes(text) > MAX_TEXT_BYTES:
+            problem = f"is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
+            raise self.error(index, problem)
 
     def check_ids(self, index: int, tokens: list[int], token_count: int) -> None:
         try:

@@ -99,9 +99,7 @@ class PoolingProcessor:
 
     def lacks_special_tokens(self, tokens: list[int]) -> bool:
         """Returns whether token ids lack those that the model's tokenizer puts around any text."""
-        frame = self._text.frame
-        start, end = len(frame.before), max(len(tokens) - len(frame.after), 0)
-        return tokens[:start] != frame.before or tokens[end:] != frame.after
+        return self._text.frame.inside(tokens) is None
 
     def _prompt(self, params: PoolingParams, input_type: str | None = None) -> str:
         return choose_prompt(self._pooling, params, input_type)

@@ -18,7 +18,7 @@ from headrace.frontend.pooling.framing import NO_FRAME, Cut, Frame
 from headrace.frontend.pooling.inputs import Inputs
 from headrace.frontend.pooling.job import Prompt
 from headrace.frontend.pooling.pair_template import PairTemplate
-from headrace.frontend.text.tokenizer import MAX_TEXT_BYTES, Tokenizer, text_bytes
+from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.payloads import Pooling
 from headrace.params import Chat
 from headrace.pooling import PoolingParams
@@ -124,7 +124,7 @@ class PromptBuilder:
             asked = [firsts[index % len(firsts)] for index in indexes]
             size = _RENDER_BYTES * len(asked)
             texts = await offload(template.render, asked, seconds, instruction, size=size)
-            _check_size(texts[0], documents, indexes[0])
+            documents.check_size(indexes[0], texts[0])  # A long text is alone in its slice.
             encoded = await self._tokenizer.encode_many(texts)
             for index, query, tokens in zip(indexes, asked, encoded, strict=True):
                 if room is not None and len(tokens) > room:
@@ -160,7 +160,7 @@ class PromptBuilder:
         cut, frame = self._cut, self._model.frame
         if isinstance(item, Chat):
             rendered = await self._tokenizer.render(item)
-            _check_size(rendered, inputs, index)
+            inputs.check_size(index, rendered)
             item = await self._tokenizer.encode_chat(item, rendered)
             # A chat keeps its end by default, as it does when it is generated from.
             cut = cut and cut._replace(left=self._params.truncation_side != "right")
@@ -240,9 +240,3 @@ def _texts(inputs: Inputs, indexes: range) -> list[str]:
 def _shared_start(one: list[int], other: list[int]) -> list[int]:
     differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return one[: next(differences, len(other))]
-
-
-def _check_size(rendered: str, inputs: Inputs, index: int) -> None:
-    if text_bytes(rendered) > MAX_TEXT_BYTES:
-        problem = f"is too long: at most {MAX_TEXT_BYTES} bytes of text are tokenized"
-        raise inputs.error(index, problem)

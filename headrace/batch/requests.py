@@ -17,6 +17,7 @@ import msgspec
 from headrace.batch import JSON_ERRORS, BatchError, Format
 from headrace.batch.text_files import Line
 from headrace.client.http_client import Models
+from headrace.pooling import MODEL_TASKS
 from headrace.surrogates import replace_half_surrogates
 
 ID_PREFIX = "headrace-"
@@ -24,9 +25,9 @@ _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
 _ROUTE_TASKS = {
     **dict.fromkeys((_CHAT, _COMPLETIONS, "/v1/responses", "/v1/messages"), ("generate",)),
-    "/v1/embeddings": ("embed",),
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/v1/score"), ("score", "embed")),
-    "/classify": ("classify",),
+    "/v1/embeddings": MODEL_TASKS["embed"],
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/v1/score"), MODEL_TASKS["score"]),
+    "/classify": MODEL_TASKS["classify"],
 }
 """The routes that a line may name, each with the tasks by which a model fits it, best first."""
 
