@@ -4,6 +4,7 @@ These types only carry values. The frontend validates them, whichever API they a
 """
 
 import copy
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Literal, Self, cast
 
@@ -77,9 +78,19 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
         """Returns a deep copy."""
         return copy.deepcopy(self)
 
+    def __eq__(self, other: object) -> bool:
+        values = attrgetter(*self.__struct_fields__)
+        return values(self) == values(other) if type(other) is type(self) else NotImplemented
 
-# In vLLM, a `max_tokens` that is left out means 16, and None means no limit. So the struct stores
-# UNSET, which survives every kind of copy, and a property hides it from all other readers.
+    __ne__ = object.__ne__
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("max_tokens=UNSET", "max_tokens=None", 1)
+
+
+# vLLM's scripts rely on both of these: a `max_tokens` that is left out means 16, and None means no
+# limit. To everyone else, the two are the same. So the struct stores UNSET, which survives every
+# kind of copy, and this property, `__eq__` and `__repr__` show it as None.
 _MAX_TOKENS_SLOT = vars(SamplingParams)["max_tokens"]
 
 
