@@ -17,6 +17,8 @@ from headrace.frontend.api.replies import Reply, random_id
 from headrace.frontend.api.rollouts.sampling_object import read_sampling_object
 from headrace.frontend.api.whole_reply import ReplyBody, WholeReply
 from headrace.frontend.input_processor import InputProcessor
+from headrace.frontend.inputs.decoding import decode_json
+from headrace.frontend.inputs.ranges import NO_LIMIT
 from headrace.frontend.inputs.sampling import GrammarField
 from headrace.frontend.limits.offload import offload
 from headrace.frontend.outputs.pieces import write_pieces
@@ -46,6 +48,8 @@ class GenerateRequest(Struct):
     cache_salt: str | None = None
     extra_key: str | None = None
     """An older name for `cache_salt`."""
+    priority: int | None = None
+    """This has no effect, as in SGLang by default. Its order is the reverse of Headrace's."""
 
 
 _DECODERS = decoders_for(GenerateRequest)
@@ -83,7 +87,8 @@ async def generate(processor: InputProcessor, body: bytes) -> Reply:
         processor.catalog.find(request.lora_path, "lora_path")
         params.adapter = request.lora_path
     names = dict.fromkeys(("logprobs", "prompt_logprobs"), "top_logprobs_num")
-    with renaming_fields(_RENAMED | names | {"prompt": "text" if request.text else "input_ids"}):
+    names["prompt"] = "input_ids" if request.text is None else "text"
+    with renaming_fields(_RENAMED | names):
         jobs = await processor.prepare(prompts, [params], GrammarField(grammar_field, strict=True))
     if request.return_logprob:
         _check_logprobs(jobs[0].sampling, processor.config.logprobs_mode)
@@ -107,7 +112,9 @@ def _parse(body: bytes) -> tuple[GenerateRequest, list[Prompt], SamplingParams, 
     grammars = {name: text for name in _GRAMMARS if (text := values.pop(name, None))}
     if len(grammars) > 1:
         raise InvalidRequestError(f"give only one of {', '.join(grammars)}", "sampling_params")
-    values.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+    if "max_tokens" not in values:  # Here, unlike anywhere else, a null is not the same as absent.
+        is_null = "max_new_tokens" in decode_json(bytes(request.sampling_params), dict[str, Raw])
+        values["max_tokens"] = NO_LIMIT if is_null else _DEFAULT_MAX_TOKENS
     params = SamplingParams(**values)
     for name, text in grammars.items():
         constraint: dict[str, Any] = {_GRAMMARS[name]: text}

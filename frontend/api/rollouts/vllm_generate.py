@@ -85,6 +85,8 @@ def _parse(body: bytes) -> tuple[GenerateRequest, SamplingParams]:
     given = read_sampling_object(request.sampling_params, _SAMPLING_DECODERS, _SAMPLING_NEUTRAL)
     given |= {name: values[name] for name in ("cache_salt", "priority") if name in values}
     given.setdefault("max_tokens", NO_LIMIT)
+    if given.get("seed") == -1:  # To vLLM, this means no seed.
+        del given["seed"]
     return request, SamplingParams(**given)
 
 

@@ -60,6 +60,21 @@ def test_vllms_route_streams(frontend, post):
     assert (chunks[0]["prompt_token_ids"], last["usage"]["completion_tokens"]) == ([DOG], 3)
 
 
+def test_a_seed_of_minus_one_gives_vllms_route_different_rollouts(frontend, post):
+    seeds = set()
+    for _ in range(2):
+        reply = post(VLLM, token_ids=[DOG], sampling_params={"seed": -1})
+        seeds.add(frontend.answer([CAT]).sampling.seed)
+        assert reply.result().is_success
+    assert len(seeds) == 2
+
+
+def test_a_null_length_fills_the_context_on_sglangs_route(frontend, post):
+    reply = post(SGLANG, input_ids=[DOG], sampling_params={"max_new_tokens": None}, priority=3)
+    assert frontend.answer([CAT]).sampling.max_tokens == MAX_MODEL_LEN - 1
+    assert reply.result().is_success
+
+
 def test_sglangs_route_answers_slime(frontend, post):
     params = {
         "temperature": 1.0,
@@ -125,6 +140,7 @@ def test_sglangs_route_returns_a_list_for_a_batch(frontend, post):
         (SGLANG, {"text": "both"}, "input_ids"),
         (SGLANG, {"input_ids": [1, [2]]}, "input_ids"),
         (SGLANG, {"input_ids": []}, "prompt"),
+        (SGLANG, {"input_ids": None, "text": ""}, "text"),
         (SGLANG, {"image_data": ["a"]}, "image_data"),
         (SGLANG, {"stream": True}, "stream"),
         (SGLANG, {"return_routed_experts": True}, "return_routed_experts"),
