@@ -75,6 +75,17 @@ def _read_prompt(prompt: Any) -> Input:
     return Input(PromptEmbeds(data), text, prompt.get("cache_salt"))
 
 
+def read_conversations(messages: Iterable[Any]) -> list[Any]:
+    """Returns each conversation's messages, for one conversation or many.
+
+    A column that pandas has read from a Parquet file holds numpy arrays in place of lists.
+    """
+    batch = [messages] if isinstance(messages, str | Mapping) else list(messages)
+    if batch and isinstance(batch[0], Mapping):
+        return [batch]
+    return [each.tolist() if hasattr(each, "tolist") else each for each in batch]
+
+
 def for_each_prompt(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:
     """Returns one value for each prompt, from an argument that has one for each or one for all."""
     if not isinstance(value, Sequence):

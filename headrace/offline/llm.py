@@ -32,6 +32,7 @@ from headrace.offline.batches import run_batch
 from headrace.offline.inputs import (
     Input,
     for_each_prompt,
+    read_conversations,
     read_prompts,
     read_tokenization,
     with_vllm_defaults,
@@ -115,7 +116,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Sequence[Any],
+        messages: Iterable[Any],
         sampling_params: Params = None,
         use_tqdm: Progress = True,
         lora_request: LoRARequests = None,
@@ -145,8 +146,7 @@ class LLM:
             mm_processor_kwargs=mm_processor_kwargs,
             raw_reply=True,
         )
-        batch = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        inputs = [Input(replace(chat, messages=each)) for each in batch]
+        inputs = [Input(replace(chat, messages=each)) for each in read_conversations(messages)]
         return self._generate(
             inputs, sampling_params, use_tqdm, lora_request, priority, tokenization_kwargs
         )
@@ -340,7 +340,7 @@ class LLM:
         if isinstance(input.prompt, Chat):
             text = self.client.detokenize(first.prompt_token_ids or [])
         scores = first.prompt_logprobs
-        names = self._token_names if scores or first.logprobs else []
+        names = self._token_names if scores or params.logprobs is not None else []
         by_position = [candidates(entry, names) if entry else None for entry in scores or ()]
         return RequestOutput(
             id,

@@ -10,6 +10,7 @@ import sys
 import weakref
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -106,9 +107,11 @@ def test_max_tokens_is_16_unless_it_is_given_even_as_none(llm):
     default, unlimited = SamplingParams(ignore_eos=True), SamplingParams(max_tokens=None)
     unlimited.ignore_eos = True
     assert default.max_tokens is None
-    params = [default, copy.deepcopy(default), unlimited.clone()]
-    results = llm.generate([[5] * (MAX_LEN - 20)] * 3, params)
-    assert [len(each.outputs[0].token_ids) for each in results] == [16, 16, 20]
+    assert (default == unlimited, default != unlimited, default == GREEDY) == (True, False, False)
+    assert repr(default) == repr(unlimited)
+    params = [default, copy.copy(default), pickle.loads(pickle.dumps(default)), unlimited.clone()]
+    results = llm.generate([[5] * (MAX_LEN - 20)] * 4, params)
+    assert [len(each.outputs[0].token_ids) for each in results] == [16, 16, 16, 20]
 
 
 def test_the_models_defaults_apply_only_to_a_call_without_parameters(llm):
@@ -131,7 +134,7 @@ def test_a_chat_keeps_its_markup_and_shows_its_prompt(llm):
     [result] = llm.chat(HELLO, params, chat_template_kwargs=thinking)
     assert "</think>" in result.outputs[0].text
     tools = [{"type": "function", "function": {"name": "look_up"}}]
-    results = llm.chat([HELLO, HELLO], SamplingParams(ignore_eos=True), tools=tools)
+    results = llm.chat(np.array([HELLO, HELLO]), SamplingParams(ignore_eos=True), tools=tools)
     assert [len(each.outputs[0].token_ids) for each in results] == [16, 16]
     assert "look_up" in results[1].prompt
 
