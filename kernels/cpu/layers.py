@@ -23,6 +23,7 @@ from headrace.kernels.cpu.runtime.vectors import (
     exp,
     fma,
     load,
+    prefetch,
     reduce_sum,
     splat,
     stack_alloc,
@@ -167,6 +168,10 @@ def matmul_panel(
         start = first + (end - first) * tile // tiles
         count = first + (end - first) * (tile + 1) // tiles - start
         prefetch_from = at(weights, prefetch_distance + panel_size * tile // tiles)
+        if tiles > 1:  # A large result is not in the cache, and its rows are far apart.
+            for token in range(start, start + count):
+                prefetch(at(out, token * out_stride + low))
+                prefetch(at(out, token * out_stride + high))
         call_tile(
             grouped_tile, sums, at(x, start * in_features), in_features, count, weights,
             prefetch_from, -(-64 // tiles),

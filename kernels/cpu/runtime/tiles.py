@@ -38,6 +38,9 @@ from headrace.kernels.cpu.runtime.vectors import (
 # A token needs two accumulators, one for each half of the panel. With few registers, a tile takes
 # the halves one after the other, so that it can hold more tokens.
 TILE_TOKENS = ACCUMULATORS // 2 if ACCUMULATORS >= 16 else ACCUMULATORS
+# The tiles of a large batch read one panel again and again, and it is too large for the first-level
+# cache. So they also prefetch this many words ahead in it, from the second level.
+_NEAR_WORDS = 4 * PANEL
 
 
 class _Bfloat(ir.Type):
@@ -107,6 +110,8 @@ def _emit_loop(b: Any, element: Any, arguments: list[Any], tokens: int, halves: 
                 ),
             )
         words = b.gep(panel, [b.mul(loop.index, I64(PANEL))])
+        for half in halves if 2 * tokens > TILE_TOKENS else ():
+            emit_prefetch(b, b.gep(words, [I64(_NEAR_WORDS + half * LANES)]))
         loaded = [emit_load(b, b.gep(words, [I64(half * LANES)]), WORDS) for half in halves]
         parts = list(zip(*(unpack(b, each_half, element) for each_half in loaded), strict=True))
         for index, part in enumerate(parts):
