@@ -10,6 +10,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from headrace.checkpoint.pooling.config import PoolingConfig
 from headrace.ipc.payloads import Pooling
@@ -124,22 +125,22 @@ class Pooler:
             return hidden.index_select(0, _upload(first_tokens, device)).float()
         offsets = np.concatenate([[0], counts.cumsum()])
         in_range = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
-        states = hidden.index_select(0, _upload(first_tokens.repeat(counts) + in_range, device))
-        if mode == "max":
-            states = states.float()
-        else:
-            firsts, ends = np.array([(text.first, text.end) for text in texts]).T
-            if mode == "weightedmean":  # A token's weight is its position, counted from one.
-                totals = (ends * (ends + 1) - firsts * (firsts + 1)) / 2
-                weights = (first_positions.repeat(counts) + in_range + 1) / totals.repeat(counts)
-            else:
-                weights = ((ends - firsts) ** (-1.0 if mode == "mean" else -0.5)).repeat(counts)
-            states = states * _upload(weights.astype(np.float32), device)[:, None]
+        tokens = _upload(first_tokens.repeat(counts) + in_range, device)
+        bounds = _upload(offsets, device)
         # Each text is reduced alone and in order, so the others cannot change its result.
-        reduction = "max" if mode == "max" else "sum"
-        return torch.segment_reduce(
-            states, reduction, offsets=_upload(offsets, device), unsafe=True
-        )
+        if mode == "max":  # The maximum of `embedding_bag` could hide a NaN.
+            states = hidden.index_select(0, tokens).float()
+            return torch.segment_reduce(states, "max", offsets=bounds, unsafe=True)
+        firsts, ends = np.array([(text.first, text.end) for text in texts]).T
+        if mode == "weightedmean":  # A token's weight is its position, counted from one.
+            totals = (ends * (ends + 1) - firsts * (firsts + 1)) / 2
+            weights = (first_positions.repeat(counts) + in_range + 1) / totals.repeat(counts)
+        else:
+            weights = ((ends - firsts) ** (-1.0 if mode == "mean" else -0.5)).repeat(counts)
+        return functional.embedding_bag(
+            tokens, hidden[: first_tokens[-1] + counts[-1]].float(), bounds[:-1], mode="sum",
+            per_sample_weights=_upload(weights.astype(np.float32), device),
+        )  # fmt: skip
 
     def _join_chunks(self, vectors: Tensor, texts: list[_Text], ending: list[_Text]) -> Tensor:
         """Adds `vectors` to what their `texts` have so far. Returns all of that for `ending`."""

@@ -7,6 +7,7 @@ transposing, and the softmax never adds across lanes. A text's result does not d
 import math
 
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -20,16 +21,20 @@ from headrace.kernels.cpu.runtime.vectors import (
     FLOATS,
     I64,
     LANES,
+    WORDS,
     at,
     broadcast,
     constant,
     emit_fma,
     emit_load,
+    emit_store,
     exp2_of_negative,
     fma,
+    llvm_op,
     load,
     mask_outside,
     maximum,
+    prefetch,
     splat,
     stack_alloc,
     store,
@@ -44,6 +49,7 @@ _SPAN = 64  # tokens
 _CHUNK = 128  # keys per step of the online softmax
 # The inner loop takes this many keys, or dimensions of the values. It must divide LANES.
 _ROWS = 8 if ACCUMULATORS >= 16 else 2 if ACCUMULATORS >= 4 else 1
+_PREFETCH_ROWS = 16  # One head's rows are too far apart for the CPU to prefetch them itself.
 # A finite start for the running maximum: with -inf, a fully masked chunk would give NaN.
 _LOWEST = -1e30
 
@@ -73,13 +79,53 @@ def _multiply(typing, factors, row_stride, step, vectors, count):
     return tile(factors, types.int64, types.int64, vectors, types.int64), emit
 
 
+@llvm_op(types.void, None, types.int64, None, types.int64)
+def _transpose(b, target, target_stride, source, source_stride):
+    """Copies a square of LANES by LANES floats, with its rows and columns exchanged."""
+    rows = [
+        emit_load(b, b.gep(source, [b.mul(source_stride, I64(i))]), FLOATS) for i in range(LANES)
+    ]
+    half = LANES // 2
+    orders = [[first + i // 2 + i % 2 * LANES for i in range(LANES)] for first in (0, half)]
+    for _ in range(LANES.bit_length() - 1):  # Each round interleaves the two halves of the rows.
+        pairs = list(zip(rows[:half], rows[half:], strict=True))
+        rows = [b.shuffle_vector(*pair, ir.Constant(WORDS, it)) for pair in pairs for it in orders]
+    for index, row in enumerate(rows):
+        emit_store(b, b.gep(target, [b.mul(target_stride, I64(index))]), row)
+
+
 @jit
-def _copy_chunk(target, source, stride, count, head_dim, width):
-    """Copies `count` keys or values to rows of `width`, and fills the last tile with zeros."""
-    for row in range(-(-count // _ROWS) * _ROWS):
+def _copy_rows(target, source, stride, count, multiple, head_dim, width):
+    """Copies `count` rows to rows of `width`, and adds rows of zeros up to a `multiple`."""
+    for row in range(-(-count // multiple) * multiple):
         for dim in range(0, width, LANES):
+            prefetch(at(source, (row + _PREFETCH_ROWS) * stride + dim))
             values = load(source, row * stride + dim, head_dim - dim if row < count else 0)
             store(target, row * width + dim, LANES, values)
+
+
+@jit
+def _read_queries(queries, source, scratch, stride, count, head_dim, width):
+    """Fills a group's `queries` [width, _GROUP] from `count` rows, with the scores' scale."""
+    _copy_rows(scratch, source, stride, count, _GROUP, head_dim, width)
+    for lane in range(0, _GROUP, LANES):
+        for dim in range(0, width, LANES):
+            square = at(scratch, lane * width + dim)
+            _transpose(at(queries, dim * _GROUP + lane), _GROUP, square, width)
+    scale = splat(math.log2(math.e) / math.sqrt(head_dim))
+    for index in range(0, width * _GROUP, LANES):
+        store(queries, index, LANES, load(queries, index, LANES) * scale)
+
+
+@jit
+def _write_results(out, acc, totals, scratch, stride, count, head_dim):
+    """Divides a group's `acc` [width, _GROUP] by its `totals`, and writes it to `count` rows."""
+    for lane in range(0, count, LANES):
+        for dim in range(0, head_dim, LANES):
+            _transpose(scratch, LANES, at(acc, dim * _GROUP + lane), _GROUP)
+            for query in range(lane, min(lane + LANES, count)):
+                values = load(scratch, (query - lane) * LANES, LANES) * splat(1 / totals[query])
+                store(out, query * stride + dim, head_dim - dim, values)
 
 
 @jit
@@ -166,8 +212,7 @@ def _attend_two_way(
     width = -(-head_dim // LANES) * LANES
     queries, acc = stack_alloc(width * _RUN), stack_alloc(width * _RUN)
     keys, values = stack_alloc(width * _CHUNK), stack_alloc(width * _CHUNK)
-    scores, states = stack_alloc(max(_CHUNK * _GROUP, width)), stack_alloc(2 * _RUN)
-    scale = splat(math.log2(math.e) / math.sqrt(head_dim))
+    scores, states = stack_alloc(_CHUNK * _GROUP), stack_alloc(2 * _RUN)
     q, k, v = at(q, head * head_dim), at(k, head * head_dim), at(v, head * head_dim)
 
     for token in range(span * _SPAN, min((span + 1) * _SPAN, tokens)):
@@ -176,24 +221,23 @@ def _attend_two_way(
         if position % _RUN or position >= length:  # The second is so only for padding.
             continue
         count = min(length - position, _RUN)
-        padded = -(-count // _GROUP) * _GROUP
-        # Each group's queries become [width, _GROUP]. The last query fills the rest of the lanes.
-        for query in range(padded):
-            group, lane = query // _GROUP * _GROUP, query % _GROUP
-            source = at(q, (token + min(query, count - 1)) * qk_stride)
-            for dim in range(head_dim):
-                queries[group * width + dim * _GROUP + lane] = source[dim]
-            states[2 * group + lane], states[2 * group + _GROUP + lane] = _LOWEST, 0
-        for index in range(0, padded * width, LANES):
-            store(queries, index, LANES, load(queries, index, LANES) * scale)
-            store(acc, index, LANES, splat(0))
+        for group in range(0, count, _GROUP):
+            _read_queries(
+                at(queries, group * width), at(q, (token + group) * qk_stride), keys, qk_stride,
+                min(count - group, _GROUP), head_dim, width,
+            )  # fmt: skip
+            for lane in range(2 * group, 2 * group + _GROUP, LANES):
+                store(states, lane, LANES, splat(_LOWEST))
+                store(states, lane + _GROUP, LANES, splat(0))
+            for index in range(group * width, (group + _GROUP) * width, LANES):
+                store(acc, index, LANES, splat(0))
 
         seen = length if reach < 0 else reach
         end = min(position + count + seen, length)
         for start in range(max(position - seen, 0), end, _CHUNK):
             size, first = min(end - start, _CHUNK), token - position + start
-            _copy_chunk(keys, at(k, first * qk_stride), qk_stride, size, head_dim, width)
-            _copy_chunk(values, at(v, first * v_stride), v_stride, size, head_dim, width)
+            _copy_rows(keys, at(k, first * qk_stride), qk_stride, size, _ROWS, head_dim, width)
+            _copy_rows(values, at(v, first * v_stride), v_stride, size, _ROWS, head_dim, width)
             for group in range(0, count, _GROUP):
                 first_seen = start - seen - position - group
                 if -size - 2 * seen < first_seen < _GROUP:
@@ -203,14 +247,12 @@ def _attend_two_way(
                         0 if reach < 0 else 2 * reach + 1,
                     )  # fmt: skip
 
-        for query in range(count):
-            group, lane = query // _GROUP * _GROUP, query % _GROUP
-            for dim in range(head_dim):
-                scores[dim] = acc[group * width + dim * _GROUP + lane]
-            factor = splat(1 / states[2 * group + _GROUP + lane])
-            target = at(out, ((token + query) * heads + head) * head_dim)
-            for dim in range(0, head_dim, LANES):
-                store(target, dim, head_dim - dim, load(scores, dim, head_dim - dim) * factor)
+        for group in range(0, count, _GROUP):
+            _write_results(
+                at(out, ((token + group) * heads + head) * head_dim), at(acc, group * width),
+                at(states, 2 * group + _GROUP), scores, heads * head_dim,
+                min(count - group, _GROUP), head_dim,
+            )  # fmt: skip
 
 
 def plan_two_way(batch: Batch, head_dim: int, dtype: torch.dtype) -> TwoWayFn:
