@@ -81,3 +81,13 @@ def test_activated_linear(ops, dtype, activation, tokens):
         linear.bias.copy_(bias)
         results.append(each.activated_linear(x, linear, activation))
     assert_close(*results)
+
+
+@each_of([(cuda, HALF), (cuda, torch.float32), (invariant, HALF)])
+def test_gelu_is_exact_in_float32_and_in_deterministic_mode(ops, dtype, monkeypatch):
+    tanh_calls = []
+    monkeypatch.setattr(torch, "_addmm_activation", lambda *args, **_: tanh_calls.append(args))
+    linear = ops.new_linear((16, 64), dtype, DEVICE, biased=True)
+    ops.load_channels(linear, 0, randn(16, 64, dtype=dtype))
+    ops.activated_linear(randn(130, 64, dtype=dtype), linear, "gelu")
+    assert bool(tanh_calls) == (ops is cuda and dtype == HALF)

@@ -110,6 +110,6 @@ def activated_linear(x: Tensor, linear: Linear, activation: EncoderActivation) -
     is_large = len(x) > small_batch.MAX_TOKENS
     if activation == "gelu" and linear.bias is not None and is_plain and is_large:
         # This saves a pass over the layer's widest tensor. cuBLAS has only GELU's tanh form, which
-        # is within 0.0005 of the exact one, or half of float16's spacing at 1.
+        # moves a result about as far as float16's rounding does; see docs/models.md.
         return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)
     return activate(layers.linear(x, linear), activation, x.dtype)
