@@ -3,7 +3,6 @@
 import asyncio
 import json
 import runpy
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +12,10 @@ import psutil
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 from headrace import AsyncClient, Client, GenerationError, InvalidRequestError, launch
+from headrace.cli import app
 from tests.support.checkpoints import short_vocab_checkpoint
 from tests.support.http import get
 from tests.support.paths import ROOT
@@ -34,7 +35,7 @@ def server(tmp_path_factory):
     chat = short_vocab_checkpoint(tmp_path_factory.mktemp("chat"), max_position_embeddings=2048)
     folders = {"chat": chat, EMBEDDER: hub_folder(EMBEDDER), RERANKER: hub_folder(RERANKER)}
     models = [{"model": str(path), "served_model_name": name} for name, path in folders.items()]
-    with launch(models=models, dtype="float32") as cluster:
+    with launch(models=models, dtype="float32", threads=1) as cluster:
         yield cluster
 
 
@@ -126,9 +127,9 @@ def test_a_batch_file_mixes_routes_and_resumes(server, vectors, tmp_path):
     lines = [json.dumps({"custom_id": url, "url": url, "body": bodies[url]}) for url in bodies]
     (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
     target = tmp_path / "out.jsonl"
-    command = [sys.executable, "-m", "headrace", "batch", source, target, "--base-url", server.url]
-    runs = [subprocess.run(command, capture_output=True, text=True) for _ in range(2)]
-    assert [run.returncode for run in runs] == [3, 3]
+    command = ["batch", str(source), str(target), "--base-url", server.url]
+    runs = [CliRunner().invoke(app, command) for _ in range(2)]
+    assert [run.exit_code for run in runs] == [3, 3]
     assert "3 of 4 are already answered" in runs[1].stderr and "is empty" in runs[1].stderr
     embedded, ranked, chatted, _ = (
         json.loads(line)["response"]["body"] for line in target.read_text().splitlines()
@@ -157,12 +158,12 @@ def test_a_killed_worker_loses_no_request(server, client, vectors):
         ThreadPoolExecutor() as pool,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as sdk,
     ):
-        over_http = pool.submit(sdk.embeddings.create, model=EMBEDDER, input=TEXTS * 20)
-        over_socket = pool.submit(client.embed, TEXTS * 20)
+        over_http = pool.submit(sdk.embeddings.create, model=EMBEDDER, input=TEXTS * 10)
+        over_socket = pool.submit(client.embed, TEXTS * 10)
         while status()["steps"] < before["steps"] + 2:
             assert not over_socket.done(), over_socket.exception()
         psutil.Process(worker).kill()
         assert not (over_http.done() and over_socket.done())
         for rows in ([item.embedding for item in over_http.result().data], over_socket.result()):
-            np.testing.assert_allclose(rows, np.tile(vectors, (20, 1)), atol=1e-5)
+            np.testing.assert_allclose(rows, np.tile(vectors, (10, 1)), atol=1e-5)
     assert status()["worker_restarts"] == 1
