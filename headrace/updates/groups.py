@@ -5,7 +5,10 @@ same keys as the group that SGLang's trainers make, so either side can be one of
 trainer's store and raw tensors cross the network, and nothing is pickled.
 """
 
+import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +19,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from headrace.ipc.weight_messages import Group
 
 _GPU_KEY, _BACKEND_KEY = "headrace/gpu{}", "headrace/backend"
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 
 
 class BroadcastGroup:
@@ -30,14 +34,12 @@ class BroadcastGroup:
         backend: Any = getattr(distributed, "ProcessGroup" + ("NCCL" if self.uses_gpu else "Gloo"))
         if self.uses_gpu:
             options = backend.Options()
-            # NCCL's watchdog ends the process at its timeout, so `broadcast` must give up first.
-            options._timeout = 2 * self._timeout
         else:
             options = backend._Options()
-            options._timeout = self._timeout
             options._devices = [backend.create_device(hostname=_own_address(group))]
-        options.group_name = group.name
-        self._backend = backend(store, rank, group.world_size, options)
+        options.group_name, options._timeout = group.name, self._timeout
+        with _without_watchdog() if self.uses_gpu else nullcontext():
+            self._backend = backend(store, rank, group.world_size, options)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Sends a contiguous tensor if this is rank 0, and otherwise overwrites it with that."""
@@ -83,15 +85,31 @@ def host_store(host: str, seconds: float) -> TCPStore:
     )
 
 
+@contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """Has the NCCL groups that are created here raise their errors from `wait`.
+
+    Otherwise torch starts a watchdog thread, which ends the whole process if another member dies.
+    """
+    before = os.environ.get(_BLOCKING_WAIT)
+    os.environ[_BLOCKING_WAIT] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_BLOCKING_WAIT]
+        else:
+            os.environ[_BLOCKING_WAIT] = before
+
+
 def _gpu_id(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
 def _own_address(group: Group) -> str:
     """Returns the address from which this machine reaches the trainer, for gloo to listen on."""
-    family, kind, *_, address = socket.getaddrinfo(group.host, group.port, type=socket.SOCK_DGRAM)[
-        0
-    ]
+    routes = socket.getaddrinfo(group.host, group.port, type=socket.SOCK_DGRAM)
+    family, kind, *_, address = routes[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # For UDP this only chooses a route, and sends nothing.
         return str(probe.getsockname()[0])
