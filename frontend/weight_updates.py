@@ -20,6 +20,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from headrace.checkpoint.model_config import ModelConfig, read_settings
+from headrace.checkpoint.model_files import lacks_tower
+from headrace.checkpoint.tensor_names import is_buffer, text_name, tower_name
 from headrace.config.server_config import ServerConfig
 from headrace.errors import ControlError, HeadraceError, InvalidRequestError, StartupError
 from headrace.frontend.engine.client import EngineClient
@@ -30,6 +32,7 @@ from headrace.ipc.weight_messages import (
     CheckFolder,
     CheckTensors,
     CheckWhole,
+    Extras,
     Group,
     JoinGroup,
     LeaveGroup,
@@ -43,6 +46,7 @@ from headrace.updates.folders import check_settings, is_updatable, stamp_weights
 logger = logging.getLogger(__name__)
 
 _HOLD = "weights"
+_ALL_EXTRAS: Extras = frozenset({"tower", "buffers"})
 _UNTIL = "the server is paused until a whole update succeeds"
 # A worker is replaced if a broadcast outlasts its group's timeout by this much, and by a second for
 # this many weights. That is for a hang which the group's own timeout does not end.
@@ -65,6 +69,7 @@ class _Update:
     """An update that has begun. One that is broadcast may come in several buckets."""
 
     number: int
+    needs: Extras
     version: str | None = None
     names: set[str] = field(default_factory=set)
     clears_cache: bool = False
@@ -80,13 +85,15 @@ class WeightUpdates:
         self._engine, self._control, self._model = engine, engine.control, model
         self._settings = read_settings(Path(model.folder), config.hf_overrides)
         self._overrides = config.hf_overrides
+        self._first = LoadFolder(model.folder, stamp_weights(model.folder))  # Workers start on it.
         # What a new worker must load to have the current weights. Those of a broadcast are gone.
-        self._source: LoadFolder | None = LoadFolder(model.folder, stamp_weights(model.folder))
+        self._source: LoadFolder | None = self._first
+        self._changed: Extras = frozenset()  # Those that may differ from a new worker's.
         self._restarts = dict.fromkeys(engine.replicas, 0)  # Those of the worker that was restored.
         self._groups: dict[str, Group] = {}
         self._update: _Update | None = None
         self._numbers = itertools.count(1)
-        self._count = 0  # Of the whole updates.
+        self._count = 0  # The highest number that a version has had.
         if is_updatable(model):
             engine.weight_version = "0"
             engine.control.restorers.insert(0, self._restore)
@@ -108,10 +115,11 @@ class WeightUpdates:
 
         async def update() -> str:
             await self._require_awake()
-            load = LoadFolder(folder, await asyncio.to_thread(self._check_folder, folder))
-            await self._control.run(CheckFolder(load.folder, load.stamp))
-            self._update = None
-            await self._change(partial(self._control.run, load), options)
+            stamp, extras = await asyncio.to_thread(self._check_folder, folder)
+            # A new worker gets only this folder, so it must have all that has ever changed.
+            await self._control.run(CheckFolder(folder, stamp, self._changed))
+            load, self._update = LoadFolder(folder, stamp), None
+            await self._change(partial(self._load, load), options, extras)
             self._source, self._update = load, None
             return self.version
 
@@ -121,12 +129,17 @@ class WeightUpdates:
         """Joins a group for one broadcast of all the weights. Returns the new version."""
         _check_types(tensors)
 
+        async def receive() -> None:
+            await self._receive(group, tensors)
+            assert self._update is not None  # It may need more, if a worker was replaced meanwhile.
+            await self._control.run(CheckWhole(self._update.number, self._update.needs))
+
         async def update() -> str:
             await self._require_awake()
-            await self._control.run(CheckTensors(tensors, whole=True))
+            await self._control.run(CheckTensors(tensors, whole=True, needs=self._doubtful))
             await self._join(group)
             try:
-                await self._change(partial(self._receive, group, tensors), options)
+                await self._change(receive, options, _extras_among(tensors))
             finally:
                 self._update = None
                 await self._leave(group.name)
@@ -163,13 +176,20 @@ class WeightUpdates:
                 with suppress(HeadraceError):  # The trainer reads the refusal only after sending.
                     await self._receive(group, tensors, discard=True)
                 raise
-            names, earlier = {tensor.name for tensor in tensors}, self._update
+            names = {text_name(tensor.name) or tensor.name for tensor in tensors}
+            earlier = self._update
             versions = {earlier and earlier.version, options.version} - {None}
             if earlier and (earlier.names & names or len(versions) > 1):
                 self._update = None
-            await self._change(partial(self._receive, group, tensors), options, names)
+            receive = partial(self._receive, group, tensors)
+            await self._change(receive, options, _extras_among(tensors), names)
 
         await self._control.serially(update)
+
+    @property
+    def _doubtful(self) -> Extras:
+        """What the next update must not leave out, as it may be lost or half written."""
+        return self._changed if self.problem else frozenset()
 
     async def _require_awake(self) -> None:
         await self._require_ready()
@@ -188,31 +208,37 @@ class WeightUpdates:
             )
         await self._control.all_up()
 
-    def _check_folder(self, folder: str) -> str:
-        """Refuses a folder for another model, and returns the stamp of its weights."""
+    def _check_folder(self, folder: str) -> tuple[str, Extras]:
+        """Refuses a folder for another model. Returns the stamp of its weights, and its extras."""
         if not os.path.isdir(folder):
             raise InvalidRequestError(f"there is no folder {folder} on the server's machine")
         stamp = stamp_weights(folder)
         try:
             check_settings(folder, self._settings, self._overrides)
+            has_tower = self._model.vision and not lacks_tower(Path(folder))
         except StartupError as error:
             raise InvalidRequestError(str(error)) from None
-        return stamp
+        return stamp, _ALL_EXTRAS if has_tower else _ALL_EXTRAS - {"tower"}
 
     async def _change(
-        self, load: Callable[[], Awaitable[None]], options: Options, bucket: set[str] | None = None
+        self,
+        load: Callable[[], Awaitable[None]],
+        options: Options,
+        extras: Extras,
+        bucket: set[str] | None = None,
     ) -> None:
         """Pauses the engine and loads weights. If they complete the update, it takes effect."""
         control, pausing = self._control, self._engine.pausing
         await control.freeze()
         if options.abort:
             pausing.abort_all()
-        update = self._update = self._update or _Update(next(self._numbers))
+        update = self._update = self._update or _Update(next(self._numbers), self._doubtful)
         update.version = options.version or update.version
         update.names |= bucket or set()
         keeps_cache = pausing.keeps_cache if options.keep_cache is None else options.keep_cache
         update.clears_cache |= not keeps_cache
         self._source = None
+        self._changed |= extras
         control.holds[_HOLD] = "a weight update is under way"
         try:
             await load()
@@ -229,13 +255,18 @@ class WeightUpdates:
             raise ControlError(control.holds[_HOLD]) from None
         self._count += not update.counted
         update.counted = True
+        if update.version and update.version.isdecimal():  # Or a later update could get its name.
+            self._count = max(self._count, int(update.version))
         self._engine.weight_version = update.version or str(self._count)
         del control.holds[_HOLD]
         logger.info("the weights are now at version %s", self.version)
 
+    async def _load(self, folder: LoadFolder, replicas: list[Replica] | None = None) -> None:
+        await self._control.run(replace(folder, needs=self._changed), replicas)
+
     async def _find_missing(self, update: _Update) -> str | None:
         try:
-            await self._control.run(CheckWhole(update.number))
+            await self._control.run(CheckWhole(update.number, update.needs))
         except InvalidRequestError as missing:
             return str(missing)
         return None
@@ -290,14 +321,16 @@ class WeightUpdates:
             await self._leave(name)
         if not self._engine.pausing.weights_awake:
             return  # A wake runs this again.
+        if await asyncio.to_thread(stamp_weights, self._first.folder) != self._first.stamp:
+            self._changed = _ALL_EXTRAS
         cause = None
         if self._source is None:
             cause = "they came by broadcast"
         elif await asyncio.to_thread(stamp_weights, self._source.folder) != self._source.stamp:
             cause = f"{self._source.folder} has been deleted or overwritten"
-        elif self._count:
+        elif self._source is not self._first:
             try:
-                await self._control.run(self._source, [replica])
+                await self._load(self._source, [replica])
             except (InvalidRequestError, ControlError) as error:
                 cause = str(error)
         self._restarts[replica] = restarts
@@ -315,6 +348,15 @@ class WeightUpdates:
     def _hold_for_lost_weights(self, event: str, cause: str) -> None:
         problem = f"{event} the weights of version {self.version} ({cause}); {_UNTIL}"
         logger.error("%s", self._control.holds.setdefault(_HOLD, problem))
+
+
+def _extras_among(tensors: list[TensorInfo]) -> Extras:
+    extras: Extras = frozenset()
+    if any(tower_name(tensor.name) for tensor in tensors):
+        extras |= {"tower"}
+    if any(is_buffer(tensor.name) for tensor in tensors):
+        extras |= {"buffers"}
+    return extras
 
 
 def _check_types(tensors: list[TensorInfo]) -> None:

@@ -12,7 +12,7 @@ async def serve_weights(models: ServedModels, message: WeightCall) -> WeightStat
             "to update weights, start the server with --enable-control-routes"
         )
     if isinstance(message, UpdateWeights):
-        options = Options(message.version, message.keep_cache or None)
+        options = Options(message.version, message.keep_cache)
         if message.group is None:
             version = await weights.from_folder(message.folder, options)
         else:

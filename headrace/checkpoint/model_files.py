@@ -75,7 +75,7 @@ def resolve_model(
     resolve = partial(_resolve_model, folder=folder, repository=repository, scratch=scratch)
     both = alone and has_both_uses(config, folder, _has_modules(folder, repository))
     model = resolve_both_uses(config, resolve) if both else resolve(config)
-    if model.vision and _lacks_tower(Path(model.folder)):
+    if model.vision and lacks_tower(Path(model.folder)):
         logger.warning("warning: the server takes no images, because the weights have no tower")
         return replace(model, vision=None)
     return model
@@ -256,7 +256,7 @@ def _download_settings(
     return _read_config(repository.folder, config, scratch)
 
 
-def _lacks_tower(folder: Path) -> bool:
+def lacks_tower(folder: Path) -> bool:
     """A text-only fine-tune may keep a vision model's settings, but not its tower's tensors."""
     names = stored_names(folder)
     return names is not None and not any(map(tower_name, names))

@@ -14,6 +14,9 @@ _UNUSED = re.compile(
 )
 # `t2d` is the inverse of `d2t`, and only training reads the copies of the target's tensors.
 _UNUSED_BY_HEADS = re.compile(r".*rotary_emb\.inv_freq|t2d|verifier_(lm_head|norm)\..*")
+_BUFFERS = re.compile(
+    r".*\.(e_score_correction_bias|layer_scalar|(input|output)_(min|max)|std_(bias|scale))"
+)
 TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "backbone.")
 """A multimodal checkpoint, or Nemotron's, has one of these where others have "model."."""
 
@@ -33,6 +36,11 @@ def tower_name(name: str) -> str | None:
     # Gemma 4's unified model is published under other names than its modules have.
     name = re.sub(r"^vision_embedder\.|^embed_vision\.multimodal_embedder\.", "embed_vision.", name)
     return name if re.match(rf"({_TOWER})\.", name) else None
+
+
+def is_buffer(name: str) -> bool:
+    """Returns whether transformers holds this stored tensor as a buffer, and not as a parameter."""
+    return bool(_BUFFERS.fullmatch(name))
 
 
 def head_name(name: str, prefix: str) -> str | None:

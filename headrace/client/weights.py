@@ -33,8 +33,11 @@ class UpdateOptions(TypedDict, total=False):
 
     version: str | int | None
     """The name of the new weights. By default, updates are numbered from 1."""
-    keep_cache: bool
-    """Whether cached prefixes and running requests keep the KV that the old weights computed."""
+    keep_cache: bool | None
+    """Whether cached prefixes and running requests keep the KV that the old weights computed.
+
+    By default they do so only in a pause with `clear_cache=False`.
+    """
     model: str | None
     host: str
     """The address at which the server's workers reach this process. The default is loopback."""
@@ -50,7 +53,7 @@ def update_weights(connection: Connection, source: Source, options: UpdateOption
         raise TypeError(f"update_weights() got an unexpected keyword argument {min(unknown)!r}")
     version, model = options.get("version"), options.get("model")
     version = None if version is None else str(version)
-    request = UpdateWeights(0, version, options.get("keep_cache", False), model)
+    request = UpdateWeights(0, version, options.get("keep_cache"), model)
     replies: SimpleQueue[Reply] = SimpleQueue()
     if isinstance(source, str | os.PathLike):
         request.folder = os.path.abspath(os.path.expanduser(source))
@@ -68,6 +71,8 @@ def update_weights(connection: Connection, source: Source, options: UpdateOption
     host, timeout = options.get("host", "127.0.0.1"), options.get("timeout", BROADCAST_SECONDS)
     if not timeout > 0:
         raise ValueError(f"timeout must be above zero, not {timeout}")
+    if options.get("backend") == "nccl" and not any(tensor.is_cuda for _, tensor in pairs):
+        raise InvalidRequestError("NCCL needs tensors on a GPU; use the backend gloo", "backend")
     store = host_store(host, timeout)
     request.group = group = Group(
         name=f"client-{store.port}", host=host, port=store.port, world_size=1 + workers,

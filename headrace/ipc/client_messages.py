@@ -103,7 +103,7 @@ class UpdateWeights(Struct, tag=True, forbid_unknown_fields=True):
 
     call: int
     version: Text | None = None
-    keep_cache: bool = False
+    keep_cache: bool | None = None
     model: str | None = None
     folder: Text | None = None
     group: Group | None = None

@@ -23,6 +23,9 @@ TENSOR_TYPES = {
 }  # fmt: skip
 """The types that a trainer may broadcast, by their names in torch, with those in safetensors."""
 
+Extras = frozenset[Literal["tower", "buffers"]]
+"""Weights that an update may leave out: a vision tower, and what transformers holds as buffers."""
+
 
 class TensorInfo(Struct, frozen=True, array_like=True):
     """Announces a tensor that a trainer is going to broadcast."""
@@ -54,6 +57,7 @@ class CheckFolder(Struct, tag=True):
     folder: str
     stamp: str
     """This is `stamp_weights(folder)`, so that all ranks are sure to read the same files."""
+    needs: Extras = frozenset()
 
 
 class LoadFolder(CheckFolder, tag=True):
@@ -69,6 +73,7 @@ class CheckTensors(Struct, tag=True):
 
     tensors: list[TensorInfo]
     whole: bool
+    needs: Extras = frozenset()
 
 
 class JoinGroup(Struct, tag=True):
@@ -99,6 +104,7 @@ class CheckWhole(Struct, tag=True):
     """Refuses, naming what is missing, unless this update has brought every weight."""
 
     update: int
+    needs: Extras = frozenset()
 
 
 WeightCommand = (

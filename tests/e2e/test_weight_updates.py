@@ -147,30 +147,33 @@ def test_an_update_gives_a_fresh_servers_bits_to_open_requests_and_to_new_ones(c
     assert state(case) == {"weight_version": after, "problem": None}
 
 
-def test_a_new_worker_gets_the_current_folder_or_waits_for_the_weights(case, tmp_path):
-    client, copy = case.client, shutil.copytree(case.new.folder, tmp_path / "copy")
-    version = client.update_weights(copy)
-    stream = client.stream(PROMPTS[0], ENDLESS)
-    first = next(stream)
+def test_a_request_that_spans_an_update_goes_on_with_its_folder_in_a_new_worker(case):
+    client = case.client
+    before = client.update_weights(case.old.folder)
+    streams = [client.stream(prompt, ENDLESS) for prompt in PROMPTS[:2]]  # One on each replica.
+    firsts = [next(stream) for stream in streams]
+    after = client.update_weights(case.new.folder)
+    assert bits(client) == case.new.bits
     kill_a_worker(case)
     assert bits(client) == case.new.bits
-    stream.abort()
-    assert_written_by([first, *stream], {version: case.new})
+    for stream in streams:
+        stream.abort()
+    for first, stream in zip(firsts, streams, strict=True):
+        assert_written_by([first, *stream], {before: case.old, after: case.new})
 
-    losses = {"came by broadcast": lambda: client.update_weights(case.new.tensors)}
-    if len(CASES) > 1:
-        losses["deleted or overwritten"] = lambda: (
-            client.update_weights(copy),
-            shutil.rmtree(copy),
-        )
-    for cause, lose in losses.items():
-        lose()
-        kill_a_worker(case)
-        wait_for_problem(case, cause)
-        waiting = client.stream(PROMPTS[0], SAMPLED)
-        version = client.update_weights(case.old.tensors)
-        assert_written_by(list(waiting), {version: case.old})
-        assert bits(client) == case.old.bits
+
+@pytest.mark.skipif(len(CASES) == 1, reason="slow, and test_weight_versions.py has it with fakes")
+@pytest.mark.parametrize("cause", ["came by broadcast", "deleted or overwritten"])
+def test_a_new_worker_waits_for_weights_that_are_gone(case, cause, tmp_path):
+    client, copy = case.client, shutil.copytree(case.new.folder, tmp_path / "copy")
+    client.update_weights(case.new.tensors if "broadcast" in cause else copy)
+    shutil.rmtree(copy)
+    kill_a_worker(case)
+    wait_for_problem(case, cause)
+    waiting = client.stream(PROMPTS[0], SAMPLED)
+    version = client.update_weights(case.old.tensors)
+    assert_written_by(list(waiting), {version: case.old})
+    assert bits(client) == case.old.bits
 
 
 def test_weights_that_do_not_fit_are_refused_and_the_old_ones_go_on_serving(case, tmp_path):
@@ -187,8 +190,13 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_ones_go_on_serving(case
     for message, folder in folders.items():
         reply = api.post("/update_weights", json={"weight_dir": str(folder)})
         assert reply.status_code == 400 and message in reply.json()["message"]
+    reply = api.post("/update_weights", json={"weight_dir": str(new.folder), "model": "other"})
+    assert reply.status_code == 400 and "?model=" in reply.text
     with pytest.raises(InvalidRequestError, match=f"missing tensors: {norm}"):
         client.update_weights({name: each for name, each in new.tensors.items() if name != norm})
+    for options in ({"backend": "nccl"}, {"backend": "mpi"}, {"version": ""}, {"timeout": 1e9}):
+        with pytest.raises(InvalidRequestError, match=next(iter(options))):
+            client.update_weights(new.tensors, **options)
     trainer = Trainer(api)
     reply = trainer.send({"model.nrom.weight": new.tensors[norm]})
     assert reply.status_code == 400 and "model.nrom.weight" in reply.text
@@ -234,6 +242,7 @@ def test_cached_prefixes_outlive_an_update_only_if_the_caller_asks(case):
     assert not is_cached_after() and not is_cached_after("/sleep?level=0")
     assert is_cached_after(keep_cache=True)
     assert is_cached_after("/pause?mode=keep&clear_cache=false")
+    assert not is_cached_after("/pause?mode=keep&clear_cache=false", keep_cache=False)
 
 
 def test_an_update_can_end_the_open_requests_first(case):

@@ -44,18 +44,18 @@ def announce(tensors):
     ]
 
 
-def load_folder(engine, folder):
-    engine.runner.weights.load_folder(str(folder), stamp_weights(str(folder)))
+def load_folder(engine, folder, needs=()):
+    engine.runner.weights.load_folder(str(folder), stamp_weights(str(folder)), frozenset(needs))
 
 
-def load_tensors(engine, tensors):
+def load_tensors(engine, tensors, needs=()):
     """Gives a rank the tensors one by one, as a broadcast does. Returns the update's state."""
     weights, device = engine.runner.weights, engine.runner.model.device
     update = weights.begin()
-    weights.check_tensors(announce(tensors), whole=True)
+    weights.check_tensors(announce(tensors), whole=True, needs=frozenset(needs))
     for name, tensor in tensors.items():
         weights.load_tensor(update, name, tensor.detach().to(device))
-    weights.check_whole(update)
+    weights.check_whole(update, frozenset(needs))
     weights.synchronize()
     return update
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.errors import InvalidRequestError, StartupError
-from headrace.ipc.weight_messages import TENSOR_TYPES, TensorInfo
+from headrace.ipc.weight_messages import TENSOR_TYPES, Extras, TensorInfo
 from headrace.updates.folders import stamp_weights
 from headrace.worker.loading.checkpoint import Header, read_headers, reading
 from headrace.worker.loading.kv_scales import check_kv_scales
@@ -38,7 +38,6 @@ class LiveWeights:
         # The folder that each part can be loaded from again, with its stamp. A broadcast has none.
         self._origins: dict[ModelPart, tuple[str, str] | None] = {}
         self._tower_part: ModelPart | None = None
-        self._tower_changed = False
 
     def add(self, weights: Weights, is_own: bool, is_copy: bool = False) -> None:
         """Registers a part. Updates change only those that come from the model's own checkpoint.
@@ -57,13 +56,13 @@ class LiveWeights:
         """The large tensors. If they are set to zero, `restore` can still bring back the model."""
         return [matrix for weights in self._loaded for matrix in weights.matrices]
 
-    def check_folder(self, folder: str, stamp: str) -> None:
+    def check_folder(self, folder: str, stamp: str, needs: Extras) -> None:
         """Raises `InvalidRequestError` unless `load_folder` would take the folder."""
-        self._plan_folder(self._parts, folder, stamp)
+        self._plan_folder(self._parts, folder, stamp, needs)
 
-    def load_folder(self, folder: str, stamp: str) -> None:
+    def load_folder(self, folder: str, stamp: str, needs: Extras) -> None:
         """Loads the files of which `stamp` is the `stamp_weights`."""
-        self._load_files(self._plan_folder(self._parts, folder, stamp), folder, stamp)
+        self._load_files(self._plan_folder(self._parts, folder, stamp, needs), folder, stamp)
 
     def restore(self) -> None:
         """Loads `matrices` again, or raises `InvalidRequestError` if the model's are gone."""
@@ -72,7 +71,7 @@ class LiveWeights:
             try:
                 if origin is None:
                     raise InvalidRequestError("they came by broadcast")
-                self._load_files(self._plan_folder([part], *origin), *origin)
+                self._load_files(self._plan_folder([part], *origin, frozenset()), *origin)
             except InvalidRequestError as error:
                 if part in self._own_parts and not part.optional:
                     lost = error
@@ -85,7 +84,7 @@ class LiveWeights:
         """Returns the state of a new update, for `load_tensor` and `check_whole`."""
         return [Refill(part) for part in self._parts]
 
-    def check_tensors(self, tensors: list[TensorInfo], whole: bool) -> None:
+    def check_tensors(self, tensors: list[TensorInfo], whole: bool, needs: Extras) -> None:
         """Raises `InvalidRequestError` unless the tensors fit, and with `whole` are all there."""
         with _refusing("the update"):
             for refill in self.begin():
@@ -99,7 +98,7 @@ class LiveWeights:
                 if whole:
                     for name, each in own.items():
                         refill.note(name, each.shape)
-                    refill.check_whole(with_buffers=False)
+                    self._require_whole(refill, needs)
 
     @torch.inference_mode()
     def load_tensor(self, update: list[Refill], name: str, tensor: Tensor) -> None:
@@ -114,11 +113,11 @@ class LiveWeights:
                 if refill.begun:
                     self._note_origin(refill.part, None)
 
-    def check_whole(self, update: list[Refill]) -> None:
+    def check_whole(self, update: list[Refill], needs: Extras) -> None:
         """Raises `InvalidRequestError`, naming what is missing, unless the update is complete."""
         try:
             for refill in update:
-                refill.check_whole(with_buffers=False)
+                self._require_whole(refill, needs)
         except StartupError as error:
             raise InvalidRequestError(str(error)) from None
 
@@ -137,8 +136,13 @@ class LiveWeights:
                 return [*self._own_parts, self._tower_part]
         return self._own_parts
 
+    def _require_whole(self, refill: Refill, needs: Extras) -> None:
+        if "tower" in needs and refill.part is self._tower_part and not refill.begun:
+            raise StartupError("missing tensors: the vision tower's, as those have changed before")
+        refill.check_whole(with_buffers="buffers" in needs)
+
     def _plan_folder(
-        self, parts: list[ModelPart], folder: str, stamp: str
+        self, parts: list[ModelPart], folder: str, stamp: str, needs: Extras
     ) -> list[tuple[Refill, dict[str, Header]]]:
         """Checks a folder, and returns what to load for each part that it has."""
         if stamp_weights(folder) != stamp:
@@ -152,7 +156,7 @@ class LiveWeights:
                 refill.check(headers)
                 for name, header in headers.items():
                     refill.note(name, header.shape)
-                refill.check_whole(with_buffers=True)
+                self._require_whole(refill, needs | {"buffers"})
                 with reading(headers) as read:
                     tables = headers.keys() & part.tied  # A lone one need not be compared.
                     refill.check_values(headers.keys() - (tables if len(tables) < 2 else ()), read)
@@ -160,9 +164,6 @@ class LiveWeights:
                         check_kv_scales(headers, read)
                 if refill.begun:
                     plans.append((refill, headers))
-                elif part is self._tower_part and self._tower_changed:
-                    # A replaced worker would come back with the tower that the server started on.
-                    raise StartupError("it lacks the vision tower, which an earlier update changed")
         return plans
 
     def _load_files(
@@ -179,9 +180,7 @@ class LiveWeights:
             self._note_origin(refill.part, (folder, stamp))
 
     def _note_origin(self, part: ModelPart, origin: tuple[str, str] | None) -> None:
-        if part is self._tower_part:
-            self._tower_changed = True
-        else:
+        if part is not self._tower_part:  # No sleep discards a tower.
             self._origins[part] = origin
 
 

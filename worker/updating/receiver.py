@@ -35,26 +35,26 @@ class Receiver:
     def run(self, command: WeightCommand) -> None:
         weights = self._weights
         match command:
-            case LoadFolder(folder, stamp):
+            case LoadFolder(folder, stamp, needs):
                 self._update = None
-                weights.load_folder(folder, stamp)
+                weights.load_folder(folder, stamp, needs)
                 self._free_scratch()
-            case CheckFolder(folder, stamp):
-                weights.check_folder(folder, stamp)
+            case CheckFolder(folder, stamp, needs):
+                weights.check_folder(folder, stamp, needs)
             case RestoreWeights():
                 self._update = None
                 weights.restore()
                 self._free_scratch()
-            case CheckTensors(tensors, whole):
-                weights.check_tensors(tensors, whole)
+            case CheckTensors(tensors, whole, needs):
+                weights.check_tensors(tensors, whole, needs)
             case JoinGroup(group):
                 self._join(group)
             case LeaveGroup(name):
                 self._leave(name)
             case ReceiveTensors(name, number, tensors):
                 self._receive(name, number, tensors)
-            case CheckWhole(number):
-                weights.check_whole(self._refills(number))
+            case CheckWhole(number, needs):
+                weights.check_whole(self._refills(number), needs)
                 self._free_scratch()
 
     def _join(self, group: Group) -> None:

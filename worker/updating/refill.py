@@ -4,7 +4,6 @@ An update may come all at once from a folder, or tensor by tensor. In the second
 as soon as its tensors are there, and they are then let go, so no second model piles up.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.model_config import ModelConfig
+from headrace.checkpoint.tensor_names import is_buffer
 from headrace.errors import StartupError
 from headrace.worker.loading.checkpoint import (
     FLOATS,
@@ -27,10 +27,6 @@ from headrace.worker.loading.checkpoint import (
 )
 from headrace.worker.updating.sources import Source, list_sources
 
-# transformers holds these as buffers, so `named_parameters()` leaves them out.
-_BUFFERS = re.compile(
-    r".*\.(e_score_correction_bias|layer_scalar|(input|output)_(min|max)|std_(bias|scale))"
-)
 _TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 
 
@@ -139,8 +135,13 @@ class Refill:
         if self.part.optional and not self.begun:
             return
         missing = [name for name in self.part.sources if name not in self._chosen]
-        if missing := [name for name in missing if with_buffers or not _BUFFERS.fullmatch(name)]:
-            raise StartupError(describe_names(missing, []) + self._advice())
+        if parameters := [name for name in missing if not is_buffer(name)]:
+            raise StartupError(describe_names(parameters, []) + self._advice())
+        if missing and with_buffers:
+            raise StartupError(
+                f"{describe_names(missing, [])}; these are buffers, which a model's state_dict() "
+                "has and its named_parameters() do not"
+            )
 
     def check_values(self, names: Iterable[str], read: ReadFn) -> None:
         """Raises `StartupError` if any of these would need tensors that the model has not got."""

@@ -143,7 +143,10 @@ async def _read(body: bytes, struct: type[S], **neutral: object) -> S:
     """Decodes a body. It is not strict, because some trainers send a port as a string."""
     fields = msgspec.structs.fields(struct)
     decoders = {field.name: msgspec.json.Decoder(field.type, strict=False) for field in fields}
+    decoders["model"] = msgspec.json.Decoder()
     values = await offload(read_fields, body or b"{}", decoders, neutral)
+    if "model" in values:  # To ignore it would update the first model.
+        raise InvalidRequestError("model belongs in the query, as ?model=", "model")
     require(values, *(field.name for field in fields if field.required))
     return struct(**values)
 

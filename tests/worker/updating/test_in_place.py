@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from headrace import InvalidRequestError
 from headrace.ipc.control_messages import Control, KeepOnlyKv, ResetCache
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.scheduler_messages import Submit
+from tests.support import engine as engines
 from tests.support.checkpoints import seeded_checkpoint
-from tests.support.engine import Engine
 from tests.support.families import FAMILIES, VOCAB, family_checkpoint
 from tests.support.heads import Eagle3, Mtp, watch_drafts
 from tests.support.quantized import quantized_checkpoint, save_copy
@@ -32,6 +33,8 @@ from tests.support.vision import VISION_FAMILIES, Prompts, generate, vision_chec
 EVERY_FAMILY = bool(os.environ.get("HEADRACE_TEST_ALL_UPDATES"))
 NATIVE = [name for name in FAMILIES if name != "olmo"]
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "moe_intermediate_size": 64}
+UPDATABLE = {"enable_control_routes": True, "enable_sleep_mode": False}
+Engine = partial(engines.Engine, **UPDATABLE)
 
 
 def tensors_in(folder):
@@ -50,9 +53,7 @@ def llama(tmp_path_factory):
     return seeded_checkpoint(folder, vocab_size=VOCAB, tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize(
-    "family", NATIVE if EVERY_FAMILY else ["qwen3_5_moe", "gemma4_moe", "deepseek_v3", "nemotron_h"]
-)
+@pytest.mark.parametrize("family", NATIVE if EVERY_FAMILY else ["deepseek_v3", "nemotron_h"])
 def test_a_folder_and_a_models_parameters_give_a_fresh_engines_bits(family, tmp_path):
     old = family_checkpoint(tmp_path / "old", family)
     engine, model = Engine(old), trained_model(old)
@@ -64,6 +65,9 @@ def test_a_folder_and_a_models_parameters_give_a_fresh_engines_bits(family, tmp_
         assert not any(refill._held for refill in update), "a second copy stays in memory"
         load_folder(engine, old)
         assert bits(engine) == before
+    if family in ("gemma4_moe", "deepseek_v3"):
+        with pytest.raises(InvalidRequestError, match="these are buffers"):
+            load_tensors(engine, dict(model.named_parameters()), needs={"buffers"})
     load_folder(engine, new)
     assert bits(engine) == expected
 
@@ -127,6 +131,13 @@ def test_a_quantized_checkpoint_takes_updates_in_its_own_format_only(form, tmp_p
             load_folder(engine, save_copy(new, tmp_path / "reordered", reordered))
 
 
+def test_a_server_that_cannot_be_updated_keeps_no_loaders(llama):
+    plain, updatable = engines.Engine(llama), Engine(llama)
+    [[none], [some]] = (each.runner.weights._loaded for each in (plain, updatable))
+    assert some.checkpoint.requests and not none.checkpoint.requests
+    assert bits(plain) == bits(updatable)
+
+
 def test_a_tied_table_may_be_named_once_or_twice(llama, tmp_path):
     def twice(folder):
         tensors = tensors_in(folder)
@@ -159,10 +170,10 @@ def test_an_update_that_does_not_fit_changes_nothing(llama, tmp_path):
         with pytest.raises(InvalidRequestError, match=message):
             load_folder(engine, save_copy(llama, tmp_path / str(number), tensors))
         with pytest.raises(InvalidRequestError, match=message):
-            weights.check_tensors(announce(tensors), whole=True)
+            weights.check_tensors(announce(tensors), whole=True, needs=frozenset())
     cut = save_copy(llama, tmp_path / "cut", new)
     with pytest.raises(InvalidRequestError, match="have been deleted or changed"):
-        weights.load_folder(str(cut), "the stamp of other files")
+        weights.load_folder(str(cut), "the stamp of other files", frozenset())
     os.truncate(cut / "model.safetensors", 100_000)
     with pytest.raises(InvalidRequestError, match="cut short"):
         load_folder(engine, cut)
@@ -189,7 +200,7 @@ def test_an_mtp_head_is_updated_if_it_is_sent_and_kept_if_not(tmp_path):
 @pytest.mark.parametrize("by_folder", [True, False])
 def test_a_head_on_one_of_two_ranks_gets_its_own_copy_of_the_new_tables(by_folder, tmp_path):
     old = family_checkpoint(tmp_path / "old", "qwen3_moe")
-    flags = {
+    flags = UPDATABLE | {
         "speculative": Eagle3(old, [0, 1]).save(tmp_path / "head"),
         "num_speculative_tokens": 2,
     }
@@ -223,8 +234,12 @@ def test_a_vision_tower_is_updated_too(family, tmp_path):
 
     rename = engine.runner.tower.checkpoint.rename
     text = {name: each for name, each in tensors_in(old).items() if not rename(name)}
-    with pytest.raises(InvalidRequestError, match="lacks the vision tower"):
-        load_folder(engine, save_copy(old, tmp_path / "text", text))
+    for update, source in (
+        (load_folder, save_copy(old, tmp_path / "text", text)),
+        (load_tensors, text),
+    ):
+        with pytest.raises(InvalidRequestError, match="missing tensors: the vision tower's"):
+            update(engine, source, needs={"tower"})
 
 
 @torch.inference_mode()
