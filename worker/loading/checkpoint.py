@@ -4,8 +4,8 @@ While a model is built, it says which tensors it expects, and schedules the load
 `check` then looks for missing and unexpected tensors, and `loading` runs the loaders on background
 threads. Every stored tensor must be expected or ignored by name, so no weight is silently left out.
 
-The loaders are kept, because `worker/updating/` runs them again on new weights. So everything that
-a model derives from a stored tensor must be derived inside a loader.
+`worker/updating/` runs the loaders again on new weights. So everything that a model derives from a
+stored tensor must be derived inside a loader.
 """
 
 import re

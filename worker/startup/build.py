@@ -210,6 +210,8 @@ class _ModelLoader:
     def _start_loading(self, checkpoint: Checkpoint, quiet: bool) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
+        if not self._config.controllable:  # The loaders will never run again.
+            self._loading.callback(checkpoint.requests.clear)
         self._loading.enter_context(checkpoint.loading(quiet))
 
 
