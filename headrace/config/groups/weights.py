@@ -90,7 +90,7 @@ class WeightFlags(ImageFlags, frozen=True, kw_only=True):
             "Keeps the weights and the KV cache in memory that a sleep can free. It also lets the "
             "client library control the server without those routes.",
             default="on with `--enable-control-routes`",
-            docs="training.md#sleeping",
+            docs="pausing.md#sleeping",
             scope="server",
         ),
     ] = None
