@@ -76,11 +76,12 @@ def state(case):
     return case.api.get("/get_weight_version").json()
 
 
-def kill_a_worker(case):
+def kill_a_worker(case, meanwhile=lambda: None):
     """Kills the last rank of the last replica, and waits until it has been replaced."""
     status = scaling.status_of(case.cluster, scaling.all_ready)
     pid = status["replicas"][-1]["processes"][-1]["pid"]
     os.kill(pid, signal.SIGKILL)
+    meanwhile()
     scaling.status_of(
         case.cluster,
         lambda now: scaling.all_ready(now) and now["replicas"][-1]["processes"][-1]["pid"] != pid,
@@ -154,7 +155,8 @@ def test_a_request_that_spans_an_update_goes_on_with_its_folder_in_a_new_worker(
     firsts = [next(stream) for stream in streams]
     after = client.update_weights(case.new.folder)
     assert bits(client) == case.new.bits
-    kill_a_worker(case)
+    kill_a_worker(case, lambda: client.pause("keep", False))  # Or the streams would grow long.
+    client.resume()
     assert bits(client) == case.new.bits
     for stream in streams:
         stream.abort()
