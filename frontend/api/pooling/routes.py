@@ -15,8 +15,7 @@ _ROUTES: list[tuple[tuple[str, ...], ModelHandler, PoolingTask]] = [
     (("/v1/embeddings",), create_embeddings, "embed"),
     (("/v1/embed",), cohere_embed, "embed"),
     (("/v2/embed",), partial(cohere_embed, is_v2=True), "embed"),
-    (("/rerank", "/v1/rerank"), rerank, "rerank"),
-    (("/v2/rerank",), partial(rerank, is_v2=True), "rerank"),
+    (("/rerank", "/v1/rerank", "/v2/rerank"), rerank, "rerank"),
     (("/score", "/v1/score"), score, "score"),
     (("/classify",), classify, "classify"),
 ]

@@ -60,10 +60,8 @@ async def score(processor: InputProcessor, body: bytes) -> Reply:
     return list_reply(processor, job, "score-", model, describe)
 
 
-async def rerank(processor: InputProcessor, body: bytes, is_v2: bool = False) -> Reply:
+async def rerank(processor: InputProcessor, body: bytes) -> Reply:
     model, params, values = await read_body(processor, body, _RERANK)
-    if is_v2 and params.truncate_prompt_tokens is None:
-        params.truncate_prompt_tokens = -1  # Cohere's API cuts, and its clients rely on that.
     require(values, "query", "documents")
     check_range("top_n", top_n := values.get("top_n", 0), (0, float("inf")))
     documents = await offload(_texts_of, _inputs(values, "documents"))

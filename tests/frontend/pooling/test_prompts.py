@@ -83,7 +83,7 @@ def test_each_side_of_a_pair_can_have_its_own_limit(reranker, bert):
     pair = {"query": "a b c d", "documents": ["e f g h", "i " * 99]}
     short, _ = reranker.prompts("/rerank", max_tokens_per_query=3, max_tokens_per_doc=2, **pair)
     assert short == bert("a b c", "e f")["input_ids"]
-    assert len(reranker.prompts("/rerank", max_tokens_per_doc=4096, **pair)[1]) == MAX_LENGTH
+    assert len(reranker.prompts("/v2/rerank", max_tokens_per_doc=4096, **pair)[1]) == MAX_LENGTH
 
 
 @pytest.mark.parametrize(

@@ -89,13 +89,6 @@ def test_classification_names_the_likeliest_label():
     assert frontend.refusal("/rerank", query="a", documents=["b"])["code"] == "unsupported_task"
 
 
-def test_only_coheres_own_rerank_route_cuts_by_default(reranker):
-    body = {"query": "a", "documents": [LONG], "max_tokens_per_doc": None}  # As LangChain sends it.
-    assert list(map(len, reranker.prompts("/v2/rerank", **body))) == [64]
-    assert list(map(len, reranker.prompts("/v2/rerank", truncate_prompt_tokens=9, **body))) == [9]
-    assert reranker.refusal("/v1/rerank", **body)["code"] == "context_length_exceeded"
-
-
 def test_coheres_embed_routes_cut_by_default(embedder):
     old = embedder.ask("/v1/embed", texts=["a", LONG + "end"], output_dimension=2)
     assert (old["response_type"], old["texts"][0]) == ("embeddings_floats", "a")
