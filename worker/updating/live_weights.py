@@ -129,6 +129,8 @@ class LiveWeights:
     @cached_property
     def _parts(self) -> list[ModelPart]:
         """The parts that an update changes. This waits for a tower that is still loading."""
+        if not any(part.checkpoint.requests for part in self._own_parts):
+            raise InvalidRequestError("the worker has kept no loaders, so it cannot be updated")
         if self.tower:
             with suppress(Exception):  # The server has said so, and goes on without a tower.
                 self.tower.load()

@@ -71,8 +71,9 @@ def scores_of(model):
 def test_a_reranker_scores_among_drafts_and_follows_a_weight_update(tmp_path):
     folder = tmp_path / "Qwen3-Reranker-0.6B"
     model = seeded_model(folder, "qwen3", CAUSAL, tie_word_embeddings=True)
-    engine = serve(folder, speculative="ngram", num_speculative_tokens=2)
-    assert engine._processor.tasks == ("generate", "score", "classify")
+    assert serve(folder)._processor.tasks == ("generate", "score", "classify")
+    drafts = {"speculative": "ngram", "num_speculative_tokens": 2}
+    engine = serve(folder, enable_control_routes=True, **drafts)
     tokens, scores = generate_and_pool(engine)
     assert_greedy(model, tokens)
     assert_near(scores, scores_of(model))

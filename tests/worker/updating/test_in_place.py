@@ -136,6 +136,8 @@ def test_a_server_that_cannot_be_updated_keeps_no_loaders(llama):
     [[none], [some]] = (each.runner.weights._loaded for each in (plain, updatable))
     assert some.checkpoint.requests and not none.checkpoint.requests
     assert bits(plain) == bits(updatable)
+    with pytest.raises(InvalidRequestError, match="cannot be updated"):
+        load_folder(plain, llama)
 
 
 def test_a_tied_table_may_be_named_once_or_twice(llama, tmp_path):

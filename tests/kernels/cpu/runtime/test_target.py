@@ -17,6 +17,7 @@ NOT_COMPILED_IN = {
     "headrace.kernels.interface.DeltaNetFn",
     "headrace.kernels.interface.LoraFn",
     "headrace.kernels.interface.MoeFn",
+    "headrace.kernels.interface.TwoWayFn",
     "headrace.kernels.reference.layers.in_parallel",
     "headrace.kernels.reference.matrices.quantize",
 }
