@@ -19,11 +19,16 @@ from headrace import (
     launch,
 )
 from tests.support.adapters import STACKS, adapted_oracle, make_adapter, perturbed
-from tests.support.checkpoints import gpt2_folder, seeded_checkpoint
+from tests.support.checkpoints import (
+    SHORT_VOCAB,
+    gpt2_folder,
+    seeded_checkpoint,
+    short_vocab_checkpoint,
+    shorten_tokenizer,
+)
 from tests.support.clusters import served
 from tests.support.engine import Engine
 from tests.support.families import (
-    family_checkpoint,
     gpt_oss_in_mxfp4,
     mean_error,
     short_vocab_family,
@@ -45,7 +50,8 @@ TWO_RANKS |= {"max_num_batched_tokens": 48, "kv_cache_tokens": 1024, "dtype": "f
 
 
 def test_a_hybrid_with_experts_and_a_tower_on_two_ranks(tmp_path):
-    folder = with_vision_tower(tmp_path / "model", "qwen3_5_moe")
+    folder = with_vision_tower(tmp_path / "model", "qwen3_5_moe", vocab_size=SHORT_VOCAB)
+    shorten_tokenizer(folder)
     oracle = AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
     params, messages = SamplingParams(max_tokens=8, seed=0, logprobs=2), []
     options = LoraConfig(
@@ -87,8 +93,8 @@ def test_a_hybrid_on_two_ranks_with_drafts_and_a_killed_worker(tmp_path):
 
 
 def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
-    more = {"vocab_size": 49152, "vocab_size_per_layer_input": 49152, "num_kv_shared_layers": 1}
-    folder = family_checkpoint(
+    more = {"vocab_size_per_layer_input": SHORT_VOCAB, "num_kv_shared_layers": 1}
+    folder = short_vocab_family(
         tmp_path / "model", "gemma4_moe", hidden_size_per_layer_input=8, **more
     )
     targets = r".*(self_attn|mlp)\.\w+_proj"
@@ -107,7 +113,8 @@ def test_gemma_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
 
 def test_gpt_oss_in_mxfp4_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
     """The ranks get unequal parts of each expert, and only one may add its output's bias."""
-    folder, upcast = gpt_oss_in_mxfp4(tmp_path, vocab_size=49152)
+    folder, upcast = gpt_oss_in_mxfp4(tmp_path, vocab_size=SHORT_VOCAB)
+    shorten_tokenizer(folder)
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
     options = {"r": 4, "target_modules": targets, "target_parameters": [*STACKS, "router.weight"]}
     adapter = make_adapter(upcast, tmp_path / "pet", **options)
@@ -124,7 +131,7 @@ def test_gpt_oss_in_mxfp4_on_two_ranks_with_an_adapter_and_drafts(tmp_path):
 def test_an_fp8_checkpoint_on_two_ranks(block, tmp_path):
     """Each rank's shard begins at a block of scales, so a GPU keeps the weights in FP8."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
-    base = seeded_checkpoint(tmp_path / "base", "qwen3", initializer_range=0.08, **sizes)
+    base = short_vocab_checkpoint(tmp_path / "base", "qwen3", initializer_range=0.08, **sizes)
     fp8, upcast = in_fp8(base, tmp_path, block)
     with served(fp8, **TWO_RANKS | {"dtype": "bfloat16"}) as (client, _):
         params = SamplingParams(max_tokens=30, seed=0, logprobs=3, ignore_eos=True)

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub.constants import ENDPOINT
 
 from headrace.config.server_config import ServerConfig
-from tests.support.checkpoints import seeded_checkpoint
+from tests.support.checkpoints import short_vocab_checkpoint
 from tests.support.paths import ROOT
 
 pytest.importorskip("ray", reason="Ray is an extra")
@@ -37,6 +37,6 @@ def test_replicas_on_two_nodes_and_a_node_that_is_removed(tmp_path):
     isolated = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
     if not shutil.which("unshare") or subprocess.run([*isolated, "-V"]).returncode:
         pytest.skip("Ray is kept to a network namespace, and none can be made here")
-    model = seeded_checkpoint(tmp_path, max_position_embeddings=1024)
+    model = short_vocab_checkpoint(tmp_path, max_position_embeddings=2048)
     command = [*isolated, "-m", "tests.support.ray_scenario", model]
     assert subprocess.run(command, cwd=ROOT).returncode == 0

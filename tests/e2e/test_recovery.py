@@ -13,6 +13,7 @@ import pytest
 from headrace import Client, GenerationError, SamplingParams, ServerUnavailableError, launch
 from tests.support.adapters import KINDS, make_adapter
 from tests.support.checkpoints import short_vocab_checkpoint
+from tests.support.clusters import run_in_new_processes
 from tests.support.http import Api, get
 from tests.support.paths import ROOT
 
@@ -109,8 +110,7 @@ def test_a_hang_meets_the_deadline_and_a_poisonous_request_fails_alone(
     model, tmp_path, monkeypatch
 ):
     source = POISON.format(root=str(ROOT), hang=str(tmp_path / "hung"))
-    (tmp_path / "sitecustomize.py").write_text(source)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    run_in_new_processes(source, tmp_path, monkeypatch)
     flags = {"deterministic": True, "step_timeout": 2}
     with launch(model, **FLAGS | flags) as cluster, Client(cluster.socket) as client:
         expected = [done.token_ids for done in client.generate(["a", "b", "c"], LONG)]

@@ -11,12 +11,12 @@ from headrace.frontend.engine.routing import Router
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.scheduler_messages import Submit
 from tests.support import scaling
-from tests.support.checkpoints import seeded_checkpoint
+from tests.support.checkpoints import short_vocab_checkpoint
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return seeded_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
+    return short_vocab_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,10 @@ from headrace.config.server_config import ServerConfig
 from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.worker.ranks import Ranks
 from tests.support.adapters import KINDS, make_adapter, perturbed
-from tests.support.checkpoints import seeded_checkpoint, short_vocab_checkpoint, smol_folder
-from tests.support.clusters import assert_same, served
+from tests.support.checkpoints import SHORT_VOCAB, short_vocab_checkpoint, smol_folder
+from tests.support.clusters import assert_same, run_in_new_processes, served
 from tests.support.engine import Engine
-from tests.support.families import family_checkpoint
+from tests.support.families import short_vocab_family
 from tests.support.heads import Eagle3, Mtp
 from tests.support.oracle import DEVICE
 from tests.support.quantized import quantized_checkpoint
@@ -27,26 +27,26 @@ FLAGS = {"kv_cache_tokens": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 3
 LONG = SamplingParams(max_tokens=60, seed=2, ignore_eos=True, logprobs=0, adapter="pet")
 
 
-def mixed_requests(hidden):
+def mixed_requests(hidden, vocab):
     torch.manual_seed(0)
     regex = StructuredOutputs(regex="(ab cd ){20}")
     return [
         ("one two " * 20, SamplingParams(temperature=0, prompt_logprobs=1, **COMMON)),
         ("The river", SamplingParams(adapter="pet", frequency_penalty=0.3, **COMMON)),
         ("ab cd ab cd", SamplingParams(adapter="pet", structured_outputs=regex, **COMMON)),
-        ([0, 49151], SamplingParams(allowed_token_ids=[3, 49150], **COMMON)),
+        ([0, vocab - 1], SamplingParams(allowed_token_ids=[3, vocab - 2], **COMMON)),
         (PromptEmbeds(save({"x": torch.randn(35, hidden) / 9})), SamplingParams(**COMMON)),
     ]
 
 
-def compare(model, folder, hidden, parallel_flags, kill=False, unquantized=None):
+def compare(model, folder, hidden, parallel_flags, kill=False, unquantized=None, vocab=SHORT_VOCAB):
     """Compares a cluster of several ranks that drafts with one rank, in process, that does not.
 
     With `kill`, the last rank is also killed in the middle of a stream.
     """
     base = unquantized or model  # PEFT cannot read a quantized checkpoint.
     adapters = {"pet": make_adapter(base, folder / "pet", strength=0.1, **KINDS["all"])}
-    prompts, params = map(list, zip(*mixed_requests(hidden), strict=True))
+    prompts, params = map(list, zip(*mixed_requests(hidden, vocab), strict=True))
     flags = FLAGS | {"lora_modules": adapters}
     one_rank = Engine(model, **flags)
     with served(model, num_speculative_tokens=2, **flags | parallel_flags) as (client, status):
@@ -69,12 +69,12 @@ def compare(model, folder, hidden, parallel_flags, kill=False, unquantized=None)
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_seeded_checkpoints(ranks, tmp_path):
     """The models have biases, windows, sizes that the ranks do not divide, and few KV heads."""
-    shape = {"vocab_size": 49155, "intermediate_size": 110, "attention_bias": True}
+    shape = {"vocab_size": SHORT_VOCAB + 3, "intermediate_size": 110, "attention_bias": True}
     if ranks == 2:
-        model = seeded_checkpoint(tmp_path / "model", mlp_bias=True, **shape)
+        model = short_vocab_checkpoint(tmp_path / "model", mlp_bias=True, **shape)
     else:
         windows = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-        model = seeded_checkpoint(tmp_path / "model", "qwen3", **shape, **windows)
+        model = short_vocab_checkpoint(tmp_path / "model", "qwen3", **shape, **windows)
     draft = perturbed(model, tmp_path / "draft") if ranks == 2 else "ngram"
     flags = {"tensor_parallel_size": ranks, "speculative": draft, "distributed_backend": "gloo"}
     compare(model, tmp_path, 64, flags | {"deterministic": ranks == 4}, kill=ranks == 2)
@@ -82,7 +82,7 @@ def test_seeded_checkpoints(ranks, tmp_path):
 
 def test_a_4_bit_model_with_activation_order_drafts_for_itself(tmp_path):
     """The ranks get 64 and 128 of the MLP's channels, and so parts of every scattered group."""
-    base = seeded_checkpoint(tmp_path / "base", intermediate_size=192, attention_bias=True)
+    base = short_vocab_checkpoint(tmp_path / "base", intermediate_size=192, attention_bias=True)
     model, _ = quantized_checkpoint(base, tmp_path, "gptq-desc-act")
     flags = {"tensor_parallel_size": 2, "speculative": model, "distributed_backend": "gloo"}
     compare(model, tmp_path, 64, flags, unquantized=base)
@@ -91,7 +91,8 @@ def test_a_4_bit_model_with_activation_order_drafts_for_itself(tmp_path):
 @pytest.mark.parametrize("kind", ["eagle3", "mtp"])
 def test_draft_heads_on_a_hybrid(kind, tmp_path):
     """The heads borrow the target's tables, of which each rank holds only a half."""
-    base = family_checkpoint(tmp_path / "base", "qwen3_5", vocab_size=49155, initializer_range=0.05)
+    settings = {"vocab_size": SHORT_VOCAB + 3, "initializer_range": 0.05}
+    base = short_vocab_family(tmp_path / "base", "qwen3_5", **settings)
     model = Mtp(base).save(tmp_path / "model")
     head = "mtp" if kind == "mtp" else Eagle3(base, [0, 1, 2]).save(tmp_path / "head")
     flags = {"tensor_parallel_size": 2, "speculative": head, "distributed_backend": "gloo"}
@@ -100,12 +101,13 @@ def test_draft_heads_on_a_hybrid(kind, tmp_path):
 
 def test_three_ranks_with_smols_heads_and_tied_embeddings(smol_shaped_model, tmp_path):
     flags = {"tensor_parallel_size": 3, "speculative": "ngram", "distributed_backend": "gloo"}
-    compare(smol_shaped_model, tmp_path, 576, flags)
+    compare(smol_shaped_model, tmp_path, 576, flags, vocab=49152)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="NCCL needs a GPU")
 def test_nccl_is_captured_in_graphs_with_a_group_of_one(tmp_path):
-    compare(smol_folder(), tmp_path, 576, {"distributed_backend": "nccl", "speculative": "ngram"})
+    flags = {"distributed_backend": "nccl", "speculative": "ngram"}
+    compare(smol_folder(), tmp_path, 576, flags, vocab=49152)
 
 
 def test_bad_set_ups_are_named(monkeypatch):
@@ -119,13 +121,13 @@ def test_bad_set_ups_are_named(monkeypatch):
 
 
 def test_a_rank_that_never_arrives_is_named(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
+    source = (
         "import os, sys, time\n"
         "if 'headrace.worker' in sys.orig_argv:\n"
         "    try: os.mkdir(os.path.dirname(__file__) + '/first')\n"
         "    except FileExistsError: time.sleep(600)\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    run_in_new_processes(source, tmp_path, monkeypatch)
     monkeypatch.setenv("HEADRACE_STARTUP_TIMEOUT", "24")
     with pytest.raises(StartupError, match=r"rank \d has not arrived after 6 s"):
         launch(short_vocab_checkpoint(tmp_path / "model"), tensor_parallel_size=2, device="cpu")

@@ -87,7 +87,12 @@ def short_vocab_checkpoint(folder, model_type="llama", **settings):
     A small model spends most of each step on its logits, so this one is several times as fast. Its
     tokenizer still encodes any text, and loads more quickly too.
     """
-    seeded_checkpoint(folder, model_type, vocab_size=SHORT_VOCAB, **settings)
+    settings = {"vocab_size": SHORT_VOCAB} | settings
+    return shorten_tokenizer(seeded_checkpoint(folder, model_type, **settings))
+
+
+def shorten_tokenizer(folder):
+    """Cuts the tokenizer in `folder` down to its first `SHORT_VOCAB` tokens."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     bpe = tokenizer["model"]
     bpe["vocab"] = vocab = {token: id for token, id in bpe["vocab"].items() if id < SHORT_VOCAB}

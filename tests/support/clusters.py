@@ -3,12 +3,14 @@
 A cluster takes seconds to start. Where sockets and processes do not matter, use `Engine` instead.
 """
 
+import os
 from contextlib import contextmanager
 
 import pytest
 
 from headrace import Client, launch
 from tests.support.http import get
+from tests.support.paths import ROOT
 
 
 @contextmanager
@@ -21,6 +23,13 @@ def served(folder, **flags):
             return get(f"{cluster.url}/status").json()
 
         yield client, status
+
+
+def run_in_new_processes(source, folder, monkeypatch):
+    """Makes Python run `source` at the start of each process, after the tests' usual set-up."""
+    usual = (ROOT / "tests/support/site/sitecustomize.py").read_text()
+    (folder / "sitecustomize.py").write_text(usual + source)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def assert_same(completions, expected):

@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from headrace import Client, SamplingParams
+from tests.support.checkpoints import SHORT_VOCAB
 from tests.support.http import get
 
 FLAGS = {"data_parallel_size": 2, "kv_cache_tokens": 32768, "device": "cpu", "deterministic": True}
-LONG = SamplingParams(max_tokens=700, ignore_eos=True, seed=0)
+LONG = SamplingParams(max_tokens=1500, ignore_eos=True, seed=0)
 
 
 def status_of(cluster, condition=lambda status: True):
@@ -39,7 +40,7 @@ def assert_conversations_stay_and_load_is_even(cluster):
         rng, history = random.Random(seed), []
         for _ in range(4):
             known = len(history) - 17
-            history += rng.choices(range(49152), k=70)
+            history += rng.choices(range(SHORT_VOCAB), k=70)
             [done] = client.generate([history], SamplingParams(max_tokens=20, ignore_eos=True))
             assert done.cached_tokens > known - 16
             history += done.token_ids

@@ -15,7 +15,8 @@ from headrace.ipc.curve import derive_keys
 from headrace.ipc.scheduler_messages import Abort, Output, Submit
 from headrace.results import Logprobs
 from tests.frontend.scripted import RawClient, ScriptedFrontend
-from tests.support.checkpoints import copy_model, seeded_checkpoint, smol_folder
+from tests.support.checkpoints import copy_model, short_vocab_checkpoint, smol_folder
+from tests.support.clusters import run_in_new_processes
 from tests.support.http import Api, read_reply
 
 pytestmark = pytest.mark.slow  # Most of these tests start a frontend of their own.
@@ -33,7 +34,7 @@ def locked(tmp_path_factory):
     flags = {"api_key": [KEY, "second"], "socket": "tcp://127.0.0.1:0"}
     flags["allow_runtime_lora_updating"] = True
     with launch(
-        seeded_checkpoint(tmp_path_factory.mktemp("model")), kv_cache_tokens=512, **flags
+        short_vocab_checkpoint(tmp_path_factory.mktemp("model")), kv_cache_tokens=512, **flags
     ) as cluster:
         yield cluster
 
@@ -148,10 +149,25 @@ def test_endless_headers_are_cut_off(frontend):
                 connection.sendall(b"x" * 65536)
 
 
-def test_a_grammar_that_explodes_is_refused_and_the_next_is_served(frontend):
+@pytest.fixture
+def impatient(tmp_path, monkeypatch):
+    """A frontend that gives a grammar one second of CPU time."""
+    source = (
+        "import sys\n"
+        'if "headrace.frontend" in sys.orig_argv:\n'
+        "    from headrace.frontend.structured import helpers\n"
+        "    helpers.CPU_SECONDS = 1\n"
+    )
+    run_in_new_processes(source, tmp_path, monkeypatch)
+    with ScriptedFrontend(smol_folder()) as frontend:
+        yield frontend.become_ready()
+        assert not frontend.pending() and "Traceback" not in frontend.log.read_text()
+
+
+def test_a_grammar_that_explodes_is_refused_and_the_next_is_served(impatient):
     schema = {"allOf": [{"type": "string", "pattern": f"a|{i}"} for i in range(32)]}
     for constraint, words in (({"json": schema}, "takes more than"), ({"regex": "[a-"}, "regex")):
-        reply = frontend.http.post(
+        reply = impatient.http.post(
             "/v1/completions", json={"prompt": [5], "structured_outputs": constraint}
         )
         assert reply.status_code == 400 and words in reply.text

@@ -1,10 +1,13 @@
-"""Lets the processes that the tests start share transformers' index of its own source files.
+"""Makes the processes that the tests start quicker to import their libraries.
+
+They collect garbage less often, and share transformers' index of its own source files.
 
 Importing transformers reads thousands of files, twice, to learn which names they export. That is
 half of a frontend's start-up. `tests/conftest.py` puts this folder on PYTHONPATH, so Python runs
 this file in each process, and names a folder for the index that lasts for one session of pytest.
 """
 
+import gc
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -45,4 +48,5 @@ def _shared(function):
 
 
 if "HEADRACE_TEST_INDEX" in os.environ:
+    gc.set_threshold(50_000)
     sys.meta_path.insert(0, _Finder())
