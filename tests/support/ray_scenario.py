@@ -32,7 +32,8 @@ def node_of(pid, nodes):
 def main(model, hub, cache):
     Node.start_api_server = lambda *args, **options: None  # It would call metadata addresses.
     options = {"num_cpus": 2, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
-    ray = Cluster(initialize_head=True, head_node_args=options | {"include_dashboard": False})
+    head = {"include_dashboard": False, "no_monitor": True}  # The monitor is Ray's autoscaler.
+    ray = Cluster(initialize_head=True, head_node_args=options | head)
     try:
         second = ray.add_node(**options)
         os.environ["RAY_ADDRESS"] = ray.address
