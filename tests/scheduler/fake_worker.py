@@ -158,9 +158,13 @@ class FakeWorker:
     def state(self, page, writing=False):
         return self.memory.block(self.memory.state_pool, page, writing)
 
-    def write(self, row, group, position, value):
-        place = row.tables[group][position // BLOCK_SIZE]
-        self.memory.block(group, place, True)[position % BLOCK_SIZE] = value
+    def write(self, row, group, start, values):
+        cells = None
+        for position, value in enumerate(values, start):
+            offset = position % BLOCK_SIZE
+            if cells is None or offset == 0:
+                cells = self.memory.block(group, row.tables[group][position // BLOCK_SIZE], True)
+            cells[offset] = value
 
     def verify(self, number, drafted, failed):
         """Accepts a random number of drafts, each as one more decode. The rest leave bad KV."""
@@ -177,18 +181,19 @@ class FakeWorker:
             if result.logprobs:
                 verified.logprobs.append(result.logprobs[0])
         for group in range(len(row.tables)):
-            for position in range(row.kv_length, end):
-                self.write(row, group, position, "rubbish")
+            self.write(row, group, row.kv_length, ["rubbish"] * (end - row.kv_length))
         return verified
 
     def forward(self, step):
         # A real layer writes the whole batch's KV before it reads any, so two rows that write one
         # block corrupt each other even within a step.
-        work = [
-            (slot, self.rows[row], position)
-            for slot, (row, query_len) in enumerate(zip(step.rows, step.query_lens, strict=True))
-            for position in range(self.rows[row].kv_length, self.rows[row].kv_length + query_len)
-        ]
+        chunks, work = [], []
+        for slot, (number, query_len) in enumerate(zip(step.rows, step.query_lens, strict=True)):
+            if query_len:
+                row = self.rows[number]
+                start, end = row.kv_length, row.kv_length + query_len
+                chunks.append((row, start, end))
+                work += [(slot, row, position) for position in range(start, end)]
         states = [
             hash(
                 (
@@ -203,18 +208,27 @@ class FakeWorker:
             cells = self.state(step.rows[slot], True)
             states[index] = cells[0] = hash((cells[0] if position else 0, states[index]))
         for group in range(len(self.ready.groups)):
-            for (_, row, position), state in zip(work, states, strict=True):
-                self.write(row, group, position, state)
-            states = [self.attend(row, group, position) for _, row, position in work]
+            written = 0
+            for row, start, end in chunks:
+                self.write(row, group, start, states[written : written + end - start])
+                written += end - start
+            states = []
+            for row, start, end in chunks:
+                states += self.attend(row, group, start, end)
         self.computed += len(work)
         return self.sample(step, work, states)
 
-    def attend(self, row, group, position):
-        start = window_start(self.ready.groups[group].window, position)
-        first, cells = start // BLOCK_SIZE, []
-        for entry in range(first, position // BLOCK_SIZE + 1):
+    def attend(self, row, group, start, end):
+        """Returns, for each position from `start` to `end`, a hash of the cells in its window."""
+        window = self.ready.groups[group].window
+        first, cells = window_start(window, start) // BLOCK_SIZE, []
+        for entry in range(first, (end - 1) // BLOCK_SIZE + 1):
             cells += self.memory.block(group, row.tables[group][entry])
-        return hash(tuple(cells[start - first * BLOCK_SIZE : position + 1 - first * BLOCK_SIZE]))
+        cells, skipped = tuple(cells), first * BLOCK_SIZE
+        return [
+            hash(cells[window_start(window, position) - skipped : position + 1 - skipped])
+            for position in range(start, end)
+        ]
 
     def sample(self, step, work, states):
         result, last = StepResult([], {}, {}, {}), {}

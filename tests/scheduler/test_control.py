@@ -45,17 +45,17 @@ class StaleWatcher(FakeWorker):
 
     entitled = frozenset()
 
-    def write(self, row, group, position, value):
-        is_stale = row.admission.key in self.entitled and isinstance(value, int)
-        super().write(row, group, position, Stale(value) if is_stale else value)
+    def write(self, row, group, start, values):
+        if row.admission.key in self.entitled:
+            values = [Stale(value) if isinstance(value, int) else value for value in values]
+        super().write(row, group, start, values)
 
-    def attend(self, row, group, position):
+    def attend(self, row, group, start, end):
         if row.admission.key not in self.entitled:
-            start = window_start(self.ready.groups[group].window, position)
-            for each in range(start, position + 1, 8):
+            for each in range(window_start(self.ready.groups[group].window, start), end):
                 cell = self.memory.block(group, row.tables[group][each // 16])[each % 16]
                 assert not isinstance(cell, Stale), "a prefix hit on KV from before a reset"
-        return super().attend(row, group, position)
+        return super().attend(row, group, start, end)
 
     def mark_stale(self, entitled):
         self.entitled = entitled

@@ -27,7 +27,6 @@ from headrace.config.server_config import ServerConfig
 from headrace.frontend.engine.adapter_refs import AdapterRefs
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.inputs.defaults import read_defaults
-from headrace.frontend.text.tokenizer import Tokenizer
 from headrace.ipc.scheduler_messages import EngineInfo, Submit
 from headrace.ipc.worker_messages import (
     Admission,
@@ -43,6 +42,7 @@ from headrace.worker.server import describe, start_grammar_work
 from headrace.worker.startup.build import start_runner
 from headrace.worker.state.capacity import Capacity
 from tests.support.lazy_compiler import LazyCompiler
+from tests.support.shared_tokenizers import frontend_tokenizer
 
 DEFAULT_FLAGS = {
     "dtype": "float32",
@@ -112,7 +112,7 @@ class Engine:
     @cached_property
     def _processor(self):
         folder = Path(self._model.folder)
-        tokenizer = Tokenizer(folder, self._model.vocab_size, self._config)
+        tokenizer = frontend_tokenizer(folder, self._model.vocab_size, self._config)
         defaults = read_defaults(folder)
         return InputProcessor(self._model, tokenizer, defaults, self._config, self._client)
 

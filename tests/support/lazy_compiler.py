@@ -2,8 +2,6 @@
 
 from functools import cached_property
 
-from headrace.worker.grammar.compiler import GrammarCompiler
-
 
 class LazyCompiler:
     """Makes its `GrammarCompiler` on first use, since that loads and slices a whole vocabulary."""
@@ -13,7 +11,10 @@ class LazyCompiler:
 
     @cached_property
     def _compiler(self):
-        return GrammarCompiler(self._model)
+        # This imports the frontend, which `cross_compile` has no other use for.
+        from tests.support.shared_tokenizers import grammar_compiler
+
+        return grammar_compiler(self._model)
 
     def __getattr__(self, name):
         return getattr(self._compiler, name)

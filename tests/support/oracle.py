@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -66,20 +67,21 @@ def shortfalls(oracle, prompt, output):
 def assert_logprobs_agree(reported, expected, tolerance=1e-3):
     """Checks each reported token's logprob, top logprobs and rank against a whole distribution."""
     for entry, values in zip(reported, expected, strict=True):
-        assert abs(entry.logprob - values[entry.token_id]) < tolerance, _error(entry, values)
         best = values.topk(len(entry.top_token_ids)).values.tolist()
+        values = values.detach().float().cpu().numpy()  # numpy indexes and counts far more quickly.
+        assert abs(entry.logprob - values[entry.token_id]) < tolerance, _error(entry, values)
         for token, logprob, nth_best in zip(
             entry.top_token_ids, entry.top_logprobs, best, strict=True
         ):
             assert abs(logprob - values[token]) < tolerance, _error(entry, values)
             assert abs(logprob - nth_best) < tolerance, _error(entry, values)
-        surely_above = int((values > entry.logprob + tolerance).sum())
-        maybe_above = int((values > entry.logprob - tolerance).sum())
+        surely_above = np.count_nonzero(values > entry.logprob + tolerance)
+        maybe_above = np.count_nonzero(values > entry.logprob - tolerance)
         assert surely_above < entry.rank <= maybe_above
 
 
 def _error(entry, values):
-    reported = torch.tensor([entry.logprob, *entry.top_logprobs])
+    reported = np.array([entry.logprob, *entry.top_logprobs])
     errors = reported - values[[entry.token_id, *entry.top_token_ids]]
     return f"the logprobs are off by {errors.tolist()}"
 
