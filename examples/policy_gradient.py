@@ -2,7 +2,7 @@
 
 Headrace samples the replies, PyTorch takes a step towards the better ones, and the new weights go
 back to the running server. Each step prints the share of its replies that were right and ended
-within 12 tokens, and one of them. It takes a few minutes on a CPU.
+within 12 tokens, and one of them. It takes about a minute on two CPU cores.
 
 python examples/policy_gradient.py [STEPS] [MODEL]
 """
