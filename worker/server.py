@@ -6,13 +6,13 @@ answered, in the order in which they came. A worker outlives its scheduler and k
 
 import gc
 import logging
-import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 import zmq
+from msgspec.structs import replace
 
 from headrace.config.limits import MAX_DRAFTS
 from headrace.config.server_config import ServerConfig
@@ -46,6 +46,7 @@ from headrace.worker.relay import Followers, follow, update_adapters
 from headrace.worker.runner import Runner
 from headrace.worker.scheduler_link import Answers, StepLink
 from headrace.worker.startup.build import start_runner
+from headrace.worker.startup.limits import describe_limits
 from headrace.worker.state.capacity import Capacity, choose_device
 from headrace.worker.vision.tower import Tower
 
@@ -164,22 +165,12 @@ def describe(
     runner: Runner, capacity: Capacity, config: ServerConfig, restarts: int = 0
 ) -> WorkerReady:
     """Returns the message that tells a scheduler this worker's limits."""
-    paging, pooler = runner.memory.paging, runner.pooler
-    return WorkerReady(
-        pids=runner.model.ranks.pids if runner.model.ranks else [os.getpid()],
-        device=str(runner.model.device),
-        dtype=capacity.dtype,
-        max_model_len=capacity.max_model_len,
-        max_num_seqs=capacity.slots,
-        max_num_batched_tokens=capacity.step_tokens,
-        rows=min(capacity.rows, paging.pages) if paging.snapshots else capacity.rows,
-        groups=paging.groups,
-        pages=paging.pages,
-        restarts=restarts,
+    model, pooler = runner.model, runner.pooler
+    return replace(
+        describe_limits(capacity, runner.memory.paging, model.device, model.ranks, restarts),
         max_loras=config.max_loras or 0,
         max_drafts=config.num_speculative_tokens or MAX_DRAFTS,
         drafting_tokens=capacity.drafting_tokens,
-        snapshots=paging.snapshots,
         tower=runner.tower.limits if runner.tower else None,
         host=runner.host.spec if runner.host else None,
         pooling=PoolingRules(not pooler.all_tokens, generates=True) if pooler else None,

@@ -240,14 +240,16 @@ class EngineClient:
                 _STRANDED_SECONDS, self._move_stranded, replica, replica.heard
             )
         if not isinstance(message, Outputs) or replica.available != was_available:
-            for each in self.replicas:
-                self._move_waiting(each, crash_limit=CRASHES_TO_ISOLATE)
+            self._move_all_waiting()
 
     def _restored(self, replica: Replica) -> None:
         """Sends requests to a replica that the control channel has held them back from."""
         replica.recover()
-        for each in self.replicas:
-            self._move_waiting(each, crash_limit=CRASHES_TO_ISOLATE)
+        self._move_all_waiting()
+
+    def _move_all_waiting(self) -> None:
+        for replica in self.replicas:
+            self._move_waiting(replica, crash_limit=CRASHES_TO_ISOLATE)
 
     def _move_stranded(self, replica: Replica, heard: int) -> None:
         """Moves all of a lost replica's requests, unless its message count has passed `heard`."""

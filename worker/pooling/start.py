@@ -5,7 +5,6 @@ and a decoder's KV cache has the size that `sizes.py` gives it.
 """
 
 import logging
-import os
 import time
 from contextlib import ExitStack
 
@@ -34,6 +33,7 @@ from headrace.worker.ranks import Ranks
 from headrace.worker.startup import memory, warmup
 from headrace.worker.startup.build import explain_out_of_memory, make_sleeper, warn_of_dequantized
 from headrace.worker.startup.cpus import usable_cpus
+from headrace.worker.startup.limits import describe_limits, fit_context
 from headrace.worker.state.capacity import Capacity, choose_capacity, has_fp8_kernels
 from headrace.worker.state.paging import Paging
 
@@ -72,13 +72,7 @@ def start_pooling(
         pooler = Pooler(model.pooling, head, config.deterministic)
         _warm_up(forward, pooler, ops, capturable=ranks is None or ranks.capturable)
 
-    context = paging.longest_context(capacity.max_model_len)
-    if context < capacity.max_model_len:
-        logger.warning(
-            "the context is lowered from %d to %d tokens, which is all that the KV cache holds",
-            capacity.max_model_len,
-            context,
-        )
+    capacity = fit_context(capacity, paging)
     logger.info(
         "%s in %s, to %s with %s pooling and %s, ready after %.1f s",
         device,
@@ -88,23 +82,12 @@ def start_pooling(
         f"a KV cache of {paging.nbytes / 2**30:.2f} GiB" if paging.groups else "no KV cache",
         time.monotonic() - started,
     )
-    return PoolingRunner(forward, pooler, weights.sleeper), WorkerReady(
-        pids=ranks.pids if ranks else [os.getpid()],
-        device=str(device),
-        dtype=capacity.dtype,
-        max_model_len=context,
-        max_num_seqs=capacity.slots,
-        max_num_batched_tokens=capacity.step_tokens,
-        rows=min(capacity.rows, paging.pages) if paging.snapshots else capacity.rows,
-        groups=paging.groups,
-        pages=paging.pages,
-        restarts=restarts,
-        snapshots=paging.snapshots,
-        pooling=PoolingRules(
-            reuses_prefixes=model.encoder is None and not pooler.all_tokens,
-            trailing_pad=model.pooling.trailing_pad,
-        ),
+    ready = describe_limits(capacity, paging, device, ranks, restarts)
+    ready.pooling = PoolingRules(
+        reuses_prefixes=model.encoder is None and not pooler.all_tokens,
+        trailing_pad=model.pooling.trailing_pad,
     )
+    return PoolingRunner(forward, pooler, weights.sleeper), ready
 
 
 def _open_weights(

@@ -20,6 +20,7 @@ from headrace.worker.models.model import Model
 from headrace.worker.runner import Runner
 from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.startup import host_memory
+from headrace.worker.startup.limits import fit_context
 from headrace.worker.state.cache_memory import CacheMemory, Part, measure
 from headrace.worker.state.capacity import Capacity
 from headrace.worker.state.host_cache import CHUNK_BYTES, HostCache
@@ -155,14 +156,7 @@ def allocate_caches(
     elif host_bytes and config.kv_offloading_size:
         logger.warning("--kv-offloading-size is too small to hold anything, so it is off")
 
-    context = paging.longest_context(capacity.max_model_len)
-    if context < capacity.max_model_len:
-        logger.warning(
-            "the context is lowered from %d to %d tokens, which is all that the KV cache holds",
-            capacity.max_model_len,
-            context,
-        )
-    return replace(capacity, max_model_len=context)
+    return fit_context(capacity, paging)
 
 
 def choose_paging(
