@@ -92,7 +92,7 @@ class InputProcessor:
         self._pooling = make_pooling_processor(model, tokenizer, config, engine)
         pooling_tasks = self._pooling.tasks if self._pooling else ()
         self.tasks = pooling_tasks if model.pooling else ("generate", *pooling_tasks)
-        """What the model does. `ServedModels` sends it only requests for one of these tasks."""
+        """The tasks that the model can do. `ServedModels` sends it no request for another."""
         self.engine = engine
         self.weights = WeightUpdates(engine, model, config) if config.controllable else None
         self.intake = Intake()
@@ -117,7 +117,7 @@ class InputProcessor:
 
     @property
     def pooling(self) -> PoolingProcessor:
-        """What takes the calls for those of the model's `tasks` that are not to generate."""
+        """The processor of calls that embed, score or classify. Not every model has one."""
         assert self._pooling is not None
         return self._pooling
 

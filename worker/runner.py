@@ -53,9 +53,9 @@ class Runner:
     host: HostCache | None
     """Start-up adds these two, once it knows how much memory is left."""
     weights: LiveWeights
-    """Start-up adds this too, through which the weights can be replaced."""
+    """Replaces the weights in place. Start-up sets it."""
     sleeper: Sleeper | None
-    """And it adds this, if the server may be put to sleep."""
+    """Frees the weights and the KV cache. Start-up sets it, to None if the server cannot sleep."""
 
     def __init__(
         self,

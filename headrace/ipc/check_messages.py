@@ -70,7 +70,7 @@ class Survey(Struct):
     devices: dict[str, Device]
     needs: list[Need]
     offload_bytes: int = 0
-    """That default amount, which is for all models together."""
+    """The default size of the KV cache's tier in host memory, for all models together."""
 
 
 def ask(module: str, question: Question) -> Answer:

@@ -112,7 +112,7 @@ class CudaRegion:
 
 
 class HostRegion:
-    """Does the same for a CPU. Its pages take memory only once they are written."""
+    """Anonymous mappings for a model on a CPU. A page takes memory only once it is written."""
 
     def __init__(self, huge_pages: bool) -> None:
         self._huge_pages = huge_pages

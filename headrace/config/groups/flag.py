@@ -40,7 +40,7 @@ class Flag(Struct, frozen=True):
     aliases: tuple[tuple[str | int, str | None], ...] = ()
     """Other spellings of some values, as (alias, value) pairs."""
     advice: str | None = None
-    """What the error for a bad value adds to what the flag accepts."""
+    """Text that the error for a bad value gives after the flag's accepted values."""
     short: str | None = None
     """A short form of the flag, such as `-tp`."""
     envvars: tuple[str, ...] = ()
