@@ -272,6 +272,10 @@ def norm_linear_pair(
     if apply_lora:  # The adapters' kernels take the place behind the large matmul.
         out, normed, residual = _norm_matmul(x, residual, norm, linear, apply_lora)
         return out, apply_lora(normed, logits(normed, small), small, False), residual
+    if x.shape[:-1] == (1,) and linear.scales is None and not (linear.grouped or small.grouped):
+        small_out = x.new_empty(1, len(small.weight), dtype=torch.float32)
+        out, residual = matvec(x, linear, norm, residual, second=(small, small_out))
+        return out, small_out, residual
     if num_tokens == 1 or linear.grouped:
         normed, residual = normed_sum(x, residual, norm)
         small_out = logits(normed, small)  # The large matrix starts to load while this runs.

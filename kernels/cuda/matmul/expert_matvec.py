@@ -35,17 +35,22 @@ def _expert_matvec(
     """Multiplies each expert's input by its weight, then applies any gated activation.
 
     The grid is (tiles of channels, top_k), and one program reads its BLOCK_N channels whole.
+    Without GATING, the kernel before it must be the one with GATING. That one lets it start only
+    once the token is routed, so it can load its weights before it waits for its input.
     """
     GATED: tl.constexpr = has_gate(GATING)
     choice = tl.program_id(1)
     if GATING is None:
         x += choice * IN_FEATURES
-    wait_for_inputs(USE_PDL)
+    else:
+        wait_for_inputs(USE_PDL, WAIT_FIRST=True)
     first_channel = tl.load(topk_ids + choice) * (2 * OUT_FEATURES if GATED else OUT_FEATURES)
     weight_ptrs, scale_ptrs = runs.channel_pointers(
         weight, scales, first_channel, IN_FEATURES, OUT_FEATURES, SCALES, GATED, BLOCK_N
     )
     tiles = runs.load_first_tiles(weight_ptrs, IN_FEATURES, BLOCK_K)
+    if GATING is None:
+        wait_for_inputs(USE_PDL)
     result = runs.multiply(tiles, weight_ptrs, scale_ptrs, x, IN_FEATURES, SCALES)
     channel, column = tile_channels(tl.program_id(0), OUT_FEATURES, GATED, BLOCK_N)
     if bias is not None:

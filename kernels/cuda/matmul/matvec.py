@@ -59,7 +59,8 @@ def _load_input(x, residual, norm_weight, new_residual, k, IN_FEATURES: tl.const
 
 
 @triton.jit
-def _matvec(
+def _multiply_tile(
+    tile,
     x,  # [IN_FEATURES]
     weight,  # [channels, IN_FEATURES]
     bias,  # [channels], or None
@@ -77,10 +78,10 @@ def _matvec(
 ):
     """Computes `weight @ rms_norm(x + residual) + bias`, followed by SwiGLU if GATED.
 
-    The grid is (tiles of channels,), and one program reads its BLOCK_N channels whole. The norm's
-    1 / RMS is a scalar, so it is applied to the result, and the input is read only once.
+    It reads one tile's BLOCK_N channels whole. The norm's 1 / RMS is a scalar, so it is applied to
+    the result, and the input is read only once.
     """
-    channel, column = tile_channels(tl.program_id(0), OUT_FEATURES, GATED, BLOCK_N)
+    channel, column = tile_channels(tile, OUT_FEATURES, GATED, BLOCK_N)
     weight_ptrs = weight + channel[:, None].to(tl.int64) * IN_FEATURES
     k = tl.arange(0, BLOCK_K)
     first_tile = _load_weights(weight_ptrs, k, IN_FEATURES)
@@ -109,9 +110,43 @@ def _matvec(
         tl.store(out + column, result, column < OUT_FEATURES)
 
 
-def _choose_tiling(linear: Linear) -> tuple[int, int, int]:
+@triton.jit
+def _matvec(
+    x,  # `_multiply_tile` describes the arguments.
+    weight,
+    bias,
+    out,
+    residual,
+    norm_weight,
+    new_residual,
+    eps,
+    second_weight,  # This and the next three are for another matrix with the same input, if any.
+    second_bias,
+    second_out,
+    SECOND_FEATURES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Multiplies one tile in each program. The grid has any second matrix's tiles first."""
+    tile = tl.program_id(0) - (SECOND_FEATURES + BLOCK_N - 1) // BLOCK_N
+    if second_weight is not None and tile < 0:
+        _multiply_tile(
+            tl.program_id(0), x, second_weight, second_bias, second_out, residual, norm_weight,
+            new_residual, eps, IN_FEATURES, SECOND_FEATURES, False, BLOCK_N, BLOCK_K, USE_PDL,
+        )  # fmt: skip
+    else:
+        _multiply_tile(
+            tile, x, weight, bias, out, residual, norm_weight, new_residual, eps, IN_FEATURES,
+            OUT_FEATURES, GATED, BLOCK_N, BLOCK_K, USE_PDL,
+        )  # fmt: skip
+
+
+def _choose_tiling(num_channels: int, in_features: int) -> tuple[int, int, int]:
     """Returns BLOCK_N, BLOCK_K and the number of warps."""
-    num_channels, in_features = linear.weight.shape
     block_k = min(triton.next_power_of_2(in_features), 4096 if in_features <= 4096 else 2048)
     # If a small matrix fits in one wave of programs, all of it loads behind the kernels before it.
     one_wave = max(triton.next_power_of_2(triton.cdiv(num_channels, 4 * gpu().num_sms)), 4)
@@ -128,18 +163,25 @@ def matvec(
     residual: Tensor | None = None,
     gated: bool = False,
     dtype: torch.dtype | None = None,
+    second: tuple[Linear, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the result, [1, out_features], and the new residual, which is `x` if none came in."""
+    """Returns the result, [1, out_features], and the new residual, which is `x` if none came in.
+
+    `second` is another matrix to multiply the same input by, and the tensor for its result.
+    """
     assert x.ndim == 2, "this kernel takes no partial sums"
     num_channels, in_features = linear.weight.shape
     out_features = num_channels // 2 if gated else num_channels
     out = x.new_empty(1, out_features, dtype=dtype)
     new_residual = x if residual is None else torch.empty_like(x)
     norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-    block_n, block_k, num_warps = _choose_tiling(linear)
+    second_tensors = (second[0].weight, second[0].bias, second[1]) if second else (None,) * 3
+    second_features = len(second[0].weight) if second else 0
+    block_n, block_k, num_warps = _choose_tiling(num_channels + second_features, in_features)
+    num_tiles = triton.cdiv(num_channels, block_n) + triton.cdiv(second_features, block_n)
     launch_early(
-        _matvec, (triton.cdiv(num_channels, block_n),), x, linear.weight, linear.bias, out,
-        residual, norm_weight, new_residual, eps, in_features, out_features, gated, block_n,
-        block_k, num_warps=num_warps,
+        _matvec, (num_tiles,), x, linear.weight, linear.bias, out, residual, norm_weight,
+        new_residual, eps, *second_tensors, second_features, in_features, out_features, gated,
+        block_n, block_k, num_warps=num_warps,
     )  # fmt: skip
     return out, new_residual

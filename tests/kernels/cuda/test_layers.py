@@ -55,6 +55,18 @@ def test_matmuls(dtype, tokens, out_features, in_features):
 
 
 @each_dtype
+@pytest.mark.parametrize(("large", "small", "width"), [(37, 9, 72), *[(768, 576, 2048)] * ON_GPU])
+def test_one_token_times_a_pair_of_matrices(dtype, large, small, width):
+    x, residual, weight = (randn(*shape, width, dtype=dtype) for shape in ([1], [1], []))
+    pair = [Linear(randn(size, width, dtype=dtype) / width**0.5) for size in (large, small)]
+    wide = x.float(), residual.float(), Norm(weight.float(), 0.1), *map(upcast, pair)
+    got = cuda.norm_linear_pair(x.clone(), residual.clone(), Norm(weight, 0.1), *pair)
+    assert [each.dtype for each in got] == [dtype, torch.float32, dtype]
+    for tensor, expected in zip(got, reference.norm_linear_pair(*wide), strict=True):
+        assert_close(tensor.to(dtype), expected)
+
+
+@each_dtype
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_the_unfused_ops_that_gemma_uses(dtype, tokens):
     x, y = randn(tokens, 1100, dtype=dtype), randn(tokens, 1100, dtype=dtype)
