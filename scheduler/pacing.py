@@ -7,6 +7,8 @@ therefore raises throughput, and shortens the pause that running streams see.
 
 from collections import deque
 
+from headrace.ipc.worker_messages import Step, StepResult
+
 SPREAD_STEPS = 3
 # A backlog of more tokens than this keeps the matmuls busy anyway, and should not wait.
 MAX_SPREAD_TOKENS = 2048
@@ -25,6 +27,34 @@ def token_budget(limit: int, decodes: int, backlog: int) -> int:
         return limit
     target = decodes + max(backlog // SPREAD_STEPS, TOKEN_MULTIPLE // 2)
     return min(-(-target // TOKEN_MULTIPLE) * TOKEN_MULTIPLE, limit)
+
+
+class DraftRoom:
+    """Finds room for drafts in steps that also have prefills.
+
+    A GPU's matmuls run in tiles of as many tokens as a step can have decodes and drafts. Drafts may
+    fill a step's last tile, but never begin another. So prefills leave room for as many drafts as
+    the worker chose to make when it last had no prefills.
+    """
+
+    def __init__(self, drafting_tokens: int, limit: int) -> None:
+        self._tile, self._limit = drafting_tokens, limit
+        self._recent = 0
+
+    def note_result(self, step: Step, result: StepResult) -> None:
+        if self._tile and len(step.rows) == step.decodes:
+            self._recent = sum(each.drafted for each in result.verified.values())
+
+    def reserved(self, decodes: int) -> int:
+        """Returns the tokens that prefills should leave free. They keep half of the step."""
+        most = min(self._tile - decodes, (self._limit - decodes) // 2) if decodes else 0
+        return max(min(self._recent, most), 0)
+
+    def budget(self, decodes: int, tokens: int) -> int:
+        """Returns how many drafts a step of so many decodes, and tokens in all, may have."""
+        if decodes >= self._tile:
+            return 0
+        return min(self._tile - decodes, -tokens % self._tile, self._limit - tokens)
 
 
 class Pipeline:

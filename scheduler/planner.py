@@ -18,7 +18,7 @@ from headrace.scheduler.cache.kv_cache import KvCacheManager
 from headrace.scheduler.cache.prefix import PendingPrefixes, reusable_hashes
 from headrace.scheduler.grammars import GrammarGate
 from headrace.scheduler.lora_pool import LoraPool
-from headrace.scheduler.pacing import token_budget
+from headrace.scheduler.pacing import DraftRoom, token_budget
 from headrace.scheduler.pictures import PicturePlanner
 from headrace.scheduler.request import Request
 from headrace.scheduler.slots import SlotTable
@@ -66,6 +66,7 @@ class Planner:
         """The requests admitted for the first time, until `Scheduler.take_outputs` clears this."""
         self.arrivals = 0
         """The `Request.arrival` of the newest request."""
+        self.draft_room = DraftRoom(worker.drafting_tokens, worker.max_num_batched_tokens)
         self._worker = worker
         self._max_in_flight = max_in_flight
         self._prefix_caching = prefix_caching
@@ -114,7 +115,8 @@ class Planner:
         if need_block and not self.cache.has_room(len(need_block)):
             return None
         limit = self._worker.max_num_batched_tokens
-        plan = _Plan(token_budget(limit, num_decodes, self._backlog(prefills)) - num_decodes)
+        taken = num_decodes + self.draft_room.reserved(num_decodes)
+        plan = _Plan(token_budget(limit, taken, self._backlog(prefills)) - taken)
         for request in need_block:
             self.cache.allocate(request, 1)
         self.cache.host.decodes = num_decodes
@@ -138,7 +140,8 @@ class Planner:
                 if request.planned_length + 1 >= request.max_length:
                     in_last_step.append(request)
 
-        drafts = self._plan_drafts(decodes, self._worker.drafting_tokens - sum(query_lens))
+        draft_budget = self.draft_room.budget(num_decodes, sum(query_lens))
+        drafts = self._plan_drafts(decodes, draft_budget)
         rows = self.slots.rows[:]
         # Any allocation may move blocks, so only now are their places final.
         new_blocks = self.cache.take_new_blocks(requests)
@@ -158,6 +161,7 @@ class Planner:
             saves,
             evicted_pictures=evicted,
             pictures=pictures,
+            draft_budget=draft_budget,
         )
         self.in_flight.append((step, requests))
 

@@ -246,6 +246,7 @@ class Scheduler:
                 self._commit_decode(request, result.tokens[slot], result.logprobs.get(slot))
         for slot, allowed in enumerate(step.drafts):
             self._commit_drafts(requests[slot], allowed, result.verified.get(slot))
+        self.planner.draft_room.note_result(step, result)
 
         # A chunk does not depend on the mask that follows it, so it counts even if that was late.
         for slot in range(step.decodes, len(requests)):

@@ -98,7 +98,7 @@ class WorkerReady(Struct, tag=True, array_like=True):
     max_drafts: int = 0
     """One request has at most this many draft tokens in one step."""
     drafting_tokens: int = 0
-    """Drafts never take a step beyond this many tokens. It is zero without speculation."""
+    """A step's decodes and drafts are at most so many together. It is zero without speculation."""
     snapshots: int = 0
     """The most snapshots of recurrent state, of a page each. It is zero without such state."""
     tower: TowerLimits | None = None
@@ -172,6 +172,8 @@ class Step(Struct, tag=True, array_like=True, frozen=True):
     """The worker first drops the vision tower's outputs for these digests."""
     pictures: list[Span] = []
     """It then encodes these pictures, and keeps the outputs until a later step evicts them."""
+    draft_budget: int = 0
+    """The step may have this many drafts in all."""
 
 
 class Flush(Struct, tag=True, array_like=True):

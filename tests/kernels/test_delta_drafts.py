@@ -91,7 +91,7 @@ class Sequences:
                 if length < prompts[row]
             }
             decodes = {row: (0, 0) for row in left if left[row] and row not in prefills}
-            spare = DRAFT_SLOTS - len(decodes) - sum(prefills.values()) - 1
+            spare = DRAFT_SLOTS - len(decodes) - 1
             if spare <= 0 or rng.random() < 0.3:
                 self.step(decodes, prefills, padding=DRAFT_SLOTS + 1)
                 continue
@@ -99,7 +99,7 @@ class Sequences:
                 drafts = min(rng.choice([0, 1, 2, 3, 4, 7, 15]), spare)
                 decodes[row] = drafts, min(rng.randint(0, drafts + 1), drafts, left[row] - 1)
                 spare -= drafts
-            self.step(decodes, prefills)
+            self.step(decodes, prefills, rng.choice([1, 4 * DRAFT_SLOTS]) if prefills else 1)
         return self.outputs[1:]
 
 

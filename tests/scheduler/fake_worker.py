@@ -260,6 +260,9 @@ class FakeWorker:
         assert len(set(step.rows)) == len(step.rows) == len(step.query_lens) <= ready.max_num_seqs
         assert all(1 <= row <= ready.rows for row in step.rows)
         assert 0 < sum(step.query_lens) <= ready.max_num_batched_tokens
+        assert sum(step.query_lens) + step.draft_budget <= ready.max_num_batched_tokens
+        assert not step.draft_budget or step.decodes + step.draft_budget <= ready.drafting_tokens
+        assert max(step.drafts, default=0) <= step.draft_budget
         assert step.query_lens[: step.decodes] == [1] * step.decodes
         assert step.finishing == sorted(set(step.finishing))
         assert all(slot >= step.decodes and step.query_lens[slot] for slot in step.finishing)

@@ -72,8 +72,7 @@ class Speculation:
 
     def _choose(self, step: Step) -> dict[int, int]:
         """Returns how many drafts to ask the drafter for, by slot."""
-        tokens, capacity = sum(step.query_lens), self._capacity
-        budget = min(capacity.drafting_tokens - tokens, capacity.batch_slots - len(step.rows))
+        budget = min(step.draft_budget, self._capacity.batch_slots - len(step.rows))
         if not self.step_seconds:
             return share_evenly(dict(enumerate(step.drafts)), budget)
 
@@ -82,8 +81,9 @@ class Speculation:
             return (min(observed, bound) for bound in self.drafter.acceptance_bounds(row, count))
 
         def cost(drafts: int, depth: int) -> float:
+            """Leaves out any prefills, which must be computed with or without drafts."""
             drafting_seconds = self.drafter.seconds(min(drafts, step.decodes), depth)
-            return self.step_seconds[tokens + drafts] + drafting_seconds
+            return self.step_seconds[step.decodes + drafts] + drafting_seconds
 
         by_slot = {slot: probabilities(step.rows[slot], n) for slot, n in enumerate(step.drafts)}
         drafts = choose_drafts(by_slot, budget, step.decodes, cost)

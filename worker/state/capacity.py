@@ -23,7 +23,7 @@ class Capacity:
     step_tokens: int
     """The most tokens in one step: the effective `--max-num-batched-tokens`."""
     drafting_tokens: int = 0
-    """Drafts never take a step beyond this many tokens. It is zero without speculation."""
+    """A step's decodes and drafts are at most so many together. It is zero without speculation."""
     two_way_tokens: int = 0
     """A picture whose tokens attend both ways, and so must be in one step, has at most so many.
 

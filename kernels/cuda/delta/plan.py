@@ -41,8 +41,8 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
         convolution = qkvz, weights, state.conv_state, arguments, batch
 
         def decodes() -> None:
-            if runs and _may_have_drafts(num_tokens, state):
-                scan(qkvz, weights, state, arguments, batch, runs)
+            if runs and _may_have_drafts(batch, state):
+                scan(qkvz[: len(batch.order.rows)], weights, state, arguments, batch, runs)
             else:
                 convolve_decodes(*convolution, decode_programs)
                 advance_decodes(arguments, batch, decode_programs)
@@ -77,14 +77,15 @@ def plan_invariant_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
     return delta_net
 
 
-def _may_have_drafts(num_tokens: int, state: DeltaNetState) -> bool:
-    """Returns whether a step that is padded to `num_tokens` can have drafts.
+def _may_have_drafts(batch: Batch, state: DeltaNetState) -> bool:
+    """Returns whether a step of this kind and padded size can have drafts.
 
-    A graph serves steps with and without drafts, so only its size can choose the kernels. A step
-    with drafts fits the draft slots, and no step is padded beyond the next power of two.
+    A graph serves steps with and without drafts, so only that can choose the kernels. Decodes with
+    drafts fit the draft slots, and no step is padded beyond the next power of two.
     """
     assert state.draft_inputs is not None
-    return num_tokens <= int(triton.next_power_of_2(len(state.draft_inputs)))
+    most = int(triton.next_power_of_2(len(state.draft_inputs)))
+    return batch.has_prefills or len(batch.positions) <= most
 
 
 def _layer_arguments(

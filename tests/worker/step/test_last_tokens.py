@@ -8,6 +8,7 @@ import pytest
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.worker_messages import Admission, NewBlocks, Step
 from headrace.kernels import reference
+from headrace.scheduler.pacing import DraftRoom
 from headrace.worker.models.attention import SelfAttention
 from headrace.worker.startup import build
 from tests.support.checkpoints import seeded_checkpoint
@@ -48,18 +49,27 @@ def test_trimmed_steps_match_transformers(name, settings, tmp_path, trimmed_size
     assert trimmed_sizes
 
 
-def test_drafts_survive_a_trimmed_step(tmp_path, trimmed_sizes):
+def test_drafts_survive_a_trimmed_step(tmp_path, trimmed_sizes, monkeypatch):
     folder = seeded_checkpoint(tmp_path, vocab_size=VOCAB)
-    flags = {"speculative": "ngram", "num_speculative_tokens": 3, "max_num_batched_tokens": 560}
+    flags = {"speculative": folder, "num_speculative_tokens": 3, "max_num_batched_tokens": 560}
     engine, oracle = Engine(folder, max_model_len=2048, **flags), load_oracle(folder)
+    drafted_sizes, draft = [], engine.runner.speculation.draft
+
+    def watched(step, staging):
+        if drafts := draft(step, staging):
+            drafted_sizes.append(sum(step.query_lens))
+        return drafts
+
+    monkeypatch.setattr(engine.runner.speculation, "draft", watched)
+    monkeypatch.setattr(DraftRoom, "reserved", lambda _, decodes: 3 * decodes)
     # The first request decodes, with drafts, while the second one's prompt is computed.
     prompts = [[5, 6, 7] * 4, list(range(3, 203)) * 8]
-    outputs = engine.run(prompts, Sampling(temperature=0, logprobs=3, max_tokens=8))
+    outputs = engine.run(prompts, Sampling(temperature=0, logprobs=3, max_tokens=16))
     for prompt, each in zip(prompts, outputs, strict=True):
         sampled = [entry for output in each for entry in output.logprobs]
         tokens = prompt + [entry.token_id for entry in sampled]
         assert_logprobs_agree(sampled, logprobs_of(oracle, tokens[:-1], len(sampled)))
-    assert trimmed_sizes
+    assert max(drafted_sizes) >= min(trimmed_sizes)
 
 
 @pytest.mark.parametrize("idle_slot", [0, 1, 2])
