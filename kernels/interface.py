@@ -459,7 +459,7 @@ class Ops(Protocol):
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """Returns `hidden @ weight.T` [tokens, out_features] in float32.
 
-        `head` is a matrix such as the LM head or a router, which has no bias and is never in FP8.
+        `head` is a matrix such as the LM head or a router, which has no bias.
         """
 
     def spread_logits(self, logits: Tensor, columns: Tensor) -> Tensor:

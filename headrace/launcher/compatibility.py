@@ -31,7 +31,6 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
             ("tensor_parallel_size",),
         ),
         (bool(config.kv_cache_tokens), flag_name("kv_cache_tokens"), ("kv_cache_memory_bytes",)),
-        (config.quantization == "fp8", "--quantization fp8", ("deterministic",)),
         (
             config.api_server_count > 1,
             flag_name("api_server_count"),

@@ -7,8 +7,6 @@ split-K partial sums, [splits, tokens, out_features], and leave it to the next n
 That saves a kernel.
 """
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -126,7 +124,11 @@ def _choose_tiling(
         return small_batch.choose_tiling(num_tokens, linear.weight, allow_split_k)
     if num_tokens > small_batch.MAX_TOKENS and fp8.suits_cublas(num_tokens, dtype, linear):
         return None
-    return small_batch.choose_fp8_tiling(num_tokens, linear.weight, allow_split_k)
+    num_terms, split_k = (
+        fp8.choose_num_terms(num_tokens, linear.weight),
+        None if allow_split_k else 1,
+    )
+    return small_batch.choose_fp8_tiling(num_tokens, num_terms, linear.weight, split_k)
 
 
 def _allocate_fp8(
@@ -287,11 +289,8 @@ def norm_linear_pair(
     small_tiling = small_batch.choose_tiling(num_tokens, small.weight, allow_split_k=False)
     if small.grouped or not (tiling and small_tiling):
         return _matmul(normed, quantized, linear, tiling), logits(normed, small), residual
-    out = small_batch.matmul(normed, linear, tiling, quantized=quantized, wait_first=True)
-    # With few stages, its programs fit on SMs that also run the large matmul.
-    small_tiling = replace(small_tiling, num_stages=min(small_tiling.num_stages, 4))
-    small_out = small_batch.matmul(normed, small, small_tiling, dtype=torch.float32, overlap=True)
-    return out, small_out, residual
+    outs = small_batch.matmul_pair(normed, quantized, (linear, tiling), (small, small_tiling))
+    return *outs, residual
 
 
 def norm_gated_linear(
@@ -301,6 +300,16 @@ def norm_gated_linear(
     return norm_linear(x, residual, norm, linear, apply_lora, gated=True)
 
 
+def fp8_logits(hidden: Tensor, head: Linear) -> Tensor:
+    """Multiplies by a draft head's LM head in FP8. The result need not be batch-invariant."""
+    if len(hidden) == 1:
+        return fp8_matvec(hidden, head, dtype=torch.float32)
+    num_terms = fp8.choose_num_terms(len(hidden), head.weight)
+    tiling = small_batch.choose_fp8_tiling(len(hidden), num_terms, head.weight, split_k=1)
+    quantized = fp8.quantize(hidden, fp8.allocate(hidden, num_terms))
+    return small_batch.matmul(hidden, head, tiling, dtype=torch.float32, quantized=quantized)
+
+
 def logits(hidden: Tensor, head: Linear) -> Tensor:
     """Multiplies by the LM head or a router, and returns float32."""
     if len(hidden) == 1 and suits_hopper(head):
@@ -308,6 +317,8 @@ def logits(hidden: Tensor, head: Linear) -> Tensor:
     if head.grouped:
         packed_tiling = packed_gemm.choose_tiling(len(hidden), head)
         return packed_gemm.matmul(hidden, head, packed_tiling, dtype=torch.float32)
+    if head.scales is not None:
+        return fp8_logits(hidden, head)
     if len(hidden) == 1:
         return matvec(hidden, head, dtype=torch.float32)[0]
     if tiling := small_batch.choose_tiling(len(hidden), head.weight, allow_split_k=False):

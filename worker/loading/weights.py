@@ -183,6 +183,14 @@ class Weights:
             )
         return kept or self.embedding(part, vocab_size)
 
+    def fp8_lm_head(self, part: WeightSlice) -> Linear:
+        """Allocates an LM head that is rounded to FP8. Only a drafter can use so coarse a one."""
+        found = self._find((part,))
+        linear = self.ops.new_linear(_fused_shape(found), self.dtype, self.device, False, "fp8")
+        linear = self._add_matrix(linear)
+        self._fill.values(linear, found)
+        return linear
+
     def _add_matrix(self, linear: Linear) -> Linear:
         """Lists a new matrix. With a sleeper, it first moves to memory that a sleep can free."""
         if self.sleeper:

@@ -105,7 +105,7 @@ def _open_weights(
     if config.kv_cache_dtype != "auto":
         check_kv_scales(checkpoint.headers, checkpoint.read_now)
     dtype: torch.dtype = getattr(torch, capacity.dtype)
-    keeps_fp8 = has_fp8_kernels(device, dtype) and not config.deterministic
+    keeps_fp8 = has_fp8_kernels(device, dtype)
     return Weights(
         shard,
         ops,

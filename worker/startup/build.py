@@ -182,9 +182,13 @@ class _ModelLoader:
         assert head.head is not None and isinstance(target, Decoder)
         ranks = target.ranks if head.head.sharded else None
         weights = self._open(Shard(head, ranks.rank, ranks.world_size) if ranks else Shard(head))
-        tables = self._open(Shard(whole_target)) if target.ranks and not ranks else None
+        fp8 = not target.lm_head.grouped and memory.drafts_with_fp8_lm_head(
+            whole_target, self._device, self._dtype
+        )
+        copies = not ranks and (target.ranks or fp8)
+        tables = self._open(Shard(whole_target)) if copies else None
         head_class, _ = HEADS[head.head.kind]
-        draft_head = head_class(weights, TargetTables(target, tables))
+        draft_head = head_class(weights, TargetTables(target, tables, fp8))
         weights.checkpoint.check()
         for each in filter(None, (weights, tables)):
             is_own = each.config.folder == whole_target.folder
@@ -202,7 +206,7 @@ class _ModelLoader:
 
     def _open(self, shard: Shard) -> Weights:
         device, dtype = self._device, self._dtype
-        keeps_fp8 = has_fp8_kernels(device, dtype) and not self._config.deterministic
+        keeps_fp8 = has_fp8_kernels(device, dtype)
         return Weights(
             shard, self._ops, device, dtype, self._config.rounding, keeps_fp8, sleeper=self._sleeper
         )

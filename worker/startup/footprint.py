@@ -41,7 +41,7 @@ class Footprint:
         self.capacity = choose_capacity(config, model, self.device, threads)
         self.dtype: torch.dtype = getattr(torch, self.capacity.dtype)
         has_fp8 = question.gpu_bytes is not None or has_fp8_kernels(self.device, self.dtype)
-        self._keeps_fp8 = has_fp8 and self.dtype.itemsize == 2 and not config.deterministic
+        self._keeps_fp8 = has_fp8 and self.dtype.itemsize == 2
         self._ranks = config.tensor_parallel_size
 
     def weights(self) -> int:

@@ -22,7 +22,7 @@ from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.startup import host_memory
 from headrace.worker.startup.limits import fit_context
 from headrace.worker.state.cache_memory import CacheMemory, Part, measure
-from headrace.worker.state.capacity import Capacity
+from headrace.worker.state.capacity import Capacity, has_fp8_kernels
 from headrace.worker.state.host_cache import CHUNK_BYTES, HostCache
 from headrace.worker.state.kv_cache import StatePool
 from headrace.worker.state.paging import Paging, Sizes, divide_memory, pages_for_tokens
@@ -30,9 +30,9 @@ from headrace.worker.state.paging import Paging, Sizes, divide_memory, pages_for
 CPU_CACHE_BYTES = 4 << 30
 # This much is left free, because CUDA keeps graphs and compiled kernels outside torch's memory.
 DRIVER_BYTES = 1 << 30
-_DRAFT_STATE_FRACTION = (
-    0.25  # The most of the memory that a draft model's recurrent state may take.
-)
+# The most of the memory that a draft model's recurrent state may take.
+_DRAFT_STATE_FRACTION = 0.25
+_LM_HEAD_COPY_FRACTION = 1 / 32
 _MEMINFO = Path("/proc/meminfo")
 
 logger = logging.getLogger(__name__)
@@ -83,6 +83,14 @@ def gpu_memory(device: torch.device) -> tuple[int, int]:
         [kibibytes] = re.findall(r"MemAvailable: +(\d+) kB", _MEMINFO.read_text())
         free = int(kibibytes) << 10
     return free, total
+
+
+def drafts_with_fp8_lm_head(model: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether the device can read an FP8 copy of the LM head, and has room to spare."""
+    if not has_fp8_kernels(device, dtype):
+        return False
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return model.vocab_size * model.hidden_size <= total * _LM_HEAD_COPY_FRACTION
 
 
 def fit_slots(

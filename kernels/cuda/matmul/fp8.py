@@ -57,7 +57,12 @@ class Quantized(NamedTuple):
 
 def choose_num_terms(num_tokens: int, weight: Tensor) -> int:
     """Returns how many FP8 terms each activation gets: one if the matmul is compute-bound."""
-    return 1 if num_tokens > _MANY_TOKENS and weight.numel() >= _MANY_WEIGHTS else 2
+    return fewest_terms(weight) if num_tokens > _MANY_TOKENS else 2
+
+
+def fewest_terms(weight: Tensor) -> int:
+    """Returns how many FP8 terms each activation gets in a large batch."""
+    return 1 if weight.numel() >= _MANY_WEIGHTS else 2
 
 
 def allocate(x: Tensor, num_terms: int, num_blocks: int = 1) -> Quantized:

@@ -5,6 +5,7 @@ loop has no time for a fused norm, as `matvec.py` has. Each program instead load
 while the norm's kernel runs, which hides that kernel's time.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -50,10 +51,12 @@ def _fp8_matvec(
     tl.store(out + column, result, column < OUT_FEATURES)
 
 
-def fp8_matvec(x: Tensor, linear: Linear, gated: bool = False) -> Tensor:
+def fp8_matvec(
+    x: Tensor, linear: Linear, gated: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     """Returns the result for one token, [1, out_features]."""
     num_channels, in_features = linear.weight.shape
-    out = x.new_empty(1, num_channels // 2 if gated else num_channels)
+    out = x.new_empty(1, num_channels // 2 if gated else num_channels, dtype=dtype)
     block_k, num_warps = runs.choose_block_k(in_features)
     launch_early(
         _fp8_matvec, (triton.cdiv(num_channels, runs.BLOCK_N),), x, linear.weight,

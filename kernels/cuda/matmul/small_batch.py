@@ -5,7 +5,7 @@ operand must be at least 64 high and the batch may not be. A weight with too few
 the GPU is also split along its input features (split-K), and the caller gets the partial sums.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -63,22 +63,23 @@ def choose_tiling(num_tokens: int, weight: Tensor, allow_split_k: bool) -> Tilin
     return Tiling(block_m, block_n, block_k, split_k, num_stages) if num_stages >= 3 else None
 
 
-def choose_fp8_tiling(num_tokens: int, weight: Tensor, allow_split_k: bool) -> Tiling:
-    """Returns tiles for an FP8 weight and a batch of any size.
+def choose_fp8_tiling(
+    num_tokens: int, num_terms: int, weight: Tensor, split_k: int | None
+) -> Tiling:
+    """Returns tiles for an FP8 weight and a batch of any size. It chooses a `split_k` of None.
 
     A program of a small batch runs for most of the kernel's time, so one that had to wait for a
     free SM would finish long after the rest. The tiles are sized for all programs to run at once.
     """
-    num_terms = fp8.choose_num_terms(num_tokens, weight)
     if num_tokens > MAX_TOKENS:
-        return Tiling(128 // num_terms, 128, 128, split_k=1, num_stages=3, num_warps=8)
+        return Tiling(128 // num_terms, 128, 128, split_k or 1, num_stages=3, num_warps=8)
     num_sms = gpu().num_sms
     x_rows = max(triton.next_power_of_2(num_tokens) * num_terms, 16)
     tile_rows = min(x_rows, 128 if gpu().has_large_shared_memory else 64)
     # With 64 rows, `x` is as much traffic from L2 as the weight, unless a tile has more channels.
     block_n = 128 if x_rows == 64 and len(weight) > 2 * num_sms * 64 else 64
     num_tiles = triton.cdiv(len(weight), block_n) * (x_rows // tile_rows)
-    split_k = min(max(2 * num_sms // num_tiles, 1), MAX_SPLIT_K) if allow_split_k else 1
+    split_k = split_k or min(max(2 * num_sms // num_tiles, 1), MAX_SPLIT_K)
     shared_bytes = gpu().shared_bytes // triton.cdiv(num_tiles * split_k, num_sms)
     block_k = 256 if 3 * (block_n + tile_rows) * 256 <= shared_bytes else 128
     num_stages = 3 if shared_bytes // ((block_n + tile_rows) * block_k) == 3 else 4
@@ -133,7 +134,8 @@ def matmul_tile(
                     weight_ptrs, x_ptrs, x_mask, start + offset, in_features, SCALE_BLOCK
                 )
                 # Tensor cores keep few bits of a long FP8 sum, so each block has a sum of its own.
-                acc += tl.dot(weight, x) * scales[:, None]
+                # An explicit FMA rounds alike in every tile.
+                acc = tl.fma(tl.dot(weight, x), tl.broadcast_to(scales[:, None], acc.shape), acc)
                 if NUM_SCALES > 1:
                     block = tl.minimum(block + 1, NUM_SCALES - 1)
                     scales = tl.load(weight_scale_ptrs + block * block_stride)
@@ -271,6 +273,19 @@ def matmul(
         num_stages=tiling.num_stages, num_warps=tiling.num_warps,
     )  # fmt: skip
     return out.squeeze(0)
+
+
+def matmul_pair(
+    x: Tensor,
+    quantized: fp8.Quantized | None,
+    large: tuple[Linear, Tiling],
+    small: tuple[Linear, Tiling],
+) -> tuple[Tensor, Tensor]:
+    """Runs a small, unquantized matmul beside a large one. The small result is in float32."""
+    out = matmul(x, *large, quantized=quantized, wait_first=True)
+    # With few stages, its programs fit on SMs that also run the large matmul.
+    tiling = replace(small[1], num_stages=min(small[1].num_stages, 4))
+    return out, matmul(x, small[0], tiling, dtype=torch.float32, overlap=True)
 
 
 def matmul_with_lora(

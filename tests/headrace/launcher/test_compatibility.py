@@ -18,11 +18,6 @@ from tests.support.quantized import FORMATS
         ("qwen3_5", {"tensor_parallel_size": 4}, "does not divide .* linear_num_key_heads"),
         ("olmo", {"tensor_parallel_size": 2}, "--tensor-parallel-size.* cannot go with olmo"),
         ("mixtral", {"quantization": "awq_marlin"}, "is awq, but the checkpoint is not quantized"),
-        (
-            "mixtral",
-            {"quantization": "fp8", "deterministic": True},
-            "cannot go with --quantization fp8",
-        ),
     ],
 )
 def test_what_does_not_go_together_is_refused_by_name(name, flags, message, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from headrace.kernels.cuda import invariant
 from headrace.kernels.reference import matrices
 from headrace.kernels.reference.matrices import dequantize, quantize
 from headrace.kernels.state import FP8, LayerCache, Linear, Norm
@@ -73,6 +74,39 @@ def test_a_small_matmul_beside_a_large_one(tokens):
     assert got[1].dtype == torch.float32
     assert_close(got[1].to(DTYPE), expected[1])
     assert_close(got[2], expected[2])
+
+
+@pytest.mark.parametrize("tokens", [1, 19, 100])
+def test_an_lm_head_in_fp8_gives_float32_logits(tokens):
+    head = random_linear("fp8", *((50000, 2560) if ON_GPU else (70, 256)), biased=False)
+    x = randn(tokens, head.weight.shape[1], dtype=DTYPE)
+    got = cuda.logits(x, head)
+    assert got.dtype == torch.float32
+    slack = 5 if fp8.choose_num_terms(tokens, head.weight) == 1 else 2
+    assert_close(got.to(DTYPE), reference.logits(x.float(), head), slack)
+
+
+@pytest.mark.parametrize(("storage", "out_features", "in_features"), FORMATS)
+def test_deterministic_matmuls(storage, out_features, in_features):
+    linear = random_linear(storage, out_features, in_features, biased=True)
+    upcast = replace(linear, bias=linear.bias.normal_().float())
+    sizes = (2101, 1, 3, 19, 40, 100, 130) if ON_GPU else (130, 1)
+    x, norm_weight = randn(sizes[0], in_features, dtype=DTYPE), randn(in_features)
+    small = Linear(randn(22, in_features, dtype=DTYPE))
+    norm, slack = Norm(norm_weight, 0.1, DTYPE), 5 if fp8.fewest_terms(linear.weight) == 1 else 2
+    # Every batch ends in the same token, whose results must equal those from the first batch.
+    first = None
+    for batch in (x[-tokens:].clone() for tokens in sizes):
+        partials = invariant.linear(batch, linear).view(-1, len(batch), out_features)
+        assert_close(partials.sum(0).to(DTYPE), reference.linear(batch.float(), upcast), slack)
+        gated, _ = invariant.norm_gated_linear(batch, None, norm, linear)
+        pair = invariant.norm_linear_pair(batch, None, norm, linear, small)
+        args = batch.float(), None, Norm(norm_weight, 0.1), upcast
+        assert_close(gated, reference.norm_gated_linear(*args)[0], slack)
+        assert_close(pair[0], reference.norm_linear(*args)[0], slack)
+        last = partials[:, -1], gated[-1], pair[0][-1], pair[1][-1]
+        first = first or last
+        assert not ON_GPU or all(map(torch.equal, first, last))
 
 
 def test_each_block_of_a_token_can_have_its_own_scale():

@@ -23,14 +23,18 @@ from headrace.worker.ranks import Ranks
 class TargetTables:
     """The target's whole embedding and LM head, for a head that borrows them."""
 
-    def __init__(self, target: Decoder, whole: Weights | None = None) -> None:
-        """Ranks split the tables, so a target with ranks needs `whole` to load copies from."""
+    def __init__(self, target: Decoder, whole: Weights | None = None, fp8: bool = False) -> None:
+        """Copies are loaded from `whole`. A target with ranks needs them, as it splits the tables.
+
+        Most of a draft's time goes to reading the LM head. With `fp8`, the head gets a copy of half
+        the size, which rarely changes a draft and never a reply.
+        """
         self.config = target.config
-        self.decoder, self._whole = target, whole
+        self.decoder, self._whole, self._fp8 = target, whole, fp8
 
     @cached_property
     def embedding(self) -> Linear:
-        if self._whole is None:
+        if self._whole is None or not self.decoder.ranks:
             return self.decoder.embed_tokens
         return self._whole.embedding(table_slices(self._whole, WHOLE)[0], self.config.vocab_size)
 
@@ -38,7 +42,9 @@ class TargetTables:
     def lm_head(self) -> Linear:
         if self._whole is None:
             return self.decoder.lm_head
-        _, *head = table_slices(self._whole, WHOLE)
+        table, *head = table_slices(self._whole, WHOLE)
+        if self._fp8:
+            return self._whole.fp8_lm_head(head[0] if head else table)
         return self._whole.lm_head(head[0], self.config.vocab_size) if head else self.embedding
 
 
