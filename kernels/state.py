@@ -240,10 +240,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """The parameters of a LayerNorm, which only encoders have."""
+    """The parameters of a LayerNorm, which only encoders and vision towers have."""
 
-    weight: Tensor  # [size], float32
-    bias: Tensor  # [size], float32
+    weight: Tensor  # [size], float32, or on a GPU any floating-point type
+    bias: Tensor  # likewise
     eps: float
     dtype: torch.dtype  # the type of the model's activations
 

@@ -237,7 +237,7 @@ class Server:
         socket, scheduler = self._frontends, self._scheduler
         while socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             frontend = socket.recv()
-            match self._decode_from_frontend(socket.recv()):
+            match self._decode_from_frontend(socket.recv(copy=False).buffer):
                 case Hello():
                     self._greeted[frontend] = PixelTable()
                     self._send_to_frontend(frontend, self._info)
@@ -295,5 +295,5 @@ class Server:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
-        socket.send(frame)
+        socket.send(frame, copy=False)  # pyzmq still copies a small frame.
         return True

@@ -43,7 +43,7 @@ class StepLink:
             self._socket.send(self._encode(ready))
             # The disconnects are listed last, so they win over steps that the old scheduler left.
             while zmq.zmq_poll(sockets)[-1][0] is self._socket:
-                yield decode(self._socket.recv())
+                yield decode(self._socket.recv(copy=False).buffer)
 
     def send_all(self, results: Iterable[StepResult]) -> None:
         for result in results:

@@ -36,7 +36,7 @@ class Channel:
         self._drain_soon()
         if to is not None:
             self._socket.send(to, _MORE)
-        self._socket.send(frame, _NOBLOCK)
+        self._socket.send(frame, _NOBLOCK, copy=False)  # pyzmq still copies a small frame.
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())

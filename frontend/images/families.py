@@ -191,10 +191,10 @@ def _resize(image: Image.Image, size: tuple[int, int], vision: VisionConfig) -> 
             "raise that with --mm-processor-kwargs"
         )
     resample = vision.processor.get("resample", Image.Resampling.BICUBIC)
-    return Pixels(height, width, resize(image, width, height, resample).tobytes())
+    return Pixels(height, width, resize(image, width, height, resample))
 
 
 def _from_channels(array: Any) -> Pixels:
     """Converts a numpy array of bytes with the shape [3, height, width]."""
     _, height, width = array.shape
-    return Pixels(height, width, array.transpose(1, 2, 0).tobytes())
+    return Pixels(height, width, memoryview(array.transpose(1, 2, 0).tobytes()))

@@ -7,23 +7,23 @@ this work.
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from PIL import Image
 
-STRIP_WIDTH = 512
-_THREADS = ThreadPoolExecutor(4, "image-strips")
+STRIP_WIDTH = 128  # A strip then stays in a core's cache from one pass over it to the next.
+_THREADS = ThreadPoolExecutor(8, "image-strips")
 
 
-def resize(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
-    """Returns an image that equals what `image.resize` returns."""
-    if image.size == (width, height):
-        return image
+def resize(image: Image.Image, width: int, height: int, resample: int) -> memoryview:
+    """Returns the bytes of what `image.resize` returns for an RGB image."""
     if image.width != width:
-        return image.resize((width, height), resample)
-    result = Image.new(image.mode, (width, height), None)
+        return memoryview(image.resize((width, height), resample).tobytes())
+    result = np.empty((height, width, 3), np.uint8)
 
     def fill(left: int) -> None:
-        strip = image.crop((left, 0, min(left + STRIP_WIDTH, width), image.height))
-        result.paste(strip.resize((strip.width, height), resample), (left, 0))
+        right = min(left + STRIP_WIDTH, width)
+        strip = image.crop((left, 0, right, image.height))
+        result[:, left:right] = strip.resize((right - left, height), resample)
 
     list(_THREADS.map(fill, range(0, width, STRIP_WIDTH)))
-    return result
+    return result.data.cast("B")

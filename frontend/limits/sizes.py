@@ -72,6 +72,9 @@ class JsonCounter:
             BODY.check(self.size, self.values, self.objects)
 
     def _count(self, text: bytes) -> None:
+        if self._in_string and b'"' not in text and b"\\" not in text:  # Such as an image.
+            self._backslash = b""
+            return
         text = text.replace(b"\\\\", b"")
         self._backslash = b"\\" if text.endswith(b"\\") else b""
         parts = text.replace(b'\\"', b"").split(b'"')

@@ -93,8 +93,11 @@ class Pixels(Struct, frozen=True, tag=True, weakref=True):
 
     height: int
     width: int
-    data: bytes
-    """These are RGB bytes of shape [height, width, 3]. The worker normalizes them."""
+    data: memoryview
+    """These are RGB bytes of shape [height, width, 3]. The worker normalizes them.
+
+    Once decoded, they are a view of their message, and keep all of it in memory.
+    """
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -11,6 +11,7 @@ from headrace.byte_cache import ByteCache
 from headrace.ipc.payloads import Embeds, Pixels, Span
 
 MAX_BYTES = 512 << 20
+_MAX_OVERHEAD = 1.1
 
 
 class PixelTable:
@@ -33,8 +34,17 @@ class PixelTable:
         if isinstance(span.data, Embeds):
             return span
         if span.data is not None:
-            self._pictures.put(span.digest, span.data, len(span.data.data))
-            return span
+            own = _detached(span.data)
+            self._pictures.put(span.digest, own, len(own.data))
+            return replace(span, data=own)
         pixels = self._pictures.get(span.digest)
         assert isinstance(pixels, Pixels)
         return replace(span, data=pixels)
+
+
+def _detached(pixels: Pixels) -> Pixels:
+    """Copies a picture out of its message, unless the message holds little else."""
+    message_bytes = memoryview(pixels.data.obj).nbytes
+    if message_bytes <= len(pixels.data) * _MAX_OVERHEAD:
+        return pixels
+    return replace(pixels, data=memoryview(bytes(pixels.data)))

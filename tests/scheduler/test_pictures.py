@@ -168,7 +168,9 @@ def test_random_traffic_keeps_every_limit_and_completes():
 
 def test_both_ends_of_a_connection_remember_the_same_pictures():
     rng, sender, receiver = random.Random(0), PixelTable(100), PixelTable(100)
-    pictures = [Span(0, 1, bytes([n]), Pixels(1, 1, bytes([n]) * 15 * n)) for n in range(1, 9)]
+    pictures = [
+        Span(0, 1, bytes([n]), Pixels(1, 1, memoryview(bytes([n]) * 15 * n))) for n in range(1, 9)
+    ]
     stripped = 0
     for span in rng.choices(pictures, k=300):
         sent = sender.strip(span)
@@ -176,6 +178,14 @@ def test_both_ends_of_a_connection_remember_the_same_pictures():
         receiver.restore(replace(span, data=None))
         stripped += sent.data is None
     assert 30 < stripped < 270
+
+
+def test_a_remembered_picture_keeps_no_large_message_in_memory():
+    message = memoryview(bytes(range(100)))
+    for size, is_view in (30, False), (99, True):
+        span = Span(0, 1, b"", Pixels(1, 1, message[:size]))
+        restored = PixelTable().restore(span)
+        assert restored == span and (restored.data.data.obj is message.obj) == is_view
 
 
 def test_a_cache_reset_has_pictures_encoded_again():

@@ -8,19 +8,15 @@ Importing this module takes seconds, so only `Tower.load` does it.
 """
 
 from copy import deepcopy
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers.initialization import no_init_weights
 
-from headrace.kernels import reference
-from headrace.kernels.backends import ops_for
-from headrace.kernels.state import Batch, SlotOrder
+from headrace.worker.vision.qwen import encode_picture
 
 
 def build_network(config_json: dict[str, Any]) -> nn.Module:
@@ -44,52 +40,14 @@ class _Classes:
 
 
 class _Qwen(nn.Module):
+    """Qwen's pictures are by far the largest, so its modules get a faster forward of our own."""
+
     def __init__(self, config: Any, classes: _Classes) -> None:
         super().__init__()
         self.visual = classes.VisionModel(config.vision_config)
-        # Qwen's pictures are by far the largest, so its two slowest modules get faster forwards.
-        self.visual.patch_embed.forward = self._embed_patches
-        for block in self.visual.blocks:
-            block.attn.forward = partial(_attend_over_one_picture, block.attn)
 
     def forward(self, picture: Tensor) -> list[Tensor]:
-        size, merge = self.visual.patch_size, self.visual.spatial_merge_size
-        rows, columns = picture.shape[0] // size, picture.shape[1] // size
-        # The patches that merge into one token are adjacent, and each has its channels first.
-        squares = picture.view(rows // merge, merge, size, columns // merge, merge, size, 3)
-        patches = squares.permute(0, 3, 1, 4, 6, 2, 5).reshape(rows * columns, 3, 1, -1)
-        # The tower is made for video, and takes a still picture as several equal frames.
-        frames = patches.expand(-1, -1, self.visual.config.temporal_patch_size, -1).flatten(1)
-        grid = torch.tensor([[1, rows, columns]], device=picture.device)
-        output = self.visual(frames, grid_thw=grid, return_dict=True)
-        return [output.pooler_output, *output.get("deepstack_features", ())]
-
-    def _embed_patches(self, patches: Tensor) -> Tensor:
-        """Replaces a 3-D convolution, for which torch has slow kernels, by the equal matmul."""
-        convolution = self.visual.patch_embed.proj
-        return linear(patches, convolution.weight.flatten(1), convolution.bias)
-
-
-def _attend_over_one_picture(
-    attention: Any, x: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: object
-) -> Tensor:
-    """Does what Qwen's vision attention does, with one kernel for RoPE and no wait for the GPU."""
-    patches, size = x.shape
-    cos, sin = (each[:, : attention.head_dim // 2].float() for each in position_embeddings)
-    qkv = attention.qkv(x)
-    # To the op, the queries and keys are all queries, and each patch has a position of its own.
-    index = torch.arange(patches, dtype=torch.int32, device=x.device)
-    batch = Batch(SlotOrder(index, index, index), True, index, index, index, index)
-    unused_table = index.as_strided((patches, patches), (0, 1))
-    ops = ops_for(x.device, "bfloat16", deterministic=False) if x.is_cuda else reference
-    q, k = ops.rope_and_store(
-        qkv[:, : 2 * size], None, torch.cat([cos, sin], 1), batch, unused_table, None
-    ).chunk(2, 1)
-    v = qkv[:, 2 * size :].view(q.shape)
-    q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
-    attended = scaled_dot_product_attention(q, k, v)
-    output: Tensor = attention.proj(attended[0].transpose(0, 1).reshape(patches, size))
-    return output
+        return encode_picture(self.visual, picture)
 
 
 class _Gemma3(nn.Module):

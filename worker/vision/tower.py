@@ -110,7 +110,7 @@ class Tower:
                 self._load_weights(network)
                 if self._device.type == "cuda":  # The first call loads the GPU's kernels.
                     side = self._vision.token_size * math.isqrt(min(self._vision.max_tokens, 256))
-                    self._run(network, Pixels(side, side, bytes(side * side * 3)))
+                    self._run(network, Pixels(side, side, memoryview(bytes(side * side * 3))))
                     torch.cuda.synchronize(self._device)  # This thread has a stream of its own.
                 self._network = network
                 logger.info("the vision tower is ready after %.1f s", time.monotonic() - started)

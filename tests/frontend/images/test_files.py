@@ -171,7 +171,7 @@ def test_resizing_in_strips_gives_pillows_pixels(monkeypatch, resample):
     for seed in range(100):
         image = noise(rng.randint(5, 60), rng.randint(5, 60), seed)
         size = [rng.choice([side, rng.randint(5, 60)]) for side in image.size]
-        assert resizing.resize(image, *size, resample) == image.resize(size, resample)
+        assert resizing.resize(image, *size, resample) == image.resize(size, resample).tobytes()
 
 
 def test_the_mime_type_does_not_matter(preparer):
