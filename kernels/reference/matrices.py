@@ -16,6 +16,7 @@ from headrace.kernels.state import FP8, FP8_MAX, SCALE_COLUMNS, Linear, WeightFo
 _SCALE_FACTORS = [2 ** (step / 4) for step in range(4)]
 # How many weights are quantized at once. The search for scales takes 13 bytes for each.
 _QUANTIZED_AT_ONCE = 1 << 24
+_PINNED_BYTES = 16 << 20  # For each thread that loads.
 
 
 def new_linear(
@@ -50,9 +51,9 @@ def load_channels(
     linear: Linear, first: int, lines: Tensor, gated: bool = False, scales: Tensor | None = None
 ) -> None:
     if linear.scales is None:
-        linear.weight[first : first + len(lines)].copy_(lines)
+        _copy(lines, linear.weight[first : first + len(lines)])
     elif scales is not None:
-        linear.weight[first : first + len(lines)].copy_(lines)
+        _copy(lines, linear.weight[first : first + len(lines)])
         step = len(linear.weight) // len(linear.scales)  # The channels of a tile have equal scales.
         linear.scales[first // step : (first + len(lines)) // step].copy_(scales[::step])
     else:
@@ -61,6 +62,20 @@ def load_channels(
             linear.weight[first : first + len(chunk)].copy_(quantized)
             linear.scales[first : first + len(chunk)].copy_(chunk_scales)
             first += len(chunk)
+
+
+def _copy(lines: Tensor, into: Tensor) -> None:
+    """Copies from the host to a GPU through pinned memory, which threads can fill side by side.
+
+    CUDA would otherwise read the file's pages itself, while other copies in the stream wait.
+    """
+    if not (lines.is_cpu and into.is_cuda and lines.numel()):
+        into.copy_(lines)
+        return
+    count = max(_PINNED_BYTES // lines[0].nbytes, 1)
+    pinned = torch.empty(lines[:count].shape, dtype=lines.dtype, pin_memory=True)
+    for source, target in zip(lines.split(count), into.split(count), strict=True):
+        target.copy_(pinned[: len(source)].copy_(source))
 
 
 def quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
