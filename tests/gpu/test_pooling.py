@@ -30,6 +30,7 @@ def test_real_layer_sizes(tmp_path, model_type, flags, tolerance):
     engine, rng = PoolingEngine(tmp_path, **DEFAULT_LIMITS | flags), random.Random(0)
     texts = texts_of(1, 20, 100, 512, *(rng.randint(20, 500) for _ in range(150)))
     is_mean = engine.model.pooling.mode == "mean"
+    model.cuda()
     states = [forward(model, text) for text in texts]
     expected = [each.mean(0) if is_mean else each[-1] for each in states]
     mixed = engine.pool(texts, use_activation=False)

@@ -93,7 +93,7 @@ def forward(model, tokens, second_text=None):
     inputs = {"input_ids": torch.tensor([tokens])}
     if second_text is not None:
         inputs["token_type_ids"] = (torch.arange(len(tokens)) >= second_text).long()[None]
-    return model(**inputs)[0][0]
+    return model(**{name: each.to(model.device) for name, each in inputs.items()})[0][0].cpu()
 
 
 def assert_near(results, expected, tolerance=1e-4):
