@@ -75,6 +75,21 @@ class OneTokenFn(Protocol):
         """
 
 
+class OneLatentFn(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        weights: LatentWeights,
+        cos_sin: Tensor,
+        batch: Batch,
+        block_table: Tensor,
+        cache: LayerCache,
+    ) -> Tensor:
+        """Does all from `store_latents` to `expand_values`, in a step of one token without LoRA."""
+
+
 LoraFn = Callable[..., Tensor]
 """`apply_lora(x, out, linear, gated)` adds each token's LoRA adapter to the result of a matmul.
 
@@ -418,6 +433,10 @@ class Ops(Protocol):
         self, x: Tensor, weights: LatentWeights, batch: Batch, lora: RowAdapters | None = None
     ) -> Tensor:
         """Takes attention's result [tokens, heads * rank] to [tokens, heads * value_dim]."""
+
+    @property
+    def attend_one_latent(self) -> OneLatentFn | None:
+        """The fused function, or None if the backend has nothing faster than the separate ops."""
 
     def plan_experts(self, batch: Batch, count: int, lora: RowAdapters | None = None) -> MoeFn:
         """Returns the step's mixture-of-experts function, for layers of `count` experts each.

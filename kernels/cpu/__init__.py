@@ -42,7 +42,7 @@ from headrace.kernels.cpu.sampling import find_cutoffs, sample
 from headrace.kernels.cpu.scoring import copy_logits, logprobs
 from headrace.kernels.reference.layers import in_parallel
 
-attend_one_token = None
+attend_one_latent = attend_one_token = None
 
 __all__ = [
     "absorb_queries",
@@ -52,6 +52,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "attend_one_latent",
     "attend_one_token",
     "ban_padding",
     "bias_and_ban",

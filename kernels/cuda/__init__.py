@@ -21,6 +21,7 @@ from headrace.kernels.cuda.encoder.attention import plan_two_way
 from headrace.kernels.cuda.encoder.layers import activated_linear, add_layer_norm
 from headrace.kernels.cuda.inputs import apply_writes, embed, prepare_inputs
 from headrace.kernels.cuda.latent import absorb_queries, expand_values, store_latents
+from headrace.kernels.cuda.latent_one_token import attend_one_latent
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.layers import (
     add_rms_norm,
@@ -60,6 +61,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "attend_one_latent",
     "attend_one_token",
     "ban_padding",
     "bias_and_ban",

@@ -30,7 +30,7 @@ from headrace.kernels.state import Batch, EncoderActivation, LayerCache, Linear,
 
 _MAX_SPLIT_K = 4
 
-attend_one_token = None
+attend_one_latent = attend_one_token = None
 plan_delta = plan_invariant_delta
 plan_experts = partial(experts.plan_experts, invariant=True)
 plan_lora = partial(lora.plan_lora, invariant=True)

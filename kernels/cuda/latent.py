@@ -15,7 +15,7 @@ from headrace.kernels.state import Batch, LatentWeights, LayerCache, Norm, RowAd
 
 
 @triton.jit
-def _rotate(x_ptrs, angle_ptrs, out_ptrs, mask, scale, HALF: tl.constexpr):
+def rotate(x_ptrs, angle_ptrs, out_ptrs, mask, scale, HALF: tl.constexpr):
     """Applies RoPE and `scale`. Each pointer is into the first half of its vector."""
     cos, sin = tl.load(angle_ptrs, mask), tl.load(angle_ptrs + HALF, mask)
     low, high = tl.load(x_ptrs, mask).to(tl.float32), tl.load(x_ptrs + HALF, mask).to(tl.float32)
@@ -25,7 +25,8 @@ def _rotate(x_ptrs, angle_ptrs, out_ptrs, mask, scale, HALF: tl.constexpr):
 
 
 @triton.jit
-def _store_latents(
+def store_latent(
+    token,
     kv,  # [tokens, RANK + ROPE_DIM], float32
     norm_weight,  # [RANK]
     cos_sin,  # [positions, ROPE_DIM]
@@ -39,8 +40,7 @@ def _store_latents(
     ROPE_DIM: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):
-    """Writes the normed latent vector and the rotated key. Each program takes one token."""
-    token = tl.program_id(0).to(tl.int64)
+    """Waits for the inputs, and writes a token's normed latent vector and its rotated key."""
     dim = tl.arange(0, triton.next_power_of_2(RANK))
     pair = tl.arange(0, triton.next_power_of_2(ROPE_DIM // 2))
     position, row = tl.load(positions + token), tl.load(token_rows + token)
@@ -54,7 +54,29 @@ def _store_latents(
     # An FP8 cache needs no clamp, because a GPU's conversion to FP8 saturates.
     tl.store(entry + dim, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * weight, dim < RANK)
     angles = cos_sin + position.to(tl.int64) * ROPE_DIM + pair
-    _rotate(kv + RANK + pair, angles, entry + RANK + pair, pair < ROPE_DIM // 2, 1.0, ROPE_DIM // 2)
+    rotate(kv + RANK + pair, angles, entry + RANK + pair, pair < ROPE_DIM // 2, 1.0, ROPE_DIM // 2)
+
+
+@triton.jit
+def _store_latents(
+    kv,  # `store_latent` describes the arguments.
+    norm_weight,
+    cos_sin,
+    positions,
+    token_rows,
+    block_table,
+    k_cache,
+    table_stride,
+    eps,
+    RANK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Stores one token in each program."""
+    store_latent(
+        tl.program_id(0).to(tl.int64), kv, norm_weight, cos_sin, positions, token_rows,
+        block_table, k_cache, table_stride, eps, RANK, ROPE_DIM, USE_PDL,
+    )  # fmt: skip
 
 
 def store_latents(
@@ -117,7 +139,7 @@ def _head_matmul(
             pair = tl.arange(0, triton.next_power_of_2(ROPE_DIM // 2))[None, :]
             angles = cos_sin + tl.load(positions + token, is_token).to(tl.int64) * ROPE_DIM + pair
             mask = is_token & (pair < ROPE_DIM // 2)
-            _rotate(x + IN_SIZE + pair, angles, out + OUT_SIZE + pair, mask, scale, ROPE_DIM // 2)
+            rotate(x + IN_SIZE + pair, angles, out + OUT_SIZE + pair, mask, scale, ROPE_DIM // 2)
 
 
 @triton.jit(do_not_specialize=["module"])

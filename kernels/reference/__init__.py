@@ -50,7 +50,7 @@ from headrace.kernels.reference.matrices import load_channels, new_linear
 from headrace.kernels.reference.sampling import find_cutoffs, sample
 from headrace.kernels.reference.scoring import copy_logits, logprobs
 
-attend_one_token = None
+attend_one_latent = attend_one_token = None
 
 __all__ = [
     "absorb_queries",
@@ -60,6 +60,7 @@ __all__ = [
     "add_rms_norm",
     "append_tokens",
     "apply_writes",
+    "attend_one_latent",
     "attend_one_token",
     "ban_padding",
     "bias_and_ban",

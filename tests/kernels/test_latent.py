@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.kernels.cuda import invariant
+from headrace.kernels.cuda import invariant, latent_one_token
 from headrace.kernels.state import (
     FP8,
     LORA_UNIT,
@@ -16,7 +16,7 @@ from headrace.kernels.state import (
     Norm,
     RowAdapters,
 )
-from tests.support.paged import latent_step
+from tests.support.paged import latent_step, paged_step
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integers, randn, reference
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16
@@ -139,3 +139,34 @@ def test_absorbing_queries_and_expanding_values(ops, dtype, tokens, adapted):
         ops.expand_values(x, weights, batch, lora),
         reference.expand_values(x.float(), upcast, batch, upcast_lora),
     )
+
+
+@pytest.mark.parametrize(("dtype", "cache_dtype"), [b[1:] for b in BACKENDS if b[0] is cuda])
+def test_the_fused_kernels_for_one_token(dtype, cache_dtype, monkeypatch):
+    torch.manual_seed(0)
+    nope_dim, value_dim = (192, 256) if ON_GPU else (40, 36)
+    steps = [(HEADS, 1), (HEADS, 65), (HEADS, 20011), (128, 900)]
+    if not ON_GPU:  # The interpreter's GPU is so small that one iteration would merge all splits.
+        monkeypatch.setattr(latent_one_token, "_MERGED_SPLITS", 2)
+        steps = [(2, 1), (2, 330), *[(17, 20)] * (dtype == torch.float32)]
+    for heads, length in steps:
+        batch, table, cache = paged_step([length], [], 1, RANK + ROPE_DIM, None, dtype, padding=0)
+        cache.keys[table[1, (length - 1) // BLOCK_SIZE], :, (length - 1) % BLOCK_SIZE] = torch.nan
+        cache = converted(cache, cache_dtype)
+        keys, values = (randn(heads, size, RANK, dtype=dtype) for size in (nope_dim, value_dim))
+        weights = LatentWeights(keys / nope_dim**0.5, values, 1.7)
+        upcast = replace(weights, keys=weights.keys.float(), values=values.float())
+        q, cos_sin = randn(1, heads * (nope_dim + ROPE_DIM), dtype=dtype), randn(length, ROPE_DIM)
+        kv, norm = randn(1, RANK + ROPE_DIM), Norm(randn(RANK, dtype=dtype), 1e-6)
+
+        wanted = converted(LayerCache(cache.keys.clone(), None), torch.float32)
+        reference.store_latents(kv, norm, cos_sin, batch, table, wanted)
+        got = cuda.attend_one_latent(q, kv, norm, weights, cos_sin, batch, table, cache)
+        stored = converted(cache, torch.float32)
+        if cache_dtype != FP8 or ON_GPU:  # The interpreter rounds to FP8 wrongly.
+            tolerance = {"rtol": 0.13 if cache_dtype == FP8 else 0.01, "atol": 0.01}
+            torch.testing.assert_close(stored.keys, wanted.keys, equal_nan=True, **tolerance)
+        q = reference.absorb_queries(q.float(), upcast, cos_sin, batch)
+        x = attend(reference, batch, table, stored, q).flatten(1)
+        expected = reference.expand_values(x, upcast, batch)
+        assert_close(got.view(heads, -1), expected.view(heads, -1))

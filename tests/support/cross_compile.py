@@ -141,6 +141,8 @@ def compile_latent():
         cuda.expand_values(
             cuda.plan_attention(batch, table, None, 20, cache)(q, cache), weights, batch
         )
+        norm, kv = Norm(zeros(512), 0.1), torch.zeros(1, 576)
+        cuda.attend_one_latent(zeros(1, 20 * 256), kv, norm, weights, cos_sin, batch, table, cache)
 
 
 def compile_mamba():

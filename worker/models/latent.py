@@ -74,15 +74,22 @@ class LatentAttention:
         self._o_proj = weights.linear(whole["o_proj"]._replace(in_channels=own_features))
 
     def __call__(self, ctx: ForwardContext, stream: ResidualStream) -> None:
-        ops, group = ctx.ops, self._group
-        stream.x, stream.residual = self._project(ctx, stream)
+        ops, group, cache = ctx.ops, self._group, ctx.cache.layers[self._index]
+        stream.x, kv, stream.residual = self._project(ctx, stream)
+        fused = ops.attend_one_latent if len(kv) == 1 and not ctx.adapters else None
+        if not fused:
+            self._store(ctx, kv)
         if self._q_b:
             stream.x = ops.norm_linear(stream.x, None, *self._q_b, ctx.apply_lora)[0]
-        stream.x = ops.absorb_queries(
-            stream.x, self._kv_b, ctx.cos_sin[group], ctx.batch, ctx.adapters
-        )
-        stream.x = ctx.attend[group](stream.x, ctx.cache.layers[self._index])
-        stream.x = ops.expand_values(stream.x, self._kv_b, ctx.batch, ctx.adapters)
+        cos_sin, table = ctx.cos_sin[group], ctx.block_tables[group]
+        if fused:
+            stream.x = fused(
+                stream.x, kv, self._kv_norm, self._kv_b, cos_sin, ctx.batch, table, cache
+            )
+        else:
+            stream.x = ops.absorb_queries(stream.x, self._kv_b, cos_sin, ctx.batch, ctx.adapters)
+            stream.x = ctx.attend[group](stream.x, cache)
+            stream.x = ops.expand_values(stream.x, self._kv_b, ctx.batch, ctx.adapters)
         stream.x = self._all_reduce(ops.linear(stream.x, self._o_proj, ctx.apply_lora))
 
     def keep_last_tokens(self, ctx: ForwardContext, stream: ResidualStream) -> None:
@@ -92,18 +99,23 @@ class LatentAttention:
 
     def store_kv(self, ctx: ForwardContext, stream: ResidualStream) -> Tensor:
         """Stores every token's latent vector without attending, and returns the hidden state."""
-        return self._project(ctx, stream)[1]
+        _, kv, hidden = self._project(ctx, stream)
+        self._store(ctx, kv)
+        return hidden
 
-    def _project(self, ctx: ForwardContext, stream: ResidualStream) -> tuple[Tensor, Tensor]:
-        """Stores the latent vectors. Returns the queries' first projection and the hidden state."""
-        q, kv, hidden = ctx.ops.norm_linear_pair(
+    def _project(
+        self, ctx: ForwardContext, stream: ResidualStream
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries' first projection, that of `kv_a_proj`, and the hidden state."""
+        return ctx.ops.norm_linear_pair(
             stream.x, stream.residual, self._norm, self._q_proj, self._kv_a_proj, ctx.apply_lora
         )
+
+    def _store(self, ctx: ForwardContext, kv: Tensor) -> None:
         group, cache = self._group, ctx.cache.layers[self._index]
         ctx.ops.store_latents(
             kv, self._kv_norm, ctx.cos_sin[group], ctx.batch, ctx.block_tables[group], cache
         )
-        return q, hidden
 
 
 def _rotary_order(latent: LatentConfig, unrotated: int) -> Tensor:

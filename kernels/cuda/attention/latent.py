@@ -75,6 +75,12 @@ def _prefetch_blocks(k_cache, blocks, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def prefetch_tile(k_cache, row_blocks, start, end, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Starts to fetch the tile at position `start` into L2."""
+    _prefetch_blocks(k_cache, _blocks_ahead(row_blocks, start, end, BLOCK_N), WIDTH)
+
+
+@triton.jit
 def attend_latents(
     q_ptrs,  # [BLOCK_M]: where each query starts. It has RANK + ROPE_DIM elements.
     q_mask,  # [BLOCK_M]: false for padding
@@ -99,7 +105,7 @@ def attend_latents(
     dim, rope_dim = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_R)[None, :]
     if PREFETCH:
         # Shared memory has no room for a tile in flight, so L2 holds the next two instead.
-        _prefetch_blocks(k_cache, _blocks_ahead(row_blocks, start + BLOCK_N, end, BLOCK_N), WIDTH)
+        prefetch_tile(k_cache, row_blocks, start + BLOCK_N, end, WIDTH, BLOCK_N)
         ahead = _blocks_ahead(row_blocks, start + 2 * BLOCK_N, end, BLOCK_N)
     q_ptrs, q_mask = q_ptrs[:, None], q_mask[:, None]
     q_latent = tl.load(q_ptrs + dim, q_mask & (dim < RANK), other=0.0)
