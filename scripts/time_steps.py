@@ -175,6 +175,7 @@ def main() -> None:
         deterministic=args.deterministic,
         quantization=args.quantization,
         kv_cache_tokens=args.kv_cache_tokens,
+        speculative="none",
     )
     runner, _ = start_runner(config, model, GrammarCompiler(model))
     runner.memory.buffer.view(runner.model.dtype).normal_()  # Zeros would run faster than data.

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from headrace.checkpoint.families.long_rope import with_long_rope
-from headrace.checkpoint.heads.mtp import describe_own_head
+from headrace.checkpoint.heads.mtp import describe_default_head, describe_own_head
 from headrace.checkpoint.heads.table import is_head, read_head_config
 from headrace.checkpoint.model_config import (
     ModelConfig,
@@ -112,9 +112,14 @@ def resolve_draft_model(
     revision: str | None = None,
 ) -> ModelConfig | None:
     """Does the same for the model or head that `--speculative` names, if it names one."""
-    if config.speculative is None and config.num_speculative_tokens:
+    if config.num_speculative_tokens and config.speculative == "none":
+        flag = flag_name("num_speculative_tokens")
+        raise StartupError(f"{flag} cannot go with --speculative none")
+    if config.num_speculative_tokens and not (
+        config.speculative or describe_default_head(config, target)
+    ):
         raise StartupError(f"{flag_name('num_speculative_tokens')} needs --speculative")
-    if config.speculative is None or config.speculative == "ngram":
+    if config.speculative is None or config.speculative in ("none", "ngram"):
         return None
     if config.speculative == "mtp":
         return describe_own_head(target)

@@ -78,7 +78,7 @@ def _preview(
     model, missing = preview_model(config, scratch, alone)
     check_combinations(config, model)
     draft = None
-    if config.speculative in (None, "ngram", "mtp"):  # Any other would be downloaded.
+    if config.speculative in (None, "none", "ngram", "mtp"):  # Any other would be downloaded.
         draft = check_draft_model(config, resolve_draft_model(config, model))
     return Question(config, model, gpu_bytes, draft), missing
 

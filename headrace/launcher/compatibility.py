@@ -13,6 +13,8 @@ def check_combinations(config: ServerConfig, model: ModelConfig) -> None:
     flags_in_use = {name for name in config.__struct_fields__ if getattr(config, name)}
     if config.tensor_parallel_size == 1:
         flags_in_use.remove("tensor_parallel_size")
+    if not config.speculates:
+        flags_in_use.discard("speculative")
     # Each entry has a condition, how the error names it, and the flags that it rules out.
     conflicts = (
         (

@@ -49,6 +49,7 @@ DEFAULT_FLAGS = {
     "kv_cache_tokens": 4096,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 128,
+    "speculative": "none",  # So that a test's baseline has no drafts on a GPU either.
 }
 _FRONTEND = b""  # The identity by which the scheduler knows its only frontend.
 

@@ -17,6 +17,22 @@ from tests.support.checkpoints import SMALL
 from tests.support.oracle import DEVICE, load_oracle
 from tests.support.quantized import save_copy
 
+QWEN_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 64,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262144,
+}
+
 
 class Head(nn.Module):
     """A subclass defines `first_states`, `step` and `score` for the model in `self.target`."""

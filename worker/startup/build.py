@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from msgspec.structs import replace
 
 from headrace.checkpoint.model_config import ModelConfig
 from headrace.checkpoint.pooling.config import PoolingConfig
@@ -35,6 +36,7 @@ from headrace.worker.runner import Runner
 from headrace.worker.sleep.sleeper import Sleeper
 from headrace.worker.startup import host_memory, memory, warmup
 from headrace.worker.startup.cpus import usable_cpus
+from headrace.worker.startup.default_head import load_default_head
 from headrace.worker.state.capacity import (
     Capacity,
     choose_capacity,
@@ -79,6 +81,10 @@ def start_runner(
                     draft_model = loader.load_head(draft, target, model)
                 else:
                     draft_model = loader.load(draft, model.vocab_size)
+            elif own := load_default_head(config, model, target, capacity, loader.load_head):
+                config, draft_model, head = replace(config, speculative="mtp"), own, own.settings
+                capacity = choose_capacity(config, model, device, threads)
+            loader.start_loading()
             if sleeper:  # Or later tensors would pin the segments that the matrices have left.
                 torch.cuda.empty_cache()
             capacity = memory.fit_slots(config, target, capacity, draft, sleeper)
@@ -109,7 +115,7 @@ def start_runner(
             warmup.capture_cuda_graphs(runner, segment_bytes)
         else:
             warmup.record_cpu_graphs(runner)
-        if config.speculative and not config.num_speculative_tokens:
+        if config.speculates and not config.num_speculative_tokens:
             warmup.calibrate_speculation(runner, capacity.drafting_tokens)
 
     host = runner.host.spec if runner.host else None
@@ -147,13 +153,14 @@ class _ModelLoader:
         self._dtype: torch.dtype = getattr(torch, capacity.dtype)
         self._max_model_len = capacity.max_model_len
         self._loading, self._live_weights, self._sleeper = loading, live_weights, sleeper
+        self._checkpoints: list[tuple[Checkpoint, bool]] = []  # With whether to load it quietly.
         self.pooler: Pooler | None = None
         """`load` sets this for a model that `also_pools`."""
 
     def load(
         self, model: ModelConfig, vocab_size: int | None = None, ranks: Ranks | None = None
     ) -> Model:
-        """Allocates a model, checks its checkpoint, and starts loading the weights."""
+        """Allocates a model and checks its checkpoint, which `start_loading` will read."""
         ops, device, dtype = self._ops, self._device, self._dtype
         if not model.native:
             # The import is slow, as it loads transformers.
@@ -174,7 +181,7 @@ class _ModelLoader:
         weights.checkpoint.check()
         self._live_weights.add(weights, is_own=vocab_size is None)
         warn_of_dequantized(weights)
-        self._start_loading(weights.checkpoint, quiet=shard.rank > 0)
+        self._checkpoints.append((weights.checkpoint, shard.rank > 0))
         return decoder
 
     def load_head(self, head: ModelConfig, target: Model, whole_target: ModelConfig) -> DraftHead:
@@ -194,7 +201,7 @@ class _ModelLoader:
             is_own = each.config.folder == whole_target.folder
             self._live_weights.add(each, is_own, is_copy=each is tables)
             warn_of_dequantized(each)
-            self._start_loading(each.checkpoint, quiet=True)
+            self._checkpoints.append((each.checkpoint, True))
         return draft_head
 
     def _load_pooler(self, weights: Weights, pooling: PoolingConfig) -> None:
@@ -202,7 +209,7 @@ class _ModelLoader:
         self.pooler = Pooler(pooling, head, self._config.deterministic)
         for checkpoint in head.checkpoints:
             checkpoint.check()
-            self._start_loading(checkpoint, quiet=True)
+            self._checkpoints.append((checkpoint, True))
 
     def _open(self, shard: Shard) -> Weights:
         device, dtype = self._device, self._dtype
@@ -211,12 +218,14 @@ class _ModelLoader:
             shard, self._ops, device, dtype, self._config.rounding, keeps_fp8, sleeper=self._sleeper
         )
 
-    def _start_loading(self, checkpoint: Checkpoint, quiet: bool) -> None:
+    def start_loading(self) -> None:
+        """Starts to load the weights of all that has been allocated."""
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The loading threads write through another stream.
-        if not self._config.controllable:  # The loaders will never run again.
-            self._loading.callback(checkpoint.requests.clear)
-        self._loading.enter_context(checkpoint.loading(quiet))
+        for checkpoint, quiet in self._checkpoints:
+            if not self._config.controllable:  # The loaders will never run again.
+                self._loading.callback(checkpoint.requests.clear)
+            self._loading.enter_context(checkpoint.loading(quiet))
 
 
 def warn_of_dequantized(weights: Weights) -> None:

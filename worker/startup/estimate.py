@@ -2,13 +2,16 @@
 
 import torch
 
+from headrace.checkpoint.heads.mtp import describe_default_head
 from headrace.config.limits import BLOCK_SIZE
 from headrace.config.sizes import format_size
 from headrace.errors import StartupError
 from headrace.ipc.check_messages import Facts, Question, answer
 from headrace.worker.pooling.sizes import choose_cache
+from headrace.worker.startup.default_head import HeadCost, describe_refusal, refuse_fixed_drafts
 from headrace.worker.startup.footprint import Footprint
 from headrace.worker.startup.memory import CPU_CACHE_BYTES, DRIVER_BYTES, choose_paging
+from headrace.worker.state.paging import Sizes
 
 
 def estimate(question: Question, facts: Facts) -> None:
@@ -35,12 +38,14 @@ def estimate(question: Question, facts: Facts) -> None:
             f"about {format_size(tower)} at its peak, which --language-model-only saves"
         )
         used += tower
-    if config.speculative or config.lora_modules or config.allow_runtime_lora_updating:
+    if config.speculates or config.lora_modules or config.allow_runtime_lora_updating:
         facts["Unchecked"] = "drafts and adapters, which take memory too"
 
-    available = config.kv_cache_memory_bytes or CPU_CACHE_BYTES
+    available, head = config.kv_cache_memory_bytes or CPU_CACHE_BYTES, None
     if total:
         share = min(int(total * config.gpu_memory_utilization), total - DRIVER_BYTES)
+        if head := _describe_default_head(question, total, share - used, facts):
+            used += head.nbytes
         left = (total - DRIVER_BYTES if config.kv_cache_memory_bytes else share) - used - working
         available = config.kv_cache_memory_bytes or left
         if not 0 < available <= left:
@@ -48,19 +53,44 @@ def estimate(question: Question, facts: Facts) -> None:
                 f"the model needs about {format_size(max(available, 0) - left)} more on each GPU; "
                 "try --tensor-parallel-size, or a quantized checkpoint or --quantization"
             )
+    else:
+        refuse_fixed_drafts(config)
     cache = 0
     if model.encoder:
         facts["KV cache"] = "none, as the model is an encoder"
         facts["Context"] = f"{capacity.max_model_len:,} tokens"
     else:
-        cache = _describe_cache(question, footprint, available, facts)
+        sizes = head.sizes if head else footprint.cache_sizes()
+        cache = _describe_cache(question, footprint, sizes, available, facts)
     if model.pooling:
         facts["Memory"] = f"about {format_size(used + working + cache)}{each} in all"
 
 
-def _describe_cache(question: Question, footprint: Footprint, available: int, facts: Facts) -> int:
+def _describe_default_head(
+    question: Question, gpu_bytes: int, left: int, facts: Facts
+) -> HeadCost | None:
+    """Says whether a worker would use the checkpoint's head unasked, and if so returns its cost."""
+    config, model = question.config, question.model
+    if (head := describe_default_head(config, model)) is None:
+        return None
+    cost = HeadCost(config, model, head, gpu_bytes)
+    try:
+        cost.check(left)
+    except StartupError as reason:
+        refuse_fixed_drafts(config, reason)
+        facts["MTP head"] = describe_refusal(reason)
+        return None
+    facts["MTP head"] = (
+        f"used if the weights include it, and takes about {format_size(cost.nbytes)}"
+    )
+    return cost
+
+
+def _describe_cache(
+    question: Question, footprint: Footprint, sizes: Sizes, available: int, facts: Facts
+) -> int:
     """Adds the cache's size and the context to `facts`, and returns the cache's bytes."""
-    config, capacity, sizes = question.config, footprint.capacity, footprint.cache_sizes()
+    config, capacity = question.config, footprint.capacity
     choose = choose_cache if question.model.pooling else choose_paging
     paging = choose(config, footprint.device, capacity, available, sizes)
     full = [group for group in paging.groups if group.window is None]

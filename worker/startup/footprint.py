@@ -1,7 +1,8 @@
-"""Estimates the parts of a worker's memory without its weights, for `estimate.py` and `needs.py`.
+"""Estimates the parts of a worker's memory without its weights.
 
-The caches are sized by the worker's own code, on torch's meta device. The weights are counted from
-the configuration, and a step's working memory, which a real start measures, comes from a formula.
+`estimate.py`, `needs.py` and `default_head.py` use it. The caches are sized by the worker's own
+code, on torch's meta device. The weights are counted from the configuration, and a step's working
+memory, which a real start measures, comes from a formula.
 """
 
 from pathlib import Path
@@ -9,11 +10,14 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from headrace.checkpoint.adapter_files import DEFAULT_MAX_LORAS, DEFAULT_RUNTIME_RANK
+from headrace.checkpoint.families.projections import expert_shapes, projections
 from headrace.checkpoint.model_config import ModelConfig, read_settings
 from headrace.checkpoint.sharding import Shard
 from headrace.ipc.check_messages import Question
 from headrace.worker.pooling import sizes as pooling_sizes
 from headrace.worker.startup.cpus import usable_cpus
+from headrace.worker.startup.memory import lm_head_copy_bytes
 from headrace.worker.startup.weight_sizes import weight_bytes
 from headrace.worker.state.cache_memory import Part, measure
 from headrace.worker.state.capacity import choose_capacity, choose_device, has_fp8_kernels
@@ -22,6 +26,8 @@ from headrace.worker.state.paging import Sizes
 from headrace.worker.vision.tower import tower_sizes
 
 _META = torch.device("meta")
+# The formula for working memory leaves out cuBLAS's workspace, RoPE's table and small buffers.
+_GPU_EXTRA_BYTES = 256 << 20
 
 
 class Footprint:
@@ -39,6 +45,8 @@ class Footprint:
         self.on_gpu = self.device.type == "cuda"
         threads = config.threads or max(usable_cpus() // config.workers_per_machine, 1)
         self.capacity = choose_capacity(config, model, self.device, threads)
+        with_drafts = replace(config, speculative="mtp")
+        self._draft_slots = choose_capacity(with_drafts, model, self.device).drafting_tokens
         self.dtype: torch.dtype = getattr(torch, self.capacity.dtype)
         has_fp8 = question.gpu_bytes is not None or has_fp8_kernels(self.device, self.dtype)
         self._keeps_fp8 = has_fp8 and self.dtype.itemsize == 2
@@ -64,6 +72,36 @@ class Footprint:
         values = capacity.largest_step * (mlp + 4 * hidden)
         words = 2 * capacity.slots * model.vocab_size + capacity.rows * capacity.max_model_len
         return values * self.dtype.itemsize + 4 * words
+
+    def most_working(self) -> int:
+        """Returns a generous bound on the working memory that a real start would measure."""
+        # Freed tensors leave holes, which `warmup.profile_memory` allows a third more for.
+        return self.working() * 4 // 3 + _GPU_EXTRA_BYTES * self.on_gpu
+
+    def adapters(self) -> int:
+        """Counts the device's room for adapters, as if no rank held only a part of them."""
+        config, model = self._config, self._model
+        if not (config.lora_modules or config.allow_runtime_lora_updating):
+            return 0
+        rank = config.max_lora_rank or DEFAULT_RUNTIME_RANK
+        count = rank * sum(map(sum, projections(model).values()))
+        if model.experts and config.max_expert_lora_rank:
+            experts = model.experts.count * sum(layer.sparse for layer in model.layers)
+            shapes = expert_shapes(model).values()
+            count += config.max_expert_lora_rank * experts * sum(map(sum, shapes))
+        return (config.max_loras or DEFAULT_MAX_LORAS) * count * self.dtype.itemsize
+
+    def own_head(self, head: ModelConfig) -> int:
+        """Counts a checkpoint's own draft head as unquantized, without the tables it borrows."""
+        itemsize, hidden = self.dtype.itemsize, head.hidden_size
+        layer = weight_bytes(replace(head, vocab_size=0), None, itemsize, None, self.on_gpu, False)
+        return layer + 2 * hidden * hidden * itemsize  # That matrix makes the layer's input.
+
+    def drafting(self, gpu_bytes: int) -> int:
+        """Counts a head's copy of the LM head, and the drafts' pending updates and logits."""
+        model, slots = self._model, self._draft_slots
+        copy = lm_head_copy_bytes(model, gpu_bytes) if self._keeps_fp8 else 0
+        return copy + StatePool(model, _META, slots).draft_bytes + 8 * slots * model.vocab_size
 
     def tower(self) -> int:
         """Counts a vision tower at its peak."""

@@ -44,7 +44,7 @@ def cache_bytes(
     """Returns the memory for the KV cache and recurrent state, if a step needs `working_bytes`."""
     wanted = config.kv_cache_memory_bytes
     if wanted is None:
-        return _available_bytes(config, model, sleeper) - working_bytes
+        return available_bytes(config, model, sleeper) - working_bytes
     if model.device.type == "cuda":
         spare = gpu_memory(model.device)[0] - DRIVER_BYTES - working_bytes
         if wanted > spare:
@@ -55,7 +55,7 @@ def cache_bytes(
     return wanted
 
 
-def _available_bytes(config: ServerConfig, model: Model, sleeper: Sleeper | None) -> int:
+def available_bytes(config: ServerConfig, model: Model, sleeper: Sleeper | None = None) -> int:
     """Returns the memory that this worker may still allocate. On a CPU it is a fixed amount.
 
     On a GPU it is the rest of the worker's share of `--gpu-memory-utilization`, or the GPU's free
@@ -89,8 +89,13 @@ def drafts_with_fp8_lm_head(model: ModelConfig, device: torch.device, dtype: tor
     """Returns whether the device can read an FP8 copy of the LM head, and has room to spare."""
     if not has_fp8_kernels(device, dtype):
         return False
-    total: int = torch.cuda.get_device_properties(device).total_memory
-    return model.vocab_size * model.hidden_size <= total * _LM_HEAD_COPY_FRACTION
+    return lm_head_copy_bytes(model, torch.cuda.get_device_properties(device).total_memory) > 0
+
+
+def lm_head_copy_bytes(model: ModelConfig, gpu_bytes: int) -> int:
+    """Returns the size of that copy, or zero if a GPU of `gpu_bytes` is too small for one."""
+    nbytes = model.vocab_size * model.hidden_size
+    return nbytes if nbytes <= gpu_bytes * _LM_HEAD_COPY_FRACTION else 0
 
 
 def fit_slots(
@@ -104,7 +109,7 @@ def fit_slots(
 
     That state is set aside for every row. The target's takes memory only while its request runs.
     """
-    if not config.speculative:
+    if not config.speculates:
         return capacity
     own_bytes = StatePool(draft, torch.device("meta")).entry_bytes if draft else 0
     if not (state_bytes := _max_over_ranks(model, own_bytes)):  # Only rank 0 has a draft model.

@@ -12,8 +12,6 @@ import torch
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
-from headrace.checkpoint.adapter_files import DEFAULT_MAX_LORAS, DEFAULT_RUNTIME_RANK
-from headrace.checkpoint.families.projections import expert_shapes, projections
 from headrace.checkpoint.model_config import Attention, LayerConfig, ModelConfig
 from headrace.config.limits import BLOCK_SIZE, blocks_for
 from headrace.config.model_list import naming_model
@@ -30,8 +28,6 @@ from headrace.worker.state.paging import Sizes, divide_memory, pages_for_tokens
 
 LEAST_TOKENS = 2048  # Without --max-model-len, a model that cannot have this context is refused.
 _CPU_PROCESS_BYTES = 512 << 20  # A worker's interpreter, torch and kernels, and its scheduler.
-# The formula for working memory leaves out cuBLAS's workspace, RoPE's table and small buffers.
-_GPU_EXTRA_BYTES = 256 << 20
 _UNLIMITED = 1 << 50
 
 
@@ -86,11 +82,8 @@ def _measure(device: torch.device) -> Device:
 def _estimate(question: Question, footprint: Footprint, devices: list[str]) -> Need:
     config, model = question.config, question.model
     weights = footprint.weights() if model.native else _stored_bytes(model, footprint.dtype)
-    weights += footprint.tower() + _draft_bytes(question, footprint)
-    weights += _adapter_bytes(question, footprint.dtype)
-    # Freed tensors leave holes, which `warmup.profile_memory` allows a third more for.
-    working = footprint.working() * 4 // 3 + weights // 64 + _GPU_EXTRA_BYTES * footprint.on_gpu
-    need = Need(devices, weights, working)
+    weights += footprint.tower() + _draft_bytes(question, footprint) + footprint.adapters()
+    need = Need(devices, weights, footprint.most_working() + weights // 64)
     if model.encoder:
         return need
     sizes = footprint.cache_sizes()
@@ -151,26 +144,10 @@ def _draft_bytes(question: Question, footprint: Footprint) -> int:
     draft, dtype = question.draft, footprint.dtype
     if draft is None:
         return 0
-    if draft.head and draft.folder != question.model.folder:
-        return _stored_bytes(draft, dtype)
-    total = weight_bytes(draft, None, dtype.itemsize, None, footprint.on_gpu, False)
-    tables = draft.vocab_size * draft.hidden_size * dtype.itemsize * (2 - draft.tied_embeddings)
-    return total - tables * bool(draft.head)  # A checkpoint's own head uses the model's tables.
-
-
-def _adapter_bytes(question: Question, dtype: torch.dtype) -> int:
-    """Counts the device's room for adapters, as if no rank held only a part of them."""
-    config, model = question.config, question.model
-    if not (config.lora_modules or config.allow_runtime_lora_updating):
-        return 0
-    rank = config.max_lora_rank or DEFAULT_RUNTIME_RANK
-    count = rank * sum(map(sum, projections(model).values()))
-    if model.experts and config.max_expert_lora_rank:
-        experts = model.experts.count * sum(layer.sparse for layer in model.layers)
-        count += (
-            config.max_expert_lora_rank * experts * sum(map(sum, expert_shapes(model).values()))
-        )
-    return (config.max_loras or DEFAULT_MAX_LORAS) * count * dtype.itemsize
+    if draft.head:
+        is_own = draft.folder == question.model.folder
+        return footprint.own_head(draft) if is_own else _stored_bytes(draft, dtype)
+    return weight_bytes(draft, None, dtype.itemsize, None, footprint.on_gpu, False)
 
 
 if __name__ == "__main__":

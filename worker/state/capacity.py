@@ -130,7 +130,7 @@ def choose_capacity(
         max_model_len=max_model_len,
         slots=min(config.max_num_seqs, step_tokens),
         step_tokens=step_tokens,
-        drafting_tokens=min(memory_bound_tokens, step_tokens) if config.speculative else 0,
+        drafting_tokens=min(memory_bound_tokens, step_tokens) if config.speculates else 0,
         two_way_tokens=max_model_len if model.encoder else two_way_tokens,
         pools=model.pooling is not None,
     )

@@ -82,6 +82,7 @@ class StatePool:
         if model.delta and self._shapes and draft_slots:
             shapes = _draft_shapes(model.delta)
             self._drafts = self._split(self._new_entries(draft_slots, shapes), shapes)
+        self.draft_bytes = sum(each.nbytes for each in self._drafts)
         self.allocate(rows=0)
 
     def allocate(self, rows: int) -> None:

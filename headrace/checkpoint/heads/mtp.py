@@ -4,9 +4,14 @@ Qwen stores it under "mtp.". DeepSeek and GLM store it as one more layer after t
 and those tensors are read under Qwen's names.
 """
 
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from headrace.checkpoint.model_config import HeadConfig, ModelConfig
+from headrace.checkpoint.reading.stored_names import stored_names
+from headrace.checkpoint.tensor_names import head_name
+from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
 
 _FIRST_LAYER = "mtp.layers.0."
@@ -37,3 +42,19 @@ def describe_own_head(target: ModelConfig) -> ModelConfig:
     layer = next(layer for layer in reversed(target.layers) if layer.attention)
     head = HeadConfig(kind="mtp", tensor_prefix="mtp.")
     return replace(target, layers=[layer], delta=None, layout=layout, head=head)
+
+
+def describe_default_head(config: ServerConfig, target: ModelConfig) -> ModelConfig | None:
+    """Returns the head that a GPU with room for it uses if there is no `--speculative`.
+
+    Only a dense Qwen3.5 on one rank has one, because the gain is measured for nothing else. Weights
+    that are not on this machine yet are taken to include it.
+    """
+    is_measured = target.native and target.model_type == "qwen3_5_text" and len(target.groups) == 1
+    has_ranks = config.tensor_parallel_size > 1 or config.distributed_backend == "nccl"
+    if config.speculative or not is_measured or has_ranks or target.pooling or target.also_pools:
+        return None
+    names = stored_names(Path(target.folder))
+    if names is not None and not any(head_name(name, "mtp.") for name in names):
+        return None
+    return describe_own_head(target)

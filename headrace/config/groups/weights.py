@@ -62,10 +62,10 @@ class WeightFlags(ImageFlags, frozen=True, kw_only=True):
         str | None,
         Flag(
             Group.SPECULATION,
-            "Turns speculative decoding on. Give `ngram`, `mtp` for the checkpoint's own draft "
-            "head, or the Hugging Face name or folder of a draft head or a draft model. `none` "
-            "turns it off.",
-            aliases=(("none", None),),
+            "Where drafts come from. Give `ngram`, `mtp` for the checkpoint's own draft head, or "
+            "the Hugging Face name or folder of a draft head or a draft model. `none` turns "
+            "speculative decoding off.",
+            default="`mtp` for a dense Qwen3.5 on one GPU with memory to spare, or else `none`",
             docs="speculation.md",
         ),
     ] = None
@@ -94,6 +94,11 @@ class WeightFlags(ImageFlags, frozen=True, kw_only=True):
             scope="server",
         ),
     ] = None
+
+    @property
+    def speculates(self) -> bool:
+        """Whether `--speculative` names a drafter. Without the flag, a worker may still use one."""
+        return self.speculative not in (None, "none")
 
     @property
     def controllable(self) -> bool:

@@ -17,6 +17,7 @@ from headrace.ipc.check_messages import Answer
 from headrace.worker.startup.estimate import estimate
 from headrace.worker.startup.needs import take_survey
 from tests.support.checkpoints import smol_folder
+from tests.support.heads import QWEN_27B
 from tests.support.mock_hub import MockHub
 from tests.support.paths import ROOT
 from tests.support.templates import FORMATS, THINK
@@ -33,6 +34,7 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "max_position_embeddings": 131072,
 }
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def facts_in(report):
@@ -135,6 +137,19 @@ def test_a_tower_takes_memory_unless_it_is_turned_off(check, tmp_path):
     assert "Gated DeltaNet" in seeing["Layers"] and "state takes" in seeing["KV cache"]
     assert "up to 999" in seeing["Images"] and "none" in blind["Images"] and "Tower" not in blind
     assert tokens(seeing) < tokens(blind)
+
+
+def test_the_report_says_whether_a_default_head_is_used_and_counts_it(check, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_27B | {"quantization_config": FP8}))
+    used, plain = check("--gpu-size 80"), check("--gpu-size 80 --speculative none")
+    assert used["MTP head"].startswith("used") and not {"MTP head", "Unchecked"} & plain.keys()
+    assert 0.8 * tokens(plain) < tokens(used) < 16 / 17 * tokens(plain)
+    short = check("--gpu-size 40")
+    assert "not used, as" in short.pop("MTP head")
+    assert short == check("--gpu-size 40 --speculative none")
+    assert check("--gpu-size 80 --num-speculative-tokens 3") == used
+    for flags in "--gpu-size 40", "--device cpu", "--gpu-size 80 -tp 2":
+        assert "needs --speculative" in check(f"{flags} --num-speculative-tokens 3", status=1)["!"]
 
 
 def test_several_models_are_checked_with_their_shares(check, tmp_path):

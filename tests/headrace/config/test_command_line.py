@@ -178,7 +178,7 @@ def test_the_model_may_follow_a_flag_that_takes_several_values(line, fields):
         ("-sc.method qwen3_next_mtp -sc.model pet", "mtp"),
         ("-sc.method mtp -sc.model head", "head"),
         ("-sc.method eagle3 -sc.model head", "head"),
-        ("--speculative none", None),
+        ("--speculative none", "none"),
     ],
 )
 def test_draft_heads_are_chosen_as_in_vllm(line, speculative):
