@@ -23,7 +23,7 @@ def resize(image: Image.Image, width: int, height: int, resample: int) -> memory
     def fill(left: int) -> None:
         right = min(left + STRIP_WIDTH, width)
         strip = image.crop((left, 0, right, image.height))
-        result[:, left:right] = strip.resize((right - left, height), resample)
+        result[:, left:right] = np.asarray(strip.resize((right - left, height), resample))
 
     list(_THREADS.map(fill, range(0, width, STRIP_WIDTH)))
     return result.data.cast("B")

@@ -43,7 +43,7 @@ def encode_picture(visual: Any, picture: Tensor) -> list[Tensor]:
 
 def _in_token_order(grid: Tensor, merge: int) -> Tensor:
     """Flattens [rows, columns, ...], so that the patches which merge into a token are adjacent."""
-    squares = grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2)
+    squares: Tensor = grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2)
     return squares.flatten(0, 3).contiguous()
 
 
