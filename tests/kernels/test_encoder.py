@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import invariant
+from headrace.kernels.cuda.encoder.picture import attend_picture
 from headrace.kernels.state import Batch, LayerNorm, SlotOrder
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integers, randn, reference
 
@@ -43,6 +44,15 @@ def test_a_text_attends_both_ways_and_only_to_itself(ops, dtype, head_dim, reach
     )
     kept = [token for token in range(count) if token not in poisoned]
     assert_close(got[kept], expected[kept])
+
+
+@pytest.mark.parametrize(("head_dim", "patches"), [(72, 4), (72, 128), (72, 204), (64, 140)])
+def test_every_patch_of_a_picture_attends_to_all(head_dim, patches):
+    qkv = randn(patches + 1, 3, 2, head_dim, dtype=HALF)
+    qkv[-1] = torch.nan  # This lies beyond the picture.
+    attend = reference.plan_two_way(packed([patches], padding=0), head_dim, HALF)
+    expected = attend(*qkv[:-1].unbind(1), None)
+    assert_close(attend_picture(qkv[:-1].flatten(1), head_dim), expected)
 
 
 def test_a_program_takes_several_tiles_if_there_are_many_short_texts():

@@ -83,6 +83,11 @@ def _plan_attention(ops: Ops, visual: Any, rows: int, columns: int) -> Callable[
 
     def attend(qkv: Tensor) -> Tensor:
         rotated = ops.rope_and_store(qkv[:, : 2 * size], None, cos_sin, batch, unused_table, None)
+        if qkv.is_cuda:  # That backend has rotated in place.
+            from headrace.kernels.cuda.encoder import picture  # A CPU worker never loads Triton.
+
+            if picture.can_attend(qkv, head_dim := cos_sin.shape[1]):
+                return picture.attend_picture(qkv, head_dim)
         q, k = rotated.chunk(2, 1)
         v = qkv[:, 2 * size :].view(q.shape)
         q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))

@@ -1,1 +1,1 @@
-"""The ops that only encoders use: LayerNorm, exact GELU, and attention with no KV cache."""
+"""The ops of encoders and vision towers: LayerNorm, exact GELU, and attention with no KV cache."""
