@@ -2,5 +2,5 @@
 
 `prompts.py` is the entry point. It finds the images with `parts.py`, and has `reader.py` make each
 one ready once: `sources.py` gets its file, `decoding.py` decodes that, and `families.py` resizes
-the result, with `resizing.py` for a screenshot. `errors.py` says which image a refusal is about.
+the result. `errors.py` says which image a refusal is about.
 """

@@ -2,7 +2,8 @@
 
 The pixels and the text equal those of transformers' processor. That class needs torchvision for its
 videos, so this calls only its Pillow-based image processor. Where that makes a single picture, this
-calls only its function that chooses the size: the worker normalizes the pixels and cuts patches.
+calls only its function that chooses the size: the worker normalizes the pixels and cuts patches,
+and does the resizing too if the image hardly shrinks.
 
 A family is a subclass of `Family`, whose fields are the settings that `mm_processor_kwargs` may
 change, and a row in `FAMILIES`.
@@ -24,12 +25,12 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from headrace.checkpoint.vision_config import VisionConfig
 from headrace.frontend.images.errors import ImageError
-from headrace.frontend.images.resizing import resize
 from headrace.ipc.payloads import Pixels
 
 _Positive = Annotated[int, Meta(ge=1, le=2**40)]
 _VIDEO_SETTINGS = {"do_sample_frames", "fps", "max_frames", "min_frames", "num_frames"}
 _BYTES_ONLY: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "do_pad": False}
+_MAX_SHRINKAGE = 1.05  # This is enough to round a screenshot's sides to whole tokens.
 
 
 class Resized(NamedTuple):
@@ -183,7 +184,7 @@ def read_family(vision: VisionConfig, kwargs: Mapping[str, Any]) -> Family:
 
 
 def _resize(image: Image.Image, size: tuple[int, int], vision: VisionConfig) -> Pixels:
-    """Resizes an image, unless the worker has reserved too little memory for that size."""
+    """Returns an image as a picture of this size, if the worker has reserved memory for that."""
     height, width = size
     if (tokens := height * width // vision.token_size**2) > vision.max_tokens:
         raise ImageError(
@@ -191,7 +192,21 @@ def _resize(image: Image.Image, size: tuple[int, int], vision: VisionConfig) -> 
             "raise that with --mm-processor-kwargs"
         )
     resample = vision.processor.get("resample", Image.Resampling.BICUBIC)
-    return Pixels(height, width, resize(image, width, height, resample))
+    if resample == Image.Resampling.BICUBIC and _worker_can_resize(image, height, width):
+        return Pixels(height, width, memoryview(image.tobytes()), (image.height, image.width))
+    return Pixels(height, width, memoryview(image.resize((width, height), resample).tobytes()))
+
+
+def _worker_can_resize(image: Image.Image, height: int, width: int) -> bool:
+    """Says whether the worker, which is far faster at it, may resize an image to this size.
+
+    An image that shrinks much would take too much memory on its way. The worker also resizes the
+    width first, and versions of Pillow differ on the order when it is mainly rows that are lost.
+    """
+    if max(image.height / height, image.width / width) > _MAX_SHRINKAGE:
+        return False
+    lost_rows, lost_columns = image.height - height, image.width - width
+    return lost_rows <= 0 or not lost_columns or (lost_rows <= lost_columns and height <= width)
 
 
 def _from_channels(array: Any) -> Pixels:

@@ -87,6 +87,8 @@ class Workload:
 
     That is a new one, or else the same one in every request. The prompt's tokens are then words.
     """
+    stand_in_words: int = 0
+    """With this, a text of so many words takes each screenshot's place, for comparison."""
     texts: int = 0
     """With this, each request asks for the embeddings of so many texts, and generates nothing."""
 
@@ -143,13 +145,17 @@ class Workload:
         """Does the same with messages that hold screenshots."""
         from headrace.bench.screenshots import Screenshots, random_text  # This imports Pillow.
 
-        screenshots = Screenshots()
-        same = screenshots.new_part() if self.screenshots == "same" else None
+        def new_text() -> Body:
+            [text] = random_texts(rng, 1, (self.stand_in_words, self.stand_in_words))
+            return {"type": "text", "text": text}
+
+        new_part = new_text if self.stand_in_words else Screenshots().new_part
+        same = new_part() if self.screenshots == "same" else None
         while True:
             messages: list[Body] = []
             for _ in range(self.turns):
                 question = {"type": "text", "text": random_text(rng.randint(*self.prompt_tokens))}
-                parts = [same or screenshots.new_part(), question]
+                parts = [same or new_part(), question]
                 asked: Body = {"role": "user", "content": parts}
                 yield {"messages": [*messages, asked]}
                 messages += [asked, {"role": "assistant", "content": random_text(20)}]
@@ -174,6 +180,8 @@ PRESETS = {
     "crowd": Workload(24, 24, (20000, 28000), (16, 32), _TOP_P, turns=4),
     "image": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="new"),
     "reimage": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="same"),
+    "text": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="new", stand_in_words=2040),
+    "retext": Workload(1, 8, (4, 4), (16, 16), _GREEDY, screenshots="same", stand_in_words=2040),
     "screens": Workload(8, 8, (10, 40), (64, 128), _TOP_P, turns=8, screenshots="new"),
     "embed": Workload(8, 256, (20, 500), (0, 0), _GREEDY, texts=64),
     "cpu-solo": Workload(1, 3, (128, 128), (128, 128), _GREEDY),

@@ -89,7 +89,7 @@ class Embeds(Struct, frozen=True, tag=True):
 
 
 class Pixels(Struct, frozen=True, tag=True, weakref=True):
-    """A picture for the vision tower: a whole image or one of its tiles, already resized."""
+    """A picture for the vision tower: a whole image or one of its tiles."""
 
     height: int
     width: int
@@ -98,6 +98,8 @@ class Pixels(Struct, frozen=True, tag=True, weakref=True):
 
     Once decoded, they are a view of their message, and keep all of it in memory.
     """
+    data_size: tuple[int, int] | None = None
+    """If `data` has this height and width instead, the worker resizes it, bicubically."""
 
 
 class Span(Struct, frozen=True, array_like=True):

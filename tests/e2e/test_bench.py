@@ -132,6 +132,13 @@ def test_screenshots_are_new_unless_the_workload_repeats_them():
     assert len({url for urls in screenshots("reimage") for url in urls}) == 1
 
 
+@pytest.mark.parametrize(("name", "different"), [("text", 8), ("retext", 1)])
+def test_a_text_as_long_as_a_screenshot_stands_in_for_it(name, different):
+    chats = PRESETS[name].conversations("", ["m"])
+    texts = {body["messages"][0]["content"][0]["text"] for [body] in chats}
+    assert [len(text.split()) for text in texts] == [1920 * 1088 // 32**2] * different
+
+
 def test_requests_are_spread_over_models(fake):
     fake.reply = lambda body: events(body["max_tokens"])
     flags = "--streams", 18, "--requests", 30, "--rounds", 2, "--api-key", "k\n"

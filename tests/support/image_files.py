@@ -45,6 +45,12 @@ def image_part(image):
 
 
 def pictures(request):
-    """Returns the pictures of a `Job` or a `Submit`, as PIL images."""
-    pixels = (span.data for span in request.spans)
-    return [Image.frombytes("RGB", (each.width, each.height), each.data) for each in pixels]
+    """Returns the pictures of a `Job` or a `Submit`, as PIL images of their final sizes."""
+    return [resized(span.data) for span in request.spans]
+
+
+def resized(pixels):
+    """Returns what Pillow makes of a picture, which may still await resizing by the worker."""
+    size = pixels.height, pixels.width
+    image = Image.frombytes("RGB", (pixels.data_size or size)[::-1], pixels.data)
+    return image.resize(size[::-1], Image.Resampling.BICUBIC)

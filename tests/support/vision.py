@@ -9,7 +9,6 @@ import random
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-import numpy as np
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -18,6 +17,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from headrace.ipc.payloads import Pixels, Sampling, Span
 from tests.support.checkpoints import SMALL, save_seeded
 from tests.support.families import FAMILIES, SPARSE, VOCAB
+from tests.support.image_files import resized
 from tests.support.oracle import DEVICE
 
 IMAGE_TOKEN = VOCAB - 1
@@ -123,11 +123,12 @@ class Prompts:
     def text(self, length):
         return self._rng.choices(range(3, _LINE_BREAK), k=length)
 
-    def picture(self, rows, columns):
+    def picture(self, rows, columns, data_size=None):
         """Returns a picture of this many image tokens, or of 6 by 6 if the family has one size."""
         if self._name in ("gemma3", "smolvlm"):
             rows = columns = 6
-        return Pixels(8 * rows, 8 * columns, self._rng.randbytes(8 * rows * 8 * columns * 3))
+        height, width = data_size or (8 * rows, 8 * columns)
+        return Pixels(8 * rows, 8 * columns, self._rng.randbytes(height * width * 3), data_size)
 
     def join(self, *parts):
         """Each part is a picture, a list of tokens, a prompt, or a length of new text."""
@@ -178,9 +179,9 @@ def vision_logprobs(oracle, tokens, spans):
 
 
 def image_inputs(model_type, pictures):
-    """Returns what the family's image processor makes of pictures that are resized already."""
+    """Returns what the family's image processor makes of pictures, which keep their sizes."""
     processor_class, settings = _processor_of(model_type)
-    images = [np.frombuffer(p.data, np.uint8).reshape(p.height, p.width, 3) for p in pictures]
+    images = list(map(resized, pictures))
     options = {"do_resize": False}
     if model_type == "gemma4_unified":  # Its own processor needs torchvision, and never pools.
         settings = settings | {"patch_size": 8, "pooling_kernel_size": 1}

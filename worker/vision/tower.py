@@ -26,6 +26,7 @@ from headrace.worker.loading.checkpoint import Checkpoint
 from headrace.worker.loading.slices import WeightSlice
 from headrace.worker.loading.weights import Weights
 from headrace.worker.state.capacity import Capacity
+from headrace.worker.vision.resizing import resize
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,8 @@ class Tower:
                 self._load_weights(network)
                 if self._device.type == "cuda":  # The first call loads the GPU's kernels.
                     side = self._vision.token_size * math.isqrt(min(self._vision.max_tokens, 256))
-                    self._run(network, Pixels(side, side, memoryview(bytes(side * side * 3))))
+                    black = memoryview(bytes(3 * (side - 1) ** 2))
+                    self._run(network, Pixels(side, side, black, (side - 1, side - 1)))
                     torch.cuda.synchronize(self._device)  # This thread has a stream of its own.
                 self._network = network
                 logger.info("the vision tower is ready after %.1f s", time.monotonic() - started)
@@ -126,10 +128,10 @@ class Tower:
                 self.outputs[span.digest] = self._run(self.load(), span.data)
 
     def _run(self, network: nn.Module, pixels: Pixels) -> Tensor:
-        shape, pinned = (pixels.height, pixels.width, 3), self._device.type == "cuda"
-        on_host = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        size, pinned = (pixels.height, pixels.width), self._device.type == "cuda"
+        on_host = torch.empty(*pixels.data_size or size, 3, dtype=torch.uint8, pin_memory=pinned)
         on_host.numpy().data.cast("B")[:] = pixels.data
-        on_device = on_host.to(self._device, non_blocking=True)
+        on_device = resize(on_host.to(self._device, non_blocking=True), *size)
         picture = torch.addcmul(self._shift, on_device, self._scale).to(self._dtype)
         return torch.stack(network(picture)).to(self._output_dtype)
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from headrace.errors import InvalidRequestError
-from headrace.frontend.images import decoding, resizing, sources
+from headrace.frontend.images import decoding, sources
 from headrace.frontend.images.decoding import decode_image, open_image
 from headrace.frontend.images.errors import ImageError
 from tests.support.image_files import data_url, image_part, noise, pictures, saved
@@ -162,16 +162,6 @@ def test_a_data_url_may_be_written_in_any_usual_way(monkeypatch):
         )
         urls = [f" DATA:image/jpg;name=a.png;base64,{each}" for each in spellings]
         assert {sources.read_data_url(url) for url in [*urls, f"data:,{quote(file)}"]} == {file}
-
-
-@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
-def test_resizing_in_strips_gives_pillows_pixels(monkeypatch, resample):
-    monkeypatch.setattr(resizing, "STRIP_WIDTH", 7)
-    rng = random.Random(0)
-    for seed in range(100):
-        image = noise(rng.randint(5, 60), rng.randint(5, 60), seed)
-        size = [rng.choice([side, rng.randint(5, 60)]) for side in image.size]
-        assert resizing.resize(image, *size, resample) == image.resize(size, resample).tobytes()
 
 
 def test_the_mime_type_does_not_matter(preparer):

@@ -45,7 +45,7 @@ def check(engine, oracle, prompts, **fields):
 def test_logprobs_agree_with_transformers(name, tmp_path):
     folder = vision_checkpoint(tmp_path, name)
     engine, oracle, new = Engine(folder, **CRAMPED), load_vision_oracle(folder), Prompts(name)
-    wide, tall, small = new.picture(4, 11), new.picture(9, 5), new.picture(1, 2)
+    wide, tall, small = new.picture(4, 11), new.picture(9, 5, (45, 41)), new.picture(1, 2)
     prompts = [new.join(5, wide, 9), new.join(30), new.join(tall, 1, small, 20, wide)]
     check(engine, oracle, prompts, max_tokens=3, prompt_logprobs=3)
 
