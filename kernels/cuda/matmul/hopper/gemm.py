@@ -109,6 +109,13 @@ def _next(stage, phase, STAGES: gl.constexpr):
 
 
 @gluon.jit
+def _is_height(num_rows, HEIGHT: gl.constexpr, LOWEST: gl.constexpr, BLOCK_M: gl.constexpr):
+    """Returns whether HEIGHT is the least power of two, from LOWEST to BLOCK_M, for these rows."""
+    num_rows = gl.minimum(gl.maximum(num_rows, LOWEST), BLOCK_M)
+    return (num_rows > HEIGHT // 2) & (num_rows <= HEIGHT)
+
+
+@gluon.jit
 def _produce_weights(
     packed, work, ring, PADDED_EXPERTS: gl.constexpr, PACKING: gl.constexpr, GATED: gl.constexpr
 ):
@@ -150,33 +157,64 @@ def _produce_weights(
 
 
 @gluon.jit
+def _gather_item(
+    x,
+    pairs,
+    num_rows,
+    blocks,
+    in_features,
+    ring,
+    stage,
+    phase,
+    HEIGHT: gl.constexpr,
+    PAIRS_PER_INPUT: gl.constexpr,
+):
+    """Copies the inputs of an item's `pairs` into the ring, and returns its next stage and phase."""
+    tokens, full, free = ring[0], ring[2], ring[3]
+    row, k = indices(HEIGHT, BLOCK, _copy_layout(BLOCK, 8, 2))
+    pair = gl.load(pairs + row, row < num_rows, 0)
+    ptrs = x + (pair // PAIRS_PER_INPUT).to(gl.int64) * in_features + k
+    for block in range(blocks[0], blocks[1]):
+        mbarrier.wait(free.index(stage), phase)
+        mask = row < gl.where(k < in_features - block * BLOCK, num_rows, 0)
+        async_load(tokens.index(stage).slice(0, HEIGHT), ptrs + block * BLOCK, mask)
+        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+        stage, phase = _next(stage, phase, full.shape[0])
+    return stage, phase
+
+
+@gluon.jit
 def _produce_tokens(
-    x, sorted_pairs, work, ring, PADDED_EXPERTS: gl.constexpr, PAIRS_PER_INPUT: gl.constexpr
+    x,
+    sorted_pairs,
+    work,
+    ring,
+    PADDED_EXPERTS: gl.constexpr,
+    PAIRS_PER_INPUT: gl.constexpr,
+    HEIGHTS: gl.constexpr,
 ):
     """Copies the tokens' features into the ring. TMA does it, unless they must be gathered."""
     tokens, full, free = ring[0], ring[2], ring[3]
     BLOCK_M: gl.constexpr = tokens.shape[1]
-    in_features = work[2]
     wait_for_inputs(True)
     stage, phase = 0, 1
     num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
     for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
         _, _, rows, _, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
         first, num_rows = rows
-        if sorted_pairs is not None:
-            row, k = indices(BLOCK_M, BLOCK, _copy_layout(BLOCK, 8, 2))
-            pair = gl.load(sorted_pairs + first + row, row < num_rows, 0)
-            ptrs = x + (pair // PAIRS_PER_INPUT).to(gl.int64) * in_features + k
-        for block in range(blocks[0], blocks[1]):
-            mbarrier.wait(free.index(stage), phase)
-            if sorted_pairs is None:
+        if sorted_pairs is None:
+            for block in range(blocks[0], blocks[1]):
+                mbarrier.wait(free.index(stage), phase)
                 mbarrier.expect(full.index(stage), BLOCK_M * BLOCK * 2)
                 tma_load(x, [first, block * BLOCK], full.index(stage), tokens.index(stage))
-            else:
-                mask = row < gl.where(k < in_features - block * BLOCK, num_rows, 0)
-                async_load(tokens.index(stage), ptrs + block * BLOCK, mask)
-                async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-            stage, phase = _next(stage, phase, full.shape[0])
+                stage, phase = _next(stage, phase, full.shape[0])
+        else:
+            for i in gl.static_range(HEIGHTS):
+                if _is_height(num_rows, BLOCK_M >> i, BLOCK_M >> (HEIGHTS - 1), BLOCK_M):
+                    stage, phase = _gather_item(
+                        x, sorted_pairs + first, num_rows, blocks, work[2], ring, stage, phase,
+                        BLOCK_M >> i, PAIRS_PER_INPUT,
+                    )  # fmt: skip
 
 
 @gluon.jit
@@ -221,22 +259,23 @@ def _free_previous(free, stage, condition):
 
 
 @gluon.jit
-def _multiply(ring, stage, phase, blocks, CONSUMER: gl.constexpr, PACKING: gl.constexpr):
+def _multiply(
+    ring, stage, phase, blocks, CONSUMER: gl.constexpr, HEIGHT: gl.constexpr, PACKING: gl.constexpr
+):
     """Returns a consumer's sums over a range of blocks, and the ring's next stage and phase.
 
     A lone consumer starts a block before the last has ended. Three keep the tensor cores busy
     without that, and the compiler would make all but the first wait for every instruction.
     """
     tokens, weights, full, free = ring
-    BLOCK_M: gl.constexpr = tokens.shape[1]
     CONSUMERS: gl.constexpr = weights[0].shape[0] // full.shape[0]
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, HEIGHT, 16])
     ROWS: gl.constexpr = weights[0].shape[1]
-    acc = warpgroup_mma_init(gl.zeros([ROWS, BLOCK_M], gl.float32, MMA))
+    acc = warpgroup_mma_init(gl.zeros([ROWS, HEIGHT], gl.float32, MMA))
     gl.assume(blocks[0] < blocks[1])  # A way around the loop would also make it wait.
     for block in range(blocks[0], blocks[1]):
         mbarrier.wait(full.index(stage), phase)
-        x = tokens.index(stage)
+        x = tokens.index(stage).slice(0, HEIGHT)
         first, second = _read_block(weights, stage * CONSUMERS + CONSUMER, block, PACKING, x.dtype)
         acc = _start_half(first, x.slice(0, BLOCK // 2, 1), acc, MMA, PACKING[2])
         if CONSUMERS == 1:
@@ -269,6 +308,21 @@ def _store(result, out, sorted_pairs, tile, first, num_rows, out_features):
 
 
 @gluon.jit
+def _finish_item(sums, tensors, work, item, GATING: gl.constexpr, DTYPE: gl.constexpr):
+    """Completes and stores a consumer's sums. `item` has the consumer's own tile of channels."""
+    packed, bias, out, sorted_pairs = tensors
+    tile, expert, rows, split = item
+    num_tokens, out_features = work[1], work[3]
+    GATED: gl.constexpr = has_gate(GATING)
+    MMA: gl.constexpr = sums.type.layout
+    row, _ = indices(sums.shape[0], sums.shape[1], MMA)
+    channel, column = row_channels(tile, row, out_features, GATED, sums.shape[0])
+    channel += expert * out_features * (2 if GATED else 1)
+    result = finish(sums, packed, bias, channel, column < out_features, split == 0, GATING, DTYPE)
+    _store(result, out, sorted_pairs, tile, split * num_tokens + rows[0], rows[1], out_features)
+
+
+@gluon.jit
 def _consume(
     tensors,  # `packed`, `bias`, `out` and `sorted_pairs`
     work,
@@ -277,27 +331,22 @@ def _consume(
     PADDED_EXPERTS: gl.constexpr,
     PACKING: gl.constexpr,
     GATING: gl.constexpr,
+    HEIGHTS: gl.constexpr,
 ):
     """Multiplies this consumer's channels of each item, and stores the result."""
-    packed, bias, out, sorted_pairs = tensors
-    num_tokens, out_features = work[1], work[3]
     BLOCK_M: gl.constexpr = ring[0].shape[1]
     CONSUMERS: gl.constexpr = ring[1][0].shape[0] // ring[0].shape[0]
-    ROWS: gl.constexpr = ring[1][0].shape[1]
-    GATED: gl.constexpr = has_gate(GATING)
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_M, 16])
     stage, phase = 0, 0
     num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
     for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
         tile, expert, rows, split, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
-        sums, stage, phase = _multiply(ring, stage, phase, blocks, CONSUMER, PACKING)
-        tile = tile * CONSUMERS + CONSUMER
-        row, _ = indices(ROWS, BLOCK_M, MMA)
-        channel, column = row_channels(tile, row, out_features, GATED, ROWS)
-        channel += expert * out_features * (2 if GATED else 1)
-        exists = column < out_features
-        result = finish(sums, packed, bias, channel, exists, split == 0, GATING, ring[0].dtype)
-        _store(result, out, sorted_pairs, tile, split * num_tokens + rows[0], rows[1], out_features)
+        own = tile * CONSUMERS + CONSUMER, expert, rows, split
+        for i in gl.static_range(HEIGHTS):
+            if HEIGHTS == 1 or _is_height(rows[1], BLOCK_M >> i, BLOCK_M >> (HEIGHTS - 1), BLOCK_M):
+                sums, stage, phase = _multiply(
+                    ring, stage, phase, blocks, CONSUMER, BLOCK_M >> i, PACKING
+                )
+                _finish_item(sums, tensors, work, own, GATING, ring[0].dtype)
 
 
 @gluon.jit
@@ -343,6 +392,7 @@ def _hopper_gemm(
     PACKING: gl.constexpr,  # the fields of a `packing.Packing`
     GATING: gl.constexpr,  # if it `has_gate`, a matrix has 2 * out_features channels: gate, then up
     BLOCK_M: gl.constexpr,  # tokens or pairs per tile
+    HEIGHTS: gl.constexpr,  # A tile with few pairs is halved, up to HEIGHTS - 1 times.
     CONSUMERS: gl.constexpr,  # Each has the launch's warps, and 16 channels for each of those.
     STAGES: gl.constexpr,  # buffers in the ring; a lone consumer would deadlock with only one
     REGISTERS: gl.constexpr,  # the fields of a `tilings.Registers`
@@ -369,9 +419,12 @@ def _hopper_gemm(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING)),
+                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
                 (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
-                (_produce_tokens, (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT)),
+                (
+                    _produce_tokens,
+                    (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT, HEIGHTS),
+                ),
             ],
             [2, X_WARPS],
             [REGISTERS[1], REGISTERS[1]],
@@ -379,11 +432,14 @@ def _hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING)),
-                (_consume, (tensors, work, ring, 1, PADDED_EXPERTS, PACKING, GATING)),
-                (_consume, (tensors, work, ring, 2, PADDED_EXPERTS, PACKING, GATING)),
+                (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
+                (_consume, (tensors, work, ring, 1, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
+                (_consume, (tensors, work, ring, 2, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
                 (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
-                (_produce_tokens, (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT)),
+                (
+                    _produce_tokens,
+                    (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT, HEIGHTS),
+                ),
             ],
             [4, 4, 2, X_WARPS],
             [REGISTERS[0], REGISTERS[0], REGISTERS[1], REGISTERS[1]],
@@ -413,7 +469,7 @@ def _launch(
         _hopper_gemm, (num_programs,), source, packed, linear.bias, out, *(lists or (None, None)),
         num_tokens, in_features, out_features, triton.cdiv(num_channels, tiling.block_n),
         num_splits, num_rows // len(x), padded_experts, packing, gating, tiling.block_m,
-        warpgroups * 4 // tiling.num_warps, tiling.num_stages, (*registers,),
+        tilings.heights(tiling) if lists else 1, warpgroups * 4 // tiling.num_warps, tiling.num_stages, (*registers,),
         num_warps=tiling.num_warps,
         maxnreg=(warpgroups * registers.consumer + registers.producer) // (warpgroups + 1),
     )  # fmt: skip

@@ -33,6 +33,11 @@ def registers(tiling: Tiling) -> Registers:
     return Registers(120, 40) if tiling.block_n == 64 else Registers(96, 48)
 
 
+def heights(tiling: Tiling) -> int:
+    """Returns how many heights an expert's tile can have: `block_m`, its half, and so on to 16."""
+    return max((tiling.block_m // 16).bit_length(), 1)
+
+
 def programs_per_sm(block_m: int, block_n: int, linear: Linear) -> int:
     """Returns how many programs run on an SM at once."""
     if block_n == 64:
