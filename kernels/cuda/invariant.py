@@ -29,6 +29,7 @@ from headrace.kernels.interface import AttentionFn, LoraFn
 from headrace.kernels.state import Batch, EncoderActivation, LayerCache, Linear, Norm
 
 _MAX_SPLIT_K = 4
+_FEW_CHANNELS = 256  # With no more than this, large tiles would leave most of the GPU idle.
 
 attend_one_latent = attend_one_token = None
 plan_delta = plan_invariant_delta
@@ -54,6 +55,8 @@ def _choose_tiling(x: Tensor, linear: Linear, split_k: int) -> small_batch.Tilin
         return fp8_tiling
     if tiling := small_batch.choose_tiling(len(x), weight, allow_split_k=split_k > 1):
         return replace(tiling, split_k=split_k)
+    if len(weight) <= _FEW_CHANNELS and x.itemsize == 2:
+        return small_batch.Tiling(32, 64, 128, split_k, 4)
     if large_batch.supports(x):
         return None
     return small_batch.Tiling(64, 64, 128 // x.itemsize, split_k, 3)

@@ -23,6 +23,9 @@ from headrace.kernels.cuda.pointwise import copy_sum
 from headrace.kernels.interface import LoraFn
 from headrace.kernels.state import Linear, Norm
 
+# A router is so small that a few tokens are done soonest if each reads it from L2 by itself.
+_MAX_MATVEC_READS = 1 << 23
+
 
 @triton.jit
 def _add_rms_norm(
@@ -319,7 +322,8 @@ def logits(hidden: Tensor, head: Linear) -> Tensor:
         return packed_gemm.matmul(hidden, head, packed_tiling, dtype=torch.float32)
     if head.scales is not None:
         return fp8_logits(hidden, head)
-    if len(hidden) == 1:
+    reads = triton.next_power_of_2(len(hidden)) * head.weight.numel()
+    if len(hidden) == 1 or (reads <= _MAX_MATVEC_READS and hidden.is_contiguous()):
         return matvec(hidden, head, dtype=torch.float32)[0]
     if tiling := small_batch.choose_tiling(len(hidden), head.weight, allow_split_k=False):
         return small_batch.matmul(hidden, head, tiling, dtype=torch.float32)

@@ -41,6 +41,7 @@ from headrace.kernels.state import Batch, DeltaNetState, RecurrentWeights
 
 # A program is one warp with this many value dimensions, so its sums need no shared memory.
 _BLOCK_V = 16
+_MAX_REGISTERS = 128
 _MAX_PARALLEL_RUNS = 32  # Any more wait their turn, since launching idle programs takes time too.
 _FINISHED_TOKENS = 8  # per program of `_finish_tokens`
 
@@ -131,7 +132,9 @@ def _delta_scan(
     tile, head, run = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # Loaded as a column, k would impose its layout on the state, whose sums then cost far more.
     k_dim, v_dim = key_dims(SHAPE), tile * BLOCK_V + tl.arange(0, BLOCK_V)
-    while run < tl.load(num_runs):
+    # Prefills are the last runs, and by far the longest, so they start first.
+    run = tl.load(num_runs) - 1 - run
+    while run >= 0:
         first, end = tl.load(bounds + run).to(tl.int64), tl.load(bounds + run + 1).to(tl.int64)
         row, position = tl.load(token_rows + first), tl.load(positions + first)
         is_decode = first < tl.load(num_decodes)
@@ -144,10 +147,13 @@ def _delta_scan(
         )
         state = tl.where(position > 0, tl.load(state_ptrs, state_mask, other=0.0), 0.0)
         num_pending = tl.where(is_decode, (position + PENDING - 1) % PENDING + 1, 0)
+        updates = ()
         for i in tl.static_range(PENDING):
             update = pending_pointers(states, row, head, i, SHAPE)[0]
-            key, pending_delta, decay = load_update(update, k_dim, v_dim, i < num_pending, SHAPE)
-            state = apply_update(state * decay, key, pending_delta)
+            updates += (load_update(update, k_dim, v_dim, i < num_pending, SHAPE),)
+        for i in tl.static_range(PENDING):
+            if i < num_pending:
+                state = apply_update(state * updates[i][2], updates[i][0], updates[i][1])
         wait_for_inputs(USE_PDL)
         if (num_pending == PENDING) & (first < first_draft):
             tl.store(state_ptrs, state, state_mask)
@@ -182,7 +188,7 @@ def _delta_scan(
             conv_state + row.to(tl.int64) * states[2], tl.minimum(position, 1),
             head * tl.num_programs(0) + tile, SHAPE, CONV_SIZE, BLOCK_C,
         )  # fmt: skip
-        run += tl.num_programs(2)
+        run -= tl.num_programs(2)
     wait_for_inputs(USE_PDL)  # for the programs that had no run
 
 
@@ -275,7 +281,7 @@ def scan(
     launch_early(
         _delta_scan, (tiles, value_heads, min(len(x), _MAX_PARALLEL_RUNS)), qkv, gates, states,
         drafts, out, x, x.stride(0), state.conv_state, runs.bounds, runs.num_runs, *tokens, shape,
-        conv_size, _BLOCK_V, block_c, num_warps=1,
+        conv_size, _BLOCK_V, block_c, num_warps=1, maxnreg=_MAX_REGISTERS,
     )  # fmt: skip
     launch_early(
         _finish_tokens, (value_heads, triton.cdiv(len(x), _FINISHED_TOKENS)), qkv, gates, z, layer,

@@ -131,7 +131,12 @@ def _matvec(
     BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):
-    """Multiplies one tile in each program. The grid has any second matrix's tiles first."""
+    """Multiplies one tile in each program.
+
+    The grid is (tiles, tokens), with any second matrix's tiles first.
+    """
+    x += tl.program_id(1) * IN_FEATURES
+    out += tl.program_id(1) * OUT_FEATURES
     tile = tl.program_id(0) - (SECOND_FEATURES + BLOCK_N - 1) // BLOCK_N
     if second_weight is not None and tile < 0:
         _multiply_tile(
@@ -167,12 +172,13 @@ def matvec(
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, [1, out_features], and the new residual, which is `x` if none came in.
 
-    `second` is another matrix to multiply the same input by, and the tensor for its result.
+    `second` is another matrix to multiply the same input by, and the tensor for its result. Without
+    that or a residual, `x` may have several tokens, each of which reads the whole weight.
     """
     assert x.ndim == 2, "this kernel takes no partial sums"
     num_channels, in_features = linear.weight.shape
     out_features = num_channels // 2 if gated else num_channels
-    out = x.new_empty(1, out_features, dtype=dtype)
+    out = x.new_empty(len(x), out_features, dtype=dtype)
     new_residual = x if residual is None else torch.empty_like(x)
     norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     second_tensors = (second[0].weight, second[0].bias, second[1]) if second else (None,) * 3
@@ -180,7 +186,7 @@ def matvec(
     block_n, block_k, num_warps = _choose_tiling(num_channels + second_features, in_features)
     num_tiles = triton.cdiv(num_channels, block_n) + triton.cdiv(second_features, block_n)
     launch_early(
-        _matvec, (num_tiles,), x, linear.weight, linear.bias, out, residual, norm_weight,
+        _matvec, (num_tiles, len(x)), x, linear.weight, linear.bias, out, residual, norm_weight,
         new_residual, eps, *second_tensors, second_features, in_features, out_features, gated,
         block_n, block_k, num_warps=num_warps,
     )  # fmt: skip

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import num_threads
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels.cuda.launching import (
     gpu,
@@ -43,6 +44,7 @@ class Tiling:
     num_stages: int
     num_warps: int = 4
     slices: int = 1  # only for packed weights; see `unpacking.multiply`
+    tma: bool = False  # only for FP8; whether TMA copies the tiles, which needs a `block_k` of 128
 
 
 def choose_tiling(num_tokens: int, weight: Tensor, allow_split_k: bool) -> Tiling | None:
@@ -71,9 +73,15 @@ def choose_fp8_tiling(
     A program of a small batch runs for most of the kernel's time, so one that had to wait for a
     free SM would finish long after the rest. The tiles are sized for all programs to run at once.
     """
+    num_sms = gpu().num_sms
+    if num_tokens > 64 and num_terms == 1 and gpu().is_hopper and weight.shape[1] % 16 == 0:
+        num_tiles = triton.cdiv(len(weight), 64)
+        split_k = split_k or min(max(2 * num_sms // num_tiles, 1), MAX_SPLIT_K)
+        if num_tiles > 2 * num_sms:
+            return Tiling(64, 128, 128, split_k, num_stages=3, tma=True)
+        return Tiling(128, 64, 128, split_k, num_stages=4, tma=True)
     if num_tokens > MAX_TOKENS:
         return Tiling(128 // num_terms, 128, 128, split_k or 1, num_stages=3, num_warps=8)
-    num_sms = gpu().num_sms
     x_rows = max(triton.next_power_of_2(num_tokens) * num_terms, 16)
     tile_rows = min(x_rows, 128 if gpu().has_large_shared_memory else 64)
     # With 64 rows, `x` is as much traffic from L2 as the weight, unless a tile has more channels.
@@ -105,6 +113,15 @@ def _load_operands(weight_ptrs, x_ptrs, x_mask, start, in_features, WIDTH: tl.co
 
 
 @triton.jit
+def _copy_operands(copies, start):
+    """Does the same with TMA, given the descriptors and the tile's place in each."""
+    weight, x, first_column, first_token = copies
+    weight_tile = weight.load([0, first_column, start])
+    ROWS: tl.constexpr = weight_tile.shape[0] * weight_tile.shape[1]
+    return tl.reshape(weight_tile, (ROWS, SCALE_BLOCK)), x.load([first_token, start]).T
+
+
+@triton.jit
 def matmul_tile(
     weight_ptrs,  # [BLOCK_N]: the start of each channel
     x_ptrs,  # [1, BLOCK_M * NUM_TERMS]: the start of each row of `x`; see NUM_TERMS
@@ -116,6 +133,7 @@ def matmul_tile(
     NUM_SCALES: tl.constexpr,  # see `fp8.ScaleLayout`
     NUM_TERMS: tl.constexpr,  # rows of `x` per token: its FP8 terms (see `fp8.py`), or 1
     BLOCK_K: tl.constexpr,  # input features per iteration
+    copies=None,  # for `_copy_operands`, which then takes the place of the first three arguments
 ):
     """Returns `weight @ x.T`, [BLOCK_N, BLOCK_M], over the features from `k_start` to `k_end`."""
     acc = tl.zeros((weight_ptrs.shape[0], x_ptrs.shape[1]), tl.float32)
@@ -130,9 +148,12 @@ def matmul_tile(
         scales = tl.load(weight_scale_ptrs + block * block_stride)
         for start in range(k_start, k_end, BLOCK_K):
             for offset in tl.static_range(0, BLOCK_K, SCALE_BLOCK):
-                weight, x = _load_operands(
-                    weight_ptrs, x_ptrs, x_mask, start + offset, in_features, SCALE_BLOCK
-                )
+                if copies is None:
+                    weight, x = _load_operands(
+                        weight_ptrs, x_ptrs, x_mask, start + offset, in_features, SCALE_BLOCK
+                    )
+                else:
+                    weight, x = _copy_operands(copies, start + offset)
                 # Tensor cores keep few bits of a long FP8 sum, so each block has a sum of its own.
                 # An explicit FMA rounds alike in every tile.
                 acc = tl.fma(tl.dot(weight, x), tl.broadcast_to(scales[:, None], acc.shape), acc)
@@ -179,6 +200,8 @@ def _small_batch_gemm(
     token_scales,  # [num_tokens], or None
     bias,  # [channels], or None
     out,  # [splits, num_tokens, out_features]
+    weight_tiles,  # This and the next come from `_describe_tiles`, or are None.
+    x_tiles,
     x_stride,
     num_tokens,
     in_features,
@@ -224,17 +247,36 @@ def _small_batch_gemm(
     else:
         wait_for_inputs(USE_PDL, WAIT_FIRST)
 
-    scale_ptrs = None
+    copies, rows, scale_ptrs = None, channel, None
+    if weight_tiles is not None:
+        first_column = tl.program_id(1) * column.shape[0]
+        copies = weight_tiles, x_tiles, first_column, tl.program_id(0) * BLOCK_M
+        if GATED:  # TMA cannot interleave the gate's channels with up's, so that comes afterwards.
+            rows = tl.reshape(tl.reshape(channel, (BLOCK_N // 2, 2)).T, (BLOCK_N,))
     if NUM_SCALES:
-        channel_scales = weight_scales + channel // CHANNELS_PER_SCALE * CHANNEL_STRIDE
+        channel_scales = weight_scales + rows // CHANNELS_PER_SCALE * CHANNEL_STRIDE
         scale_ptrs = channel_scales, BLOCK_STRIDE, token_scales + x_row // NUM_TERMS
     acc = matmul_tile(
         weight_ptrs, x_ptrs, x_mask, scale_ptrs, k_start, k_end, in_features,
-        NUM_SCALES, NUM_TERMS, BLOCK_K,
+        NUM_SCALES, NUM_TERMS, BLOCK_K, copies,
     )  # fmt: skip
+    if GATED and weight_tiles is not None:
+        acc = tl.reshape(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)).permute(1, 0, 2), acc.shape)
     store_tile(acc, bias, out, split, token, channel, column, num_tokens, out_features, GATED)
     if OVERLAP:
         wait_for_inputs(USE_PDL)
+
+
+def _describe_tiles(
+    weight: Tensor, x: Tensor, tiling: Tiling, gated: bool
+) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """Returns descriptors for TMA. A gated tile has its gate's channels, and then up's."""
+    halves = 2 if gated else 1
+    by_half = weight.unflatten(0, (halves, -1))
+    return (
+        TensorDescriptor.from_tensor(by_half, [halves, tiling.block_n // halves, tiling.block_k]),
+        TensorDescriptor.from_tensor(x, [tiling.block_m, tiling.block_k]),
+    )
 
 
 def matmul(
@@ -261,6 +303,7 @@ def matmul(
     if quantized:
         num_terms = quantized.values.shape[1]
         x, token_scales = quantized.values.flatten(0, 1), quantized.scales
+    tiles = _describe_tiles(linear.weight, x, tiling, gated) if tiling.tma else (None, None)
     grid = (
         triton.cdiv(num_tokens, tiling.block_m),
         triton.cdiv(num_channels, tiling.block_n),
@@ -268,8 +311,8 @@ def matmul(
     )
     launch_early(
         _small_batch_gemm, grid, x, linear.weight, linear.scales, token_scales, linear.bias, out,
-        x.stride(0), num_tokens, in_features, out_features, *fp8.scale_layout(linear), num_terms,
-        gated, tiling.block_m, tiling.block_n, tiling.block_k, wait_first, overlap,
+        *tiles, x.stride(0), num_tokens, in_features, out_features, *fp8.scale_layout(linear),
+        num_terms, gated, tiling.block_m, tiling.block_n, tiling.block_k, wait_first, overlap,
         num_stages=tiling.num_stages, num_warps=tiling.num_warps,
     )  # fmt: skip
     return out.squeeze(0)

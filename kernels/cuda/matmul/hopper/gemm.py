@@ -169,7 +169,7 @@ def _gather_item(
     HEIGHT: gl.constexpr,
     PAIRS_PER_INPUT: gl.constexpr,
 ):
-    """Copies the inputs of an item's `pairs` into the ring, and returns its next stage and phase."""
+    """Copies the inputs of an item's `pairs` into the ring. Returns the next stage and phase."""
     tokens, full, free = ring[0], ring[2], ring[3]
     row, k = indices(HEIGHT, BLOCK, _copy_layout(BLOCK, 8, 2))
     pair = gl.load(pairs + row, row < num_rows, 0)
@@ -469,8 +469,8 @@ def _launch(
         _hopper_gemm, (num_programs,), source, packed, linear.bias, out, *(lists or (None, None)),
         num_tokens, in_features, out_features, triton.cdiv(num_channels, tiling.block_n),
         num_splits, num_rows // len(x), padded_experts, packing, gating, tiling.block_m,
-        tilings.heights(tiling) if lists else 1, warpgroups * 4 // tiling.num_warps, tiling.num_stages, (*registers,),
-        num_warps=tiling.num_warps,
+        tilings.heights(tiling) if lists else 1, warpgroups * 4 // tiling.num_warps,
+        tiling.num_stages, (*registers,), num_warps=tiling.num_warps,
         maxnreg=(warpgroups * registers.consumer + registers.producer) // (warpgroups + 1),
     )  # fmt: skip
 
@@ -505,6 +505,6 @@ def expert_matmul(
 ) -> None:
     """Writes each pair's product to `out`. `max_tiles` is a bound on the tiles of pairs."""
     most_items = max_tiles * triton.cdiv(stack.shape[1], tiling.block_n)
-    # Small tiles get a program each, since the GPU deals those out more evenly than turns would.
-    num_programs = most_items if tiling.block_n == 64 else min(most_items, gpu().num_sms)
+    # Where items' times differ much, the GPU deals them out more evenly than turns would.
+    num_programs = min(most_items, gpu().num_sms) if tiling.block_m == 64 else most_items
     _launch(x, stack, out[None], tiling, gating, lists, num_programs)
