@@ -179,10 +179,16 @@ def store_tile(
     num_tokens,
     out_features,
     GATED: tl.constexpr,
+    IN_HALVES: tl.constexpr = False,  # whether `acc` and `channel` have all the gate's rows first
 ):
     """Adds the bias to the first split's tile, applies SwiGLU if GATED, and stores the tile."""
+    # The compiler fuses this sum with the product by an FP8 token's scale, unless values move
+    # between threads first. So it comes before any such move, and rounds alike in every tile.
     if bias is not None:
         acc += tl.where(split == 0, tl.load(bias + channel).to(tl.float32), 0.0)[:, None]
+    if IN_HALVES:
+        halves = tl.reshape(acc, (2, acc.shape[0] // 2, acc.shape[1]))
+        acc = tl.reshape(halves.permute(1, 0, 2), acc.shape)
     result = tl.trans(acc)
     if GATED:
         gate, up = tl.split(tl.reshape(result, (acc.shape[1], acc.shape[0] // 2, 2)))
@@ -247,22 +253,24 @@ def _small_batch_gemm(
     else:
         wait_for_inputs(USE_PDL, WAIT_FIRST)
 
-    copies, rows, scale_ptrs = None, channel, None
+    # TMA cannot interleave the gate's channels with up's, so `store_tile` does that.
+    IN_HALVES: tl.constexpr = GATED and weight_tiles is not None
+    if IN_HALVES:
+        channel = tl.reshape(tl.reshape(channel, (BLOCK_N // 2, 2)).T, (BLOCK_N,))
+    copies, scale_ptrs = None, None
     if weight_tiles is not None:
         first_column = tl.program_id(1) * column.shape[0]
         copies = weight_tiles, x_tiles, first_column, tl.program_id(0) * BLOCK_M
-        if GATED:  # TMA cannot interleave the gate's channels with up's, so that comes afterwards.
-            rows = tl.reshape(tl.reshape(channel, (BLOCK_N // 2, 2)).T, (BLOCK_N,))
     if NUM_SCALES:
-        channel_scales = weight_scales + rows // CHANNELS_PER_SCALE * CHANNEL_STRIDE
+        channel_scales = weight_scales + channel // CHANNELS_PER_SCALE * CHANNEL_STRIDE
         scale_ptrs = channel_scales, BLOCK_STRIDE, token_scales + x_row // NUM_TERMS
     acc = matmul_tile(
         weight_ptrs, x_ptrs, x_mask, scale_ptrs, k_start, k_end, in_features,
         NUM_SCALES, NUM_TERMS, BLOCK_K, copies,
     )  # fmt: skip
-    if GATED and weight_tiles is not None:
-        acc = tl.reshape(tl.reshape(acc, (2, BLOCK_N // 2, BLOCK_M)).permute(1, 0, 2), acc.shape)
-    store_tile(acc, bias, out, split, token, channel, column, num_tokens, out_features, GATED)
+    store_tile(
+        acc, bias, out, split, token, channel, column, num_tokens, out_features, GATED, IN_HALVES
+    )
     if OVERLAP:
         wait_for_inputs(USE_PDL)
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import invariant
+from headrace.kernels.cuda.matmul import small_batch
+from headrace.kernels.cuda.matmul.small_batch import Tiling
 from headrace.kernels.reference import matrices
 from headrace.kernels.reference.matrices import dequantize, quantize
 from headrace.kernels.state import FP8, LayerCache, Linear, Norm
@@ -107,6 +109,21 @@ def test_deterministic_matmuls(storage, out_features, in_features):
         last = partials[:, -1], gated[-1], pair[0][-1], pair[1][-1]
         first = first or last
         assert not ON_GPU or all(map(torch.equal, first, last))
+
+
+@pytest.mark.parametrize("storage", ["fp8", "fp8_blocks"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_tiles_that_tma_copies_give_the_same_bits(storage, gated):
+    linear = random_linear(storage, 200, 304, biased=True)
+    linear.bias.normal_()
+    x = randn(70, 304, dtype=DTYPE)
+    quantized = fp8.quantize(x, fp8.allocate(x, num_terms=1))
+    # Rounding to 16 bits would hide most differences.
+    plain, copied = (
+        small_batch.matmul(x, linear, tiling, gated, torch.float32, quantized)
+        for tiling in (Tiling(32, 64, 256, 1, 3), Tiling(128, 64, 128, 1, 4, tma=True))
+    )
+    torch.testing.assert_close(copied, plain, **({"rtol": 0, "atol": 0} if ON_GPU else {}))
 
 
 def test_each_block_of_a_token_can_have_its_own_scale():
