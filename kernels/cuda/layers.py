@@ -127,10 +127,8 @@ def _choose_tiling(
         return small_batch.choose_tiling(num_tokens, linear.weight, allow_split_k)
     if num_tokens > small_batch.MAX_TOKENS and fp8.suits_cublas(num_tokens, dtype, linear):
         return None
-    num_terms, split_k = (
-        fp8.choose_num_terms(num_tokens, linear.weight),
-        None if allow_split_k else 1,
-    )
+    num_terms = fp8.choose_num_terms(num_tokens, linear.weight)
+    split_k = None if allow_split_k else 1
     return small_batch.choose_fp8_tiling(num_tokens, num_terms, linear.weight, split_k)
 
 

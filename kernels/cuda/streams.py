@@ -29,7 +29,8 @@ def _side_stream() -> torch.cuda.Stream:
 def run_branches(main: Callable[[], Main], side: Callable[[], Side]) -> tuple[Main, Side]:
     """Returns the results of `main` and `side`, whose kernels may overlap.
 
-    Neither may write memory that the other uses. In a large step, `side` must allocate nothing.
+    Neither may write memory that the other uses. What `side` allocates must not grow with a large
+    step's tokens.
     """
     if not torch.cuda.is_initialized():
         return main(), side()  # The kernels are only being interpreted or compiled.

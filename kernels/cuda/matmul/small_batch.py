@@ -68,7 +68,7 @@ def choose_tiling(num_tokens: int, weight: Tensor, allow_split_k: bool) -> Tilin
 def choose_fp8_tiling(
     num_tokens: int, num_terms: int, weight: Tensor, split_k: int | None
 ) -> Tiling:
-    """Returns tiles for an FP8 weight and a batch of any size. It chooses a `split_k` of None.
+    """Returns tiles for an FP8 weight and a batch of any size, choosing `split_k` if it is None.
 
     A program of a small batch runs for most of the kernel's time, so one that had to wait for a
     free SM would finish long after the rest. The tiles are sized for all programs to run at once.
@@ -76,7 +76,8 @@ def choose_fp8_tiling(
     num_sms = gpu().num_sms
     if num_tokens > 64 and num_terms == 1 and gpu().is_hopper and weight.shape[1] % 16 == 0:
         num_tiles = triton.cdiv(len(weight), 64)
-        split_k = split_k or min(max(2 * num_sms // num_tiles, 1), MAX_SPLIT_K)
+        token_tiles = triton.next_power_of_2(num_tokens) // 128
+        split_k = split_k or _choose_fp8_splits(num_tiles * token_tiles)
         if num_tiles > 2 * num_sms:
             return Tiling(64, 128, 128, split_k, num_stages=3, tma=True)
         return Tiling(128, 64, 128, split_k, num_stages=4, tma=True)
@@ -87,11 +88,16 @@ def choose_fp8_tiling(
     # With 64 rows, `x` is as much traffic from L2 as the weight, unless a tile has more channels.
     block_n = 128 if x_rows == 64 and len(weight) > 2 * num_sms * 64 else 64
     num_tiles = triton.cdiv(len(weight), block_n) * (x_rows // tile_rows)
-    split_k = split_k or min(max(2 * num_sms // num_tiles, 1), MAX_SPLIT_K)
+    split_k = split_k or _choose_fp8_splits(num_tiles)
     shared_bytes = gpu().shared_bytes // triton.cdiv(num_tiles * split_k, num_sms)
     block_k = 256 if 3 * (block_n + tile_rows) * 256 <= shared_bytes else 128
     num_stages = 3 if shared_bytes // ((block_n + tile_rows) * block_k) == 3 else 4
     return Tiling(tile_rows // num_terms, block_n, block_k, split_k, num_stages)
+
+
+def _choose_fp8_splits(num_tiles: int) -> int:
+    """Returns how many splits give each SM two programs."""
+    return min(max(2 * gpu().num_sms // num_tiles, 1), MAX_SPLIT_K)
 
 
 @triton.jit

@@ -126,6 +126,14 @@ def test_tiles_that_tma_copies_give_the_same_bits(storage, gated):
     torch.testing.assert_close(copied, plain, **({"rtol": 0, "atol": 0} if ON_GPU else {}))
 
 
+def test_a_batch_that_fills_the_gpu_is_not_split(monkeypatch):
+    h100 = replace(small_batch.gpu(), num_sms=132, is_hopper=True)
+    monkeypatch.setattr(small_batch, "gpu", lambda: h100)
+    weight = torch.empty(4096, 4096, dtype=FP8, device="meta")
+    tilings = [small_batch.choose_fp8_tiling(size, 1, weight, None) for size in (65, 200, 8192)]
+    assert [tiling.split_k for tiling in tilings] == [4, 2, 1]
+
+
 def test_each_block_of_a_token_can_have_its_own_scale():
     sizes = torch.tensor([1e-3, 1, 50]).repeat_interleave(128).to(DEVICE)
     x = (randn(5, 384) * sizes).to(DTYPE)
