@@ -197,6 +197,8 @@ class _ModelLoader:
         head_class, _ = HEADS[head.head.kind]
         draft_head = head_class(weights, TargetTables(target, tables, fp8))
         weights.checkpoint.check()
+        if tables and not tables.matrices:  # The head has borrowed nothing that needs a copy.
+            tables = None
         for each in filter(None, (weights, tables)):
             is_own = each.config.folder == whole_target.folder
             self._live_weights.add(each, is_own, is_copy=each is tables)

@@ -13,6 +13,7 @@ from headrace import InvalidRequestError
 from headrace.ipc.control_messages import Control, KeepOnlyKv, ResetCache
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.scheduler_messages import Submit
+from headrace.worker.startup import memory
 from tests.support import engine as engines
 from tests.support.checkpoints import seeded_checkpoint
 from tests.support.families import FAMILIES, VOCAB, family_checkpoint
@@ -261,6 +262,34 @@ def test_discarded_matrices_are_restored_only_from_files_that_are_unchanged(llam
     load_tensors(engine, tensors_in(llama))
     with pytest.raises(InvalidRequestError, match="came by broadcast"):
         weights.restore()
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("borrows", [True, False], ids=["mtp", "a head with its own LM head"])
+def test_a_heads_fp8_lm_head_follows_updates_and_sleeps(llama, borrows, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "drafts_with_fp8_lm_head", lambda *_: True)
+    if borrows:
+        old = Mtp(family_checkpoint(tmp_path / "base", "qwen3_5")).save(tmp_path / "old")
+    else:
+        old = shutil.copytree(llama, tmp_path / "old")
+    head = "mtp" if borrows else Eagle3(llama, [0, 1]).save(tmp_path / "head")
+    new = nudged_copy(old, tmp_path / "new")
+    engine, fresh = (
+        Engine(folder, speculative=head, num_speculative_tokens=2) for folder in (old, new)
+    )
+    weights = engine.runner.weights
+    assert [matrix.itemsize for matrix in weights.matrices].count(1) == borrows
+
+    def drafted(engine):
+        seen = watch_drafts(engine)
+        return bits(engine), [logits.tolist() for _, _, logits in seen]
+
+    load_folder(engine, new)
+    shutil.rmtree(old)  # Nothing may still need the first weights.
+    for matrix in weights.matrices:
+        matrix.zero_()
+    weights.restore()
+    assert drafted(engine) == (expected := drafted(fresh)) and expected[1]
 
 
 @pytest.mark.parametrize("command", [ResetCache(recompute=True), KeepOnlyKv()], ids=str)
