@@ -15,14 +15,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.attention import decode, latent
-from headrace.kernels.cuda.attention.paging import MIN_SCORE
+from headrace.kernels.cuda.attention.one_token import merge_splits
 from headrace.kernels.cuda.latent import rotate, store_latent
 from headrace.kernels.cuda.launching import gpu, launch_dependents, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch, LatentWeights, LayerCache, Norm
 
 _ABSORBED_COLUMNS = 64  # per program of `_absorb_one`
 _EXPANDED_COLUMNS = 32  # per program of `_expand_one`
-_MERGED_SPLITS = 16  # per iteration of `_expand_one`
 
 
 @triton.jit
@@ -142,7 +141,6 @@ def _expand_one(
     KV_TILE: tl.constexpr,  # the BLOCK_N of `_attend_one_latent`
     BLOCK_D: tl.constexpr,  # RANK, padded
     BLOCK_N: tl.constexpr,  # columns per program
-    BLOCK_S: tl.constexpr,  # splits per iteration
     USE_PDL: tl.constexpr,
 ):
     """Merges a head's splits, and expands the result. The grid is (tiles of columns, heads)."""
@@ -154,23 +152,9 @@ def _expand_one(
     seq_len = tl.load(positions) + 1
     num_partials = tl.cdiv(seq_len, _split_length(seq_len, num_splits, KV_TILE))
     wait_for_inputs(USE_PDL)
-
-    acc, m_i, l_i = tl.zeros((BLOCK_D,), tl.float32), tl.full((), MIN_SCORE, tl.float32), 0.0
-    for first in range(0, num_partials, BLOCK_S):
-        # The splits are tuples and not a dimension, so that no thread needs another's values.
-        lses, outputs, m_new = (), (), m_i
-        for i in tl.static_range(BLOCK_S):
-            index, exists = (first + i) * tl.num_programs(1) + head, first + i < num_partials
-            lses += (tl.load(partial_lse + index, exists, MIN_SCORE),)
-            is_loaded = dim < tl.where(exists, BLOCK_D, 0)
-            outputs += (tl.load(partial_outputs + index * BLOCK_D + dim, is_loaded, 0.0),)
-            m_new = tl.maximum(m_new, lses[i])
-        alpha = tl.exp2(m_i - m_new)
-        acc, m_i, l_i = acc * alpha, m_new, l_i * alpha
-        for i in tl.static_range(BLOCK_S):
-            share = tl.exp2(lses[i] - m_new)
-            acc += outputs[i] * share
-            l_i += share
+    acc, _, l_i = merge_splits(
+        partial_outputs, partial_lse, num_partials, head, tl.num_programs(1), BLOCK_D
+    )
     result = tl.sum(weights.to(tl.float32) * acc[None, :], 1) / l_i
     tl.store(out + head * VALUE_DIM + column, result, column < VALUE_DIM)
 
@@ -217,6 +201,6 @@ def attend_one_latent(
     launch_early(
         _expand_one, (triton.cdiv(value_dim, _EXPANDED_COLUMNS), heads), outputs, lse,
         weights.values, batch.positions, out, num_splits, rank, value_dim, tiling.block_n, block_d,
-        _EXPANDED_COLUMNS, _MERGED_SPLITS,
+        _EXPANDED_COLUMNS,
     )  # fmt: skip
     return out

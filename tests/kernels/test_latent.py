@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from headrace.config.limits import BLOCK_SIZE
-from headrace.kernels.cuda import invariant, latent_one_token
+from headrace.kernels.cuda import invariant
+from headrace.kernels.cuda.attention import one_token
 from headrace.kernels.state import (
     FP8,
     LORA_UNIT,
@@ -147,7 +149,7 @@ def test_the_fused_kernels_for_one_token(dtype, cache_dtype, monkeypatch):
     nope_dim, value_dim = (192, 256) if ON_GPU else (40, 36)
     steps = [(HEADS, 1), (HEADS, 65), (HEADS, 20011), (128, 900)]
     if not ON_GPU:  # The interpreter's GPU is so small that one iteration would merge all splits.
-        monkeypatch.setattr(latent_one_token, "_MERGED_SPLITS", 2)
+        monkeypatch.setattr(one_token, "_MERGED_SPLITS", tl.constexpr(2))
         steps = [(2, 1), (2, 330), *[(17, 20)] * (dtype == torch.float32)]
     for heads, length in steps:
         batch, table, cache = paged_step([length], [], 1, RANK + ROPE_DIM, None, dtype, padding=0)

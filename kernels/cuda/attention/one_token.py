@@ -25,7 +25,7 @@ from headrace.kernels.cuda.launching import gpu, launch_dependents, launch_early
 from headrace.kernels.state import Batch, LayerCache, Norm
 
 _PROGRAMS_PER_SM = 2
-_MERGED_SPLITS = tl.constexpr(16)  # per iteration of `_merge_one`
+_MERGED_SPLITS = tl.constexpr(16)  # per iteration of `merge_splits`
 
 
 @triton.jit
@@ -153,6 +153,36 @@ def _attend_one(
 
 
 @triton.jit
+def merge_splits(
+    partial_outputs,  # [splits, num_heads, HEAD_DIM]: each already normalized
+    partial_lse,  # [splits, num_heads]: the scores' log-sum-exp, in base 2
+    num_partials,
+    head,
+    num_heads,
+    HEAD_DIM: tl.constexpr,
+):
+    """Merges one head's first `num_partials` splits. Returns the state that `paging` describes."""
+    dim = tl.arange(0, HEAD_DIM)
+    acc, m_i, l_i = tl.zeros((HEAD_DIM,), tl.float32), tl.full((), MIN_SCORE, tl.float32), 0.0
+    for first in range(0, num_partials, _MERGED_SPLITS):
+        # The splits are tuples and not a dimension, so that no thread needs another's values.
+        lses, outputs, m_new = (), (), m_i
+        for i in tl.static_range(_MERGED_SPLITS):
+            index, exists = (first + i) * num_heads + head, first + i < num_partials
+            lses += (tl.load(partial_lse + index, exists, MIN_SCORE),)
+            mask = dim < tl.where(exists, HEAD_DIM, 0)
+            outputs += (tl.load(partial_outputs + index * HEAD_DIM + dim, mask, 0.0),)
+            m_new = tl.maximum(m_new, lses[i])
+        alpha = tl.exp2(m_i - m_new)
+        acc, m_i, l_i = acc * alpha, m_new, l_i * alpha
+        for i in tl.static_range(_MERGED_SPLITS):
+            weight = tl.exp2(lses[i] - m_new)
+            acc += outputs[i] * weight
+            l_i += weight
+    return acc, m_i, l_i
+
+
+@triton.jit
 def _merge_one(
     partial_outputs,  # This and the next come from `_attend_one`.
     partial_lse,
@@ -174,22 +204,9 @@ def _merge_one(
     if sinks is not None:
         sink = tl.load(sinks + head)
     wait_for_inputs(USE_PDL)
-    acc, m_i, l_i = tl.zeros((HEAD_DIM,), tl.float32), tl.full((), MIN_SCORE, tl.float32), 0.0
-    for first in range(0, num_partials, _MERGED_SPLITS):
-        # The splits are tuples and not a dimension, so that no thread needs another's values.
-        lses, outputs, m_new = (), (), m_i
-        for i in tl.static_range(_MERGED_SPLITS):
-            index, exists = (first + i) * tl.num_programs(0) + head, first + i < num_partials
-            lses += (tl.load(partial_lse + index, exists, MIN_SCORE),)
-            mask = dim < tl.where(exists, HEAD_DIM, 0)
-            outputs += (tl.load(partial_outputs + index * HEAD_DIM + dim, mask, 0.0),)
-            m_new = tl.maximum(m_new, lses[i])
-        alpha = tl.exp2(m_i - m_new)
-        acc, m_i, l_i = acc * alpha, m_new, l_i * alpha
-        for i in tl.static_range(_MERGED_SPLITS):
-            weight = tl.exp2(lses[i] - m_new)
-            acc += outputs[i] * weight
-            l_i += weight
+    acc, m_i, l_i = merge_splits(
+        partial_outputs, partial_lse, num_partials, head, tl.num_programs(0), HEAD_DIM
+    )
     if sinks is not None:
         l_i = add_sinks(l_i, m_i, sink)
     tl.store(out + head * HEAD_DIM + dim, acc / l_i)
