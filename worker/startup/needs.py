@@ -38,7 +38,11 @@ def take_survey(questions: list[Question]) -> Survey:
             if not question.model.native:
                 question = replace(question, model=_with_plain_layers(question.model))
             footprint = Footprint(question)
-            need = _estimate(question, footprint, _place_workers(question, found.devices))
+            names = _place_workers(question, found.devices)
+            need = _estimate(question, footprint, names)
+            if footprint.on_gpu and question.draft and question.draft.head:
+                # This counts a copy of the LM head even for a head that turns out to have its own.
+                need.working += footprint.drafting(found.devices[names[0]].total)
         found.needs.append(need)
     return found
 

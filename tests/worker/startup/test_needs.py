@@ -1,5 +1,6 @@
 """Tests that a planned share gives a worker what the plan promised, on mock GPUs."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from headrace import StartupError
+from headrace.checkpoint.heads.mtp import describe_own_head
 from headrace.checkpoint.model_config import read_model_config
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.check_messages import Question
@@ -17,6 +19,7 @@ from headrace.worker.startup.needs import LEAST_TOKENS, take_survey
 from headrace.worker.state.paging import divide_memory
 from tests.support.checkpoints import SMALL, seeded_checkpoint
 from tests.support.families import FAMILIES, VOCAB
+from tests.support.heads import QWEN_27B
 
 GIB = 2**30
 LLAMA_8B = {
@@ -69,6 +72,17 @@ def test_drafts_and_adapters_are_counted(tmp_path):
     ).needs
     assert (drafting.weights, drafting.token_bytes) == (2 * plain.weights, 2 * 2**17)
     assert adapted.weights - plain.weights == 4 * 2 * 41_943_040  # PEFT's count at this rank.
+
+
+def test_a_heads_copy_of_the_lm_head_is_counted(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_27B))
+    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"a": 0}}}')
+    model, config = read_model_config(tmp_path), ServerConfig(speculative="mtp")
+    small, large = (
+        take_survey([Question(config, model, size * GIB, describe_own_head(model))]).needs[0]
+        for size in (24, 80)
+    )
+    assert large.working - small.working == model.vocab_size * model.hidden_size
 
 
 @pytest.fixture
