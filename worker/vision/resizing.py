@@ -28,7 +28,8 @@ def _resize_axis(picture: Tensor, axis: int, size: int) -> Tensor:
     total = picture.new_full(shape, 1 << (_FRACTION_BITS - 1), dtype=torch.int32)
     for sources, weights in taps:
         total += picture.index_select(axis, sources) * weights.view(size, *[1] * (2 - axis))
-    return (total >> _FRACTION_BITS).clamp_(0, 255).to(torch.uint8)
+    total >>= _FRACTION_BITS
+    return total.clamp_(0, 255).to(torch.uint8)
 
 
 def _taps(old: int, new: int) -> np.ndarray:
