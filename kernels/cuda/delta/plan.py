@@ -13,7 +13,7 @@ from headrace.kernels.cuda.delta.decode import advance_decodes
 from headrace.kernels.cuda.delta.heads import LayerArguments, head_shape
 from headrace.kernels.cuda.delta.mamba_prefill import advance_mamba_prefills
 from headrace.kernels.cuda.delta.prefill import advance_prefills, choose_chunk_size
-from headrace.kernels.cuda.delta.scan import find_runs, scan
+from headrace.kernels.cuda.delta.scan import DECODE_TILE, PREFILL_TILE, find_runs, scan
 from headrace.kernels.cuda.streams import run_branches
 from headrace.kernels.interface import DeltaNetFn
 from headrace.kernels.state import Batch, DeltaNetState, MambaWeights, RecurrentWeights
@@ -42,7 +42,7 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
 
         def decodes() -> None:
             if runs and _may_have_drafts(batch, state):
-                scan(qkvz[: len(batch.order.rows)], weights, state, arguments, batch, runs)
+                scan(qkvz[: len(batch.order.rows)], weights, state, arguments, batch, runs, DECODE_TILE)
             else:
                 convolve_decodes(*convolution, decode_programs)
                 advance_decodes(arguments, batch, decode_programs)
@@ -71,7 +71,7 @@ def plan_invariant_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
         qkvz: Tensor, ba: Tensor, weights: RecurrentWeights, state: DeltaNetState
     ) -> Tensor:
         arguments = _layer_arguments(qkvz, ba, weights, state)
-        scan(qkvz, weights, state, arguments, batch, runs)
+        scan(qkvz, weights, state, arguments, batch, runs, PREFILL_TILE)
         return arguments.out
 
     return delta_net

@@ -39,9 +39,9 @@ from headrace.kernels.cuda.delta.heads import (
 from headrace.kernels.cuda.launching import launch, launch_early, wait_for_inputs
 from headrace.kernels.state import Batch, DeltaNetState, RecurrentWeights
 
-# A program is one warp with this many value dimensions, so its sums need no shared memory.
-_BLOCK_V = 16
-_MAX_REGISTERS = 128
+# A program is one warp, so its sums need no shared memory. These are its value dimensions and its
+# most registers. Decodes read memory faster in wide tiles, and a prefill needs many narrow ones.
+DECODE_TILE, PREFILL_TILE = (32, 255), (16, 168)
 _MAX_PARALLEL_RUNS = 32  # Any more wait their turn, since launching idle programs takes time too.
 _FINISHED_TOKENS = 8  # per program of `_finish_tokens`
 
@@ -265,6 +265,7 @@ def scan(
     arguments: LayerArguments,
     batch: Batch,
     runs: Runs,
+    tile: tuple[int, int],
 ) -> None:
     """Takes the runs through one layer, from the convolution's inputs `x` to `arguments.out`."""
     qkv, z, _, layer, states, out, shape = arguments
@@ -276,12 +277,13 @@ def scan(
     updates = state.draft_updates
     drafts = None if updates is None else (updates, updates.stride(0))
     tokens = batch.token_rows, batch.positions, batch.order.depths, batch.order.decodes
-    tiles = triton.cdiv(value_dim, _BLOCK_V)
+    block_v, registers = tile
+    tiles = triton.cdiv(value_dim, block_v)
     block_c = triton.next_power_of_2(triton.cdiv(channels, tiles * value_heads))
     launch_early(
         _delta_scan, (tiles, value_heads, min(len(x), _MAX_PARALLEL_RUNS)), qkv, gates, states,
         drafts, out, x, x.stride(0), state.conv_state, runs.bounds, runs.num_runs, *tokens, shape,
-        conv_size, _BLOCK_V, block_c, num_warps=1, maxnreg=_MAX_REGISTERS,
+        conv_size, block_v, block_c, num_warps=1, maxnreg=registers,
     )  # fmt: skip
     launch_early(
         _finish_tokens, (value_heads, triton.cdiv(len(x), _FINISHED_TOKENS)), qkv, gates, z, layer,

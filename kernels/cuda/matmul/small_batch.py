@@ -78,8 +78,6 @@ def choose_fp8_tiling(
         num_tiles = triton.cdiv(len(weight), 64)
         token_tiles = triton.next_power_of_2(num_tokens) // 128
         split_k = split_k or _choose_fp8_splits(num_tiles * token_tiles)
-        if num_tiles > 2 * num_sms:
-            return Tiling(64, 128, 128, split_k, num_stages=3, tma=True)
         return Tiling(128, 64, 128, split_k, num_stages=4, tma=True)
     if num_tokens > MAX_TOKENS:
         return Tiling(128 // num_terms, 128, 128, split_k or 1, num_stages=3, num_warps=8)
