@@ -3,7 +3,7 @@
 python scripts/time_returns.py http://127.0.0.1:8000
 
 It sends a few long prompts, pushes them off the device with many short requests, and then sends
-each again with a short new turn. It also reports how many of the short requests ran at once.
+each again with a short new turn.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import json
 import random
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
 CONVERSATIONS, TURN_TOKENS, SHORT_TOKENS = 3, 64, 400
@@ -21,9 +20,9 @@ def random_tokens(count: int) -> list[int]:
     return random.choices(range(300, 30000), k=count)
 
 
-def complete(url: str, prompts: list[list[int]], max_tokens: int = 1) -> float:
-    """Returns the milliseconds until every prompt has its whole reply."""
-    body = json.dumps({"prompt": prompts, "max_tokens": max_tokens, "ignore_eos": True})
+def complete(url: str, prompts: list[list[int]]) -> float:
+    """Returns the milliseconds until every prompt has its first token."""
+    body = json.dumps({"prompt": prompts, "max_tokens": 1})
     request = Request(f"{url}/v1/completions", body.encode(), {"Content-Type": "application/json"})
     started = time.perf_counter()
     with urlopen(request) as reply:
@@ -36,18 +35,6 @@ def read_metric(url: str, pattern: str) -> int:
     with urlopen(f"{url}/metrics") as reply:
         [number] = re.findall(rf"{pattern}([\d.e+]+)", reply.read().decode())
     return int(float(number))
-
-
-def crowd_out(url: str, tokens: int) -> int:
-    """Sends short requests with so many tokens in all. Returns the most that ran at once."""
-    prompts, most = [random_tokens(SHORT_TOKENS) for _ in range(tokens // SHORT_TOKENS)], 0
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(complete, url, prompts, 24)
-        while not reply.done():
-            most = max(most, read_metric(url, r"vllm:num_requests_running\{.*\} "))
-            time.sleep(0.1)
-        reply.result()
-    return most
 
 
 def main() -> None:
@@ -64,9 +51,8 @@ def main() -> None:
 
     prompts = [random_tokens(args.tokens) for _ in range(CONVERSATIONS)]
     computed = [complete(args.url, [prompt]) for prompt in prompts]
-    capacity = read_metric(args.url, 'kv_cache_size_tokens="')
-    most = crowd_out(args.url, args.short_tokens or capacity)
-    print(f"the KV cache holds {capacity} tokens, and {most} short requests ran at once")
+    short_tokens = args.short_tokens or read_metric(args.url, 'kv_cache_size_tokens="')
+    complete(args.url, [random_tokens(SHORT_TOKENS) for _ in range(short_tokens // SHORT_TOKENS)])
     host_hits = r"headrace:host_cache_hits_total\{.*\} "
     for prompt, first in zip(prompts, computed, strict=True):
         before = read_metric(args.url, host_hits)

@@ -75,7 +75,11 @@ def describe(nbytes: int, sizes: Sizes, model: Model) -> HostMemory | None:
 
 
 def _min_tokens(sizes: Sizes, model: Model) -> int:
-    """Estimates the length from which a prefix is loaded sooner than it is computed."""
+    """Estimates the length from which a prefix is loaded sooner than it is computed.
+
+    Its KV must also be as large as its snapshot. A snapshot has one size whatever it saves, so a
+    burst of short requests would otherwise push the long conversations out.
+    """
     tokens, config = BLOCK_SIZE, model.config
     if model.device.type != "cuda":
         return tokens
@@ -87,11 +91,12 @@ def _min_tokens(sizes: Sizes, model: Model) -> int:
             2 * tokens * min(tokens, each.window or tokens) * each.heads * each.head_dim
             for each in attention
         )
-        nbytes = sizes.state + sum(
+        kv_bytes = sum(
             size * min(tokens, window or tokens) // BLOCK_SIZE
             for size, window in zip(sizes.blocks, sizes.windows, strict=True)
         )
-        if flops > _FLOPS_PER_WAIT + nbytes * _FLOPS_PER_BYTE:
+        is_sooner = flops > _FLOPS_PER_WAIT + (sizes.state + kv_bytes) * _FLOPS_PER_BYTE
+        if is_sooner and kv_bytes >= sizes.state:
             break
         tokens += max(tokens // 8, BLOCK_SIZE)
     return tokens

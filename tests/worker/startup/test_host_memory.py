@@ -76,3 +76,9 @@ def test_blocks_of_any_sizes_waste_little_of_their_units():
         for size, units in zip(blocks, host.block_units, strict=True):
             assert size <= units * host.unit_bytes < 1.15 * size
         assert host_memory.describe(max(blocks), sizes, model) is None
+
+
+def test_a_prefix_is_kept_only_if_its_kv_is_as_large_as_its_snapshot():
+    sizes = Sizes([2**20], [None], 149 << 20, 2**15)  # Those of Qwen3.5-27B.
+    hybrid = host_memory.describe(GIB, sizes, gpu_model(64, 5120, 24))
+    assert 149 * 16 <= hybrid.min_tokens < 3000
