@@ -30,7 +30,9 @@ SHAPES = ["1x256", "4x256", "32x768", "128x512", "256x900", "31x768+640", "0x0+8
 # The kernels that read each kind of bytes. cuBLAS has many names for its own.
 READERS = {
     "weights": re.compile(".*(matvec|head_matmul|nvjet|gemm|cutlass|cublas)"),
-    "memory": re.compile("_decode|.*_prefill|_merge|_delta|_solve|_convolve|_gate_outputs|_gated"),
+    "memory": re.compile(
+        "_decode|_attend|.*_prefill|_merge|_delta|_solve|_convolve|_gate_outputs|_gated"
+    ),
 }
 
 

@@ -161,7 +161,8 @@ def _expand_one(
 
 def _choose_tiling(cache: LayerCache, heads: int) -> decode.Tiling:
     """Returns the decode kernel's tiles, with as many of the heads as one can hold."""
-    return decode.choose_tiling(cache, min(heads, latent.largest_tile(cache)[0]))
+    block_m = min(triton.next_power_of_2(heads), latent.largest_tile(cache)[0])
+    return decode.latent_tiling(cache, max(block_m, 16))
 
 
 def attend_one_latent(

@@ -68,7 +68,10 @@ def choose_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     key_bytes = triton.next_power_of_2(cache.keys.shape[3]) * max(cache.keys.itemsize, 2)
     block_m = max(triton.next_power_of_2(queries_per_kv), 16)
     if cache.rope_dim:
-        return _latent_tiling(cache, block_m)
+        if block_m == 32 and cache.keys.itemsize == 2 and gpu().is_hopper:
+            # Two programs on an SM, each with small tiles in flight, hide each other's softmax.
+            return Tiling(block_m, 16, programs_per_sm=2, num_warps=4, num_stages=3)
+        return latent_tiling(cache, block_m)
     block_n = min(max(16384 // key_bytes, 16), 64)
     programs_per_sm = 3 if cache.keys.shape[3] <= 128 else 2  # Larger heads need more registers.
     return Tiling(block_m, block_n, programs_per_sm, num_warps=4, num_stages=2)
@@ -77,7 +80,7 @@ def choose_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
 def choose_cascade_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     """Returns tiles for the cascade pass: with more queries, unless heads are large or float32."""
     if cache.rope_dim:
-        return _latent_tiling(cache, latent.largest_tile(cache)[0])
+        return latent_tiling(cache, latent.largest_tile(cache)[0])
     single = choose_tiling(cache, queries_per_kv)
     if cache.keys.itemsize > 2 or cache.keys.shape[3] > 128:
         return single
@@ -86,7 +89,8 @@ def choose_cascade_tiling(cache: LayerCache, queries_per_kv: int) -> Tiling:
     return Tiling(block_m, single.block_n, programs_per_sm=1, num_warps=4, num_stages=num_stages)
 
 
-def _latent_tiling(cache: LayerCache, block_m: int) -> Tiling:
+def latent_tiling(cache: LayerCache, block_m: int) -> Tiling:
+    """Returns the largest tiles of latent attention that fit."""
     block_n, num_warps = latent.largest_tile(cache)[1], latent.choose_warps(cache, block_m)
     programs_per_sm = 1 if block_n > 16 else 2  # A larger tile fills shared memory.
     return Tiling(block_m, block_n, programs_per_sm, num_warps, num_stages=2)

@@ -53,6 +53,7 @@ def _count_work(
     QUERIES_PER_KV: tl.constexpr,  # query heads per KV head
     WINDOW: tl.constexpr,  # the sliding window, or 0 for none
     BLOCK_N: tl.constexpr,  # KV positions per tile of a decode
+    SHARED_BLOCK_N: tl.constexpr,  # and of the cascade pass
     BLOCK_M: tl.constexpr,  # queries per tile of a prefill
 ):
     """Counts each slot's tiles, and stores the running counts. One program handles all slots."""
@@ -64,9 +65,10 @@ def _count_work(
     # A decode skips the tiles before its window, or those that its cascade group reads for it.
     skipped_tiles = decode.first_visible(seq_len, WINDOW) // BLOCK_N
     if prefix_lens is not None:
-        skipped_tiles = tl.load(prefix_lens + slot) // BLOCK_N
-        is_leader = tl.load(member_indices + slot) == 0
-        tl.store(cascade_ends + slot, tl.cumsum(tl.where(is_leader, skipped_tiles, 0), 0))
+        prefix_len = tl.load(prefix_lens + slot)
+        skipped_tiles = prefix_len // BLOCK_N
+        led_len = tl.where(tl.load(member_indices + slot) == 0, prefix_len, 0)
+        tl.store(cascade_ends + slot, tl.cumsum(led_len // SHARED_BLOCK_N, 0))
     tl.store(seq_lens + slot, seq_len)
     kv_tiles = tl.where(is_decode, tl.cdiv(seq_len, BLOCK_N) - skipped_tiles, 0)
     tl.store(decode_ends + slot, tl.cumsum(kv_tiles, 0))
@@ -90,7 +92,7 @@ def count_work(
     launch(
         _count_work, (1,), order.query_lens, order.decodes, batch.slot_ends, batch.positions,
         *group_fields, *work, len(order.rows), padded_slots, queries_per_kv, window or 0,
-        block_n, block_m,
+        block_n, groups and groups.block_n, block_m,
     )  # fmt: skip
     return work
 

@@ -29,6 +29,7 @@ class CascadeGroups:
     leaders: Tensor  # [padded slots]: the first slot of a slot's group
     member_indices: Tensor  # [padded slots]: a slot's index within its group
     members: Tensor  # [padded slots, group_size]: at a leader, its group's slots, padded with -1
+    block_n: int  # the positions in a tile of the cascade pass: a multiple of those in a decode's
 
 
 @triton.jit
@@ -138,4 +139,4 @@ def find_cascade_groups(
         member_indices, members, padded_slots, group_size, triton.next_power_of_2(group_size),
         block_n,
     )  # fmt: skip
-    return CascadeGroups(prefix_lens, leaders, member_indices, members)
+    return CascadeGroups(prefix_lens, leaders, member_indices, members, block_n)

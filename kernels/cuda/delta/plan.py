@@ -42,7 +42,8 @@ def plan_delta(batch: Batch, dtype: torch.dtype) -> DeltaNetFn:
 
         def decodes() -> None:
             if runs and _may_have_drafts(batch, state):
-                scan(qkvz[: len(batch.order.rows)], weights, state, arguments, batch, runs, DECODE_TILE)
+                leading = qkvz[: len(batch.order.rows)]  # Decodes come first, one in each slot.
+                scan(leading, weights, state, arguments, batch, runs, DECODE_TILE)
             else:
                 convolve_decodes(*convolution, decode_programs)
                 advance_decodes(arguments, batch, decode_programs)
