@@ -57,7 +57,7 @@ def test_drafts_survive_a_trimmed_step(tmp_path, trimmed_sizes, monkeypatch):
 
     def watched(step, staging):
         if drafts := draft(step, staging):
-            drafted_sizes.append(sum(step.query_lens))
+            drafted_sizes.append(sum(step.query_lens) + sum(drafts.values()))
         return drafts
 
     monkeypatch.setattr(engine.runner.speculation, "draft", watched)
