@@ -8,7 +8,7 @@ import triton.language as tl
 
 from headrace.config.limits import BLOCK_SIZE
 from headrace.kernels.cuda import invariant
-from headrace.kernels.cuda.attention import one_token
+from headrace.kernels.cuda.attention import decode, one_token
 from headrace.kernels.state import (
     FP8,
     LORA_UNIT,
@@ -68,6 +68,20 @@ def test_attention_over_a_shared_prefix():
     first, second, _, *others = batch.order.rows[:5].tolist()
     table[[second, *others], : 320 // BLOCK_SIZE] = table[first, : 320 // BLOCK_SIZE].clone()
     compare_attention(cuda, HEADS, HALF, batch, table, cache)
+
+
+@pytest.mark.skipif(ON_GPU, reason="on Hopper, the test above has these tiles")
+def test_the_cascade_pass_may_have_longer_tiles_than_a_decode(monkeypatch):
+    torch.manual_seed(0)
+    hopper = replace(decode.gpu(), is_hopper=True)
+    monkeypatch.setattr(decode, "gpu", lambda: hopper)
+    heads, shared_blocks = 20, 19  # The shared blocks end within a tile of the cascade pass.
+    batch, table, cache = latent_step([340, 305, 5, 321, 400], [], RANK, ROPE_DIM, HALF)
+    own, shared = decode.choose_tiling(cache, heads), decode.choose_cascade_tiling(cache, heads)
+    assert own.block_n < shared.block_n
+    first, second, _, *others = batch.order.rows[:5].tolist()
+    table[[second, *others], :shared_blocks] = table[first, :shared_blocks].clone()
+    compare_attention(cuda, heads, HALF, batch, table, cache)
 
 
 @pytest.mark.parametrize("ops", [invariant] if ON_GPU else [invariant, cpu])
