@@ -34,7 +34,7 @@ class HostMemory(Struct, frozen=True):
     block_units: list[int]
     """A block of each pool takes this many. The pools are the cache groups, then any snapshots."""
     min_tokens: int
-    """Fewer tokens than this are computed sooner than they are loaded."""
+    """Fewer tokens than this are not worth keeping or loading."""
 
 
 class TowerLimits(Struct, frozen=True):

@@ -21,6 +21,9 @@ _DEFAULT_FRACTION = 0.25  # Of the available memory, for all of a machine's work
 # bus, and while a load waits for the steps before it.
 _FLOPS_PER_BYTE = 2e4
 _FLOPS_PER_WAIT = 6e12
+# A snapshot of recurrent state is as large for a short prefix as for a long one. If shorter
+# prefixes than this were kept, a burst of them would push the long conversations out.
+_MIN_SNAPSHOT_TOKENS = 2500
 
 
 def available_bytes(root: Path = Path("/")) -> int:
@@ -75,14 +78,10 @@ def describe(nbytes: int, sizes: Sizes, model: Model) -> HostMemory | None:
 
 
 def _min_tokens(sizes: Sizes, model: Model) -> int:
-    """Estimates the length from which a prefix is loaded sooner than it is computed.
-
-    Its KV must also be as large as its snapshot. A snapshot has one size whatever it saves, so a
-    burst of short requests would otherwise push the long conversations out.
-    """
-    tokens, config = BLOCK_SIZE, model.config
+    """Estimates the length from which a prefix is worth keeping, and loading again."""
     if model.device.type != "cuda":
-        return tokens
+        return BLOCK_SIZE
+    tokens, config = _MIN_SNAPSHOT_TOKENS if sizes.state else BLOCK_SIZE, model.config
     ranks = model.ranks.world_size if model.ranks else 1
     per_token = 24 * len(config.layers) * config.hidden_size**2 // ranks
     attention = [layer.attention for layer in config.layers if layer.attention]
@@ -91,12 +90,11 @@ def _min_tokens(sizes: Sizes, model: Model) -> int:
             2 * tokens * min(tokens, each.window or tokens) * each.heads * each.head_dim
             for each in attention
         )
-        kv_bytes = sum(
+        nbytes = sizes.state + sum(
             size * min(tokens, window or tokens) // BLOCK_SIZE
             for size, window in zip(sizes.blocks, sizes.windows, strict=True)
         )
-        is_sooner = flops > _FLOPS_PER_WAIT + (sizes.state + kv_bytes) * _FLOPS_PER_BYTE
-        if is_sooner and kv_bytes >= sizes.state:
+        if flops > _FLOPS_PER_WAIT + nbytes * _FLOPS_PER_BYTE:  # Loading beats computing.
             break
         tokens += max(tokens // 8, BLOCK_SIZE)
     return tokens

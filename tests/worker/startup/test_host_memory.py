@@ -78,7 +78,9 @@ def test_blocks_of_any_sizes_waste_little_of_their_units():
         assert host_memory.describe(max(blocks), sizes, model) is None
 
 
-def test_a_prefix_is_kept_only_if_its_kv_is_as_large_as_its_snapshot():
-    sizes = Sizes([2**20], [None], 149 << 20, 2**15)  # Those of Qwen3.5-27B.
+# These are Qwen3.5-27B's KV, and one that no conversation makes as large as its snapshot.
+@pytest.mark.parametrize("block_bytes", [2**20, 2**15])
+def test_a_hybrid_keeps_long_conversations_and_no_short_requests(block_bytes):
+    sizes = Sizes([block_bytes], [None], 159 << 20, 2**15)
     hybrid = host_memory.describe(GIB, sizes, gpu_model(64, 5120, 24))
-    assert 149 * 16 <= hybrid.min_tokens < 3000
+    assert 2048 < hybrid.min_tokens < 3000
