@@ -118,7 +118,10 @@ def resolve_draft_model(
     if config.num_speculative_tokens and not (
         config.speculative or describe_default_head(config, target)
     ):
-        raise StartupError(f"{flag_name('num_speculative_tokens')} needs --speculative")
+        raise StartupError(
+            f"{flag_name('num_speculative_tokens')} needs --speculative: only a dense Qwen3.5 "
+            "with an MTP head drafts by default, and only on one GPU"
+        )
     if config.speculative is None or config.speculative in ("none", "ngram"):
         return None
     if config.speculative == "mtp":

@@ -120,8 +120,10 @@ def describe_refusal(reason: StartupError) -> str:
 def refuse_fixed_drafts(config: ServerConfig, reason: StartupError | None = None) -> None:
     """Raises if `--num-speculative-tokens` has counted on a default head that is not used."""
     if config.speculative is None and config.num_speculative_tokens:
-        detail = f": the checkpoint's MTP head is {describe_refusal(reason)}" if reason else ""
-        raise StartupError(f"{flag_name('num_speculative_tokens')} needs --speculative{detail}")
+        why = "only a GPU uses a checkpoint's MTP head by default"
+        if reason:
+            why = f"the checkpoint's MTP head is {describe_refusal(reason)}"
+        raise StartupError(f"{flag_name('num_speculative_tokens')} needs --speculative: {why}")
 
 
 def _measure_gpu(config: ServerConfig, target: Model) -> tuple[int, int] | None:
