@@ -14,12 +14,10 @@ Products are added up in the order of the features whatever the tile, as `invari
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
@@ -36,6 +34,14 @@ from headrace.kernels.cuda.launching import (
     wait_for_inputs,
 )
 from headrace.kernels.cuda.matmul.hopper import tilings
+from headrace.kernels.cuda.matmul.hopper.items import (
+    copy_layout,
+    count_items,
+    find_item,
+    is_height,
+    next_stage,
+)
+from headrace.kernels.cuda.matmul.hopper.producers import produce_tokens, produce_weights
 from headrace.kernels.cuda.matmul.hopper.tiles import (
     BLOCK_WORDS,
     features_per_word,
@@ -49,172 +55,8 @@ from headrace.kernels.cuda.matmul.packing import BLOCK, kernel_arguments
 from headrace.kernels.cuda.matmul.small_batch import Tiling
 from headrace.kernels.cuda.matmul.unpacking import unpack_scales
 from headrace.kernels.cuda.pointwise import Gating, has_gate
-from headrace.kernels.cuda.rings import SHARED_LAYOUT, async_load, new_barriers, tma_load
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, new_barriers
 from headrace.kernels.state import Linear
-
-
-@gluon.constexpr_function
-def _copy_layout(columns, per_thread, warps):
-    """Returns a layout in which a thread moves `per_thread` adjacent elements at a time."""
-    lanes = min(columns // per_thread, 8)
-    return gl.BlockedLayout([1, per_thread], [32 // lanes, lanes], [warps, 1], [1, 0])
-
-
-@gluon.jit
-def _expert_tiles(pair_counts, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
-    """Returns how many tiles each expert's list fills. Every warp holds all the numbers."""
-    PER_THREAD: gl.constexpr = max(PADDED_EXPERTS // 32, 1)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([PER_THREAD], [32], [gl.num_warps()], [0])
-    return gl.cdiv(gl.load(pair_counts + gl.arange(0, PADDED_EXPERTS, LAYOUT)), BLOCK_M)
-
-
-@gluon.jit
-def _count_items(work, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
-    """Returns the number of items, each of which is one split of one tile."""
-    pair_counts, num_tokens, _, _, channel_tiles, num_splits = work
-    if pair_counts is None:
-        return gl.cdiv(num_tokens, BLOCK_M) * channel_tiles * num_splits
-    else:
-        return gl.sum(_expert_tiles(pair_counts, BLOCK_M, PADDED_EXPERTS), 0) * channel_tiles
-
-
-@gluon.jit
-def _find_item(work, item, BLOCK_M: gl.constexpr, PADDED_EXPERTS: gl.constexpr):
-    """Returns an item's tile of channels, its expert, its rows, its split and its range of blocks.
-
-    The rows are where they start, among the tokens or in `sorted_pairs`, and how many are left.
-    """
-    pair_counts, num_tokens, in_features, _, channel_tiles, num_splits = work
-    num_blocks = gl.cdiv(in_features, BLOCK)
-    if pair_counts is None:
-        token_tiles = gl.cdiv(num_tokens, BLOCK_M)
-        first = item % token_tiles * BLOCK_M
-        split = item // token_tiles // channel_tiles
-        blocks = split * num_blocks // num_splits, (split + 1) * num_blocks // num_splits
-        return item // token_tiles % channel_tiles, 0, (first, num_tokens - first), split, blocks
-    else:
-        tile_counts = _expert_tiles(pair_counts, BLOCK_M, PADDED_EXPERTS)
-        is_earlier = tl.cumsum(tile_counts, 0) <= item // channel_tiles
-        expert = gl.sum(is_earlier.to(gl.int32), 0)
-        first = (item // channel_tiles - gl.sum(gl.where(is_earlier, tile_counts, 0), 0)) * BLOCK_M
-        rows = expert * num_tokens + first, gl.load(pair_counts + expert) - first
-        return item % channel_tiles, expert, rows, 0, (0, num_blocks)
-
-
-@gluon.jit
-def _next(stage, phase, STAGES: gl.constexpr):
-    """Returns the ring's next buffer, and the phase of its barriers, which flips with each lap."""
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _is_height(num_rows, HEIGHT: gl.constexpr, LOWEST: gl.constexpr, BLOCK_M: gl.constexpr):
-    """Returns whether HEIGHT is the least power of two, from LOWEST to BLOCK_M, for these rows."""
-    num_rows = gl.minimum(gl.maximum(num_rows, LOWEST), BLOCK_M)
-    return (num_rows > HEIGHT // 2) & (num_rows <= HEIGHT)
-
-
-@gluon.jit
-def _produce_weights(
-    packed, work, ring, PADDED_EXPERTS: gl.constexpr, PACKING: gl.constexpr, GATED: gl.constexpr
-):
-    """Copies every consumer's codes, scales and any zero points into the ring."""
-    tokens, weights, full, free = ring
-    BLOCK_M: gl.constexpr = tokens.shape[1]
-    CONSUMERS: gl.constexpr = weights[0].shape[0] // full.shape[0]
-    ROWS: gl.constexpr = weights[0].shape[1]
-    COLUMNS: gl.constexpr = ROWS // 2 if GATED else ROWS
-    PER_WORD: gl.constexpr = features_per_word(PACKING)
-    out_features, num_channels = work[3], packed[4]
-    code_row, code_word = indices(ROWS, BLOCK_WORDS, _copy_layout(BLOCK_WORDS, 4, 2))
-    code_channel, code_column = row_channels(0, code_row, out_features, GATED, ROWS)
-    row, word = indices(
-        ROWS, weights[1].shape[2], gl.BlockedLayout([1, 1], [32, 1], [2, 1], [0, 1])
-    )
-    channel, column = row_channels(0, row, out_features, GATED, ROWS)
-    stage, phase = 0, 1  # In the first lap, the phase before the first counts as complete.
-    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
-    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
-        tile, expert, _, _, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
-        first_column = tile * (CONSUMERS * COLUMNS)
-        first_channel = expert * out_features * (2 if GATED else 1) + first_column
-        for block in range(blocks[0], blocks[1]):
-            piece = gl.cast(block, gl.int64) * num_channels + first_channel
-            codes = packed[0] + piece * BLOCK_WORDS + (code_channel * BLOCK_WORDS + code_word)
-            offsets = (block * BLOCK // PER_WORD + word) * num_channels + first_channel + channel
-            mbarrier.wait(free.index(stage), phase)
-            for consumer in gl.static_range(CONSUMERS):
-                slot, skipped = stage * CONSUMERS + consumer, consumer * COLUMNS
-                left = out_features - first_column - skipped
-                async_load(
-                    weights[0].index(slot), codes + skipped * BLOCK_WORDS, code_column < left
-                )
-                for i in gl.static_range(1, len(weights)):
-                    async_load(weights[i].index(slot), packed[i] + offsets + skipped, column < left)
-            async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-            stage, phase = _next(stage, phase, full.shape[0])
-
-
-@gluon.jit
-def _gather_item(
-    x,
-    pairs,
-    num_rows,
-    blocks,
-    in_features,
-    ring,
-    stage,
-    phase,
-    HEIGHT: gl.constexpr,
-    PAIRS_PER_INPUT: gl.constexpr,
-):
-    """Copies the inputs of an item's `pairs` into the ring. Returns the next stage and phase."""
-    tokens, full, free = ring[0], ring[2], ring[3]
-    row, k = indices(HEIGHT, BLOCK, _copy_layout(BLOCK, 8, 2))
-    pair = gl.load(pairs + row, row < num_rows, 0)
-    ptrs = x + (pair // PAIRS_PER_INPUT).to(gl.int64) * in_features + k
-    for block in range(blocks[0], blocks[1]):
-        mbarrier.wait(free.index(stage), phase)
-        mask = row < gl.where(k < in_features - block * BLOCK, num_rows, 0)
-        async_load(tokens.index(stage).slice(0, HEIGHT), ptrs + block * BLOCK, mask)
-        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-        stage, phase = _next(stage, phase, full.shape[0])
-    return stage, phase
-
-
-@gluon.jit
-def _produce_tokens(
-    x,
-    sorted_pairs,
-    work,
-    ring,
-    PADDED_EXPERTS: gl.constexpr,
-    PAIRS_PER_INPUT: gl.constexpr,
-    HEIGHTS: gl.constexpr,
-):
-    """Copies the tokens' features into the ring. TMA does it, unless they must be gathered."""
-    tokens, full, free = ring[0], ring[2], ring[3]
-    BLOCK_M: gl.constexpr = tokens.shape[1]
-    wait_for_inputs(True)
-    stage, phase = 0, 1
-    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
-    for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
-        _, _, rows, _, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
-        first, num_rows = rows
-        if sorted_pairs is None:
-            for block in range(blocks[0], blocks[1]):
-                mbarrier.wait(free.index(stage), phase)
-                mbarrier.expect(full.index(stage), BLOCK_M * BLOCK * 2)
-                tma_load(x, [first, block * BLOCK], full.index(stage), tokens.index(stage))
-                stage, phase = _next(stage, phase, full.shape[0])
-        else:
-            for i in gl.static_range(HEIGHTS):
-                if _is_height(num_rows, BLOCK_M >> i, BLOCK_M >> (HEIGHTS - 1), BLOCK_M):
-                    stage, phase = _gather_item(
-                        x, sorted_pairs + first, num_rows, blocks, work[2], ring, stage, phase,
-                        BLOCK_M >> i, PAIRS_PER_INPUT,
-                    )  # fmt: skip
 
 
 @gluon.jit
@@ -285,7 +127,7 @@ def _multiply(
         acc = warpgroup_mma_init(warpgroup_mma_wait(1 if CONSUMERS == 1 else 0, deps=[acc]))
         if CONSUMERS > 1:
             mbarrier.arrive(free.index(stage))
-        stage, phase = _next(stage, phase, full.shape[0])
+        stage, phase = next_stage(stage, phase, full.shape[0])
     sums = warpgroup_mma_wait(0, deps=[acc])
     if CONSUMERS == 1:
         _free_previous(free, stage, True)
@@ -298,7 +140,7 @@ def _store(result, out, sorted_pairs, tile, first, num_rows, out_features):
     COLUMNS: gl.constexpr = result.shape[0]
     result = result.to(out.dtype.element_ty).permute(1, 0)
     if result.dtype != gl.float32:  # Otherwise a warp's stores fill whole sectors already.
-        result = gl.convert_layout(result, _copy_layout(COLUMNS, 8, gl.num_warps()))
+        result = gl.convert_layout(result, copy_layout(COLUMNS, 8, gl.num_warps()))
     LAYOUT: gl.constexpr = result.type.layout
     row, column = indices(result.shape[0], COLUMNS, LAYOUT)
     column += tile * COLUMNS
@@ -337,12 +179,12 @@ def _consume(
     BLOCK_M: gl.constexpr = ring[0].shape[1]
     CONSUMERS: gl.constexpr = ring[1][0].shape[0] // ring[0].shape[0]
     stage, phase = 0, 0
-    num_items = _count_items(work, BLOCK_M, PADDED_EXPERTS)
+    num_items = count_items(work, BLOCK_M, PADDED_EXPERTS)
     for item in range(gl.program_id(0), num_items, gl.num_programs(0)):
-        tile, expert, rows, split, blocks = _find_item(work, item, BLOCK_M, PADDED_EXPERTS)
+        tile, expert, rows, split, blocks = find_item(work, item, BLOCK_M, PADDED_EXPERTS)
         own = tile * CONSUMERS + CONSUMER, expert, rows, split
         for i in gl.static_range(HEIGHTS):
-            if HEIGHTS == 1 or _is_height(rows[1], BLOCK_M >> i, BLOCK_M >> (HEIGHTS - 1), BLOCK_M):
+            if HEIGHTS == 1 or is_height(rows[1], BLOCK_M >> i, BLOCK_M >> (HEIGHTS - 1), BLOCK_M):
                 sums, stage, phase = _multiply(
                     ring, stage, phase, blocks, CONSUMER, BLOCK_M >> i, PACKING
                 )
@@ -420,9 +262,9 @@ def _hopper_gemm(
         gl.warp_specialize(
             [
                 (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
-                (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
+                (produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
                 (
-                    _produce_tokens,
+                    produce_tokens,
                     (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT, HEIGHTS),
                 ),
             ],
@@ -435,9 +277,9 @@ def _hopper_gemm(
                 (_consume, (tensors, work, ring, 0, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
                 (_consume, (tensors, work, ring, 1, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
                 (_consume, (tensors, work, ring, 2, PADDED_EXPERTS, PACKING, GATING, HEIGHTS)),
-                (_produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
+                (produce_weights, (packed, work, ring, PADDED_EXPERTS, PACKING, GATED)),
                 (
-                    _produce_tokens,
+                    produce_tokens,
                     (x, sorted_pairs, work, ring, PADDED_EXPERTS, PAIRS_PER_INPUT, HEIGHTS),
                 ),
             ],
