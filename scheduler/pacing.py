@@ -32,9 +32,9 @@ def token_budget(limit: int, decodes: int, backlog: int) -> int:
 class DraftRoom:
     """Finds room for drafts in steps that also have prefills.
 
-    A GPU's matmuls run in tiles of as many tokens as a step can have decodes and drafts. Drafts may
-    fill a step's last tile, but never begin another. So prefills leave room for as many drafts as
-    the worker chose to make when it last had no prefills.
+    A GPU's matmuls take as long for a partly filled tile of tokens as for a full one. A tile has
+    `drafting_tokens`, and drafts may fill a step's last tile but never add another. So prefills
+    leave room for as many drafts as the worker made in its last step without prefills.
     """
 
     def __init__(self, drafting_tokens: int, limit: int) -> None:
@@ -46,7 +46,7 @@ class DraftRoom:
             self._recent = sum(each.drafted for each in result.verified.values())
 
     def reserved(self, decodes: int) -> int:
-        """Returns the tokens that prefills should leave free. They keep half of the step."""
+        """Returns the tokens to keep free for drafts: at most half of what the decodes leave."""
         most = min(self._tile - decodes, (self._limit - decodes) // 2) if decodes else 0
         return max(min(self._recent, most), 0)
 

@@ -11,7 +11,7 @@ from headrace.byte_cache import ByteCache
 from headrace.ipc.payloads import Embeds, Pixels, Span
 
 MAX_BYTES = 512 << 20
-_MAX_OVERHEAD = 1.1
+_MAX_OVERHEAD = 1.1  # The most bytes of a message that stay in memory for each byte of pixels.
 
 
 class PixelTable:

@@ -40,7 +40,7 @@ class HeadCost:
     ) -> None:
         self._config = config
         self._footprint = footprint = Footprint(Question(config, model, gpu_bytes))
-        self.nbytes = footprint.own_head(head) + footprint.drafting(gpu_bytes)
+        self.nbytes = footprint.mtp_head(head) + footprint.draft_buffers(gpu_bytes)
         """All that the head takes outside the KV cache."""
         self._plain_sizes = plain = footprint.cache_sizes()
         blocks = [sum(plain.blocks + footprint.cache_sizes(head).blocks)]
@@ -56,7 +56,9 @@ class HeadCost:
         if config.may_sleep:
             raise StartupError("a server that can sleep shares its GPU, and drafts take memory")
         # Copies to the host pass through a chunk of memory, and moves through a page.
-        left -= footprint.most_working() + footprint.adapters() + CHUNK_BYTES + self.sizes.state
+        left -= (
+            footprint.working_upper_bound() + footprint.adapters() + CHUNK_BYTES + self.sizes.state
+        )
         cost = f"its {format_size(self.nbytes)} and its layer of KV"
         before = self._paging(left, self._plain_sizes)
         after = self._paging(left - self.nbytes, self.sizes)

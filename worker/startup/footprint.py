@@ -73,7 +73,7 @@ class Footprint:
         words = 2 * capacity.slots * model.vocab_size + capacity.rows * capacity.max_model_len
         return values * self.dtype.itemsize + 4 * words
 
-    def most_working(self) -> int:
+    def working_upper_bound(self) -> int:
         """Returns a generous bound on the working memory that a real start would measure."""
         # Freed tensors leave holes, which `warmup.profile_memory` allows a third more for.
         return self.working() * 4 // 3 + _GPU_EXTRA_BYTES * self.on_gpu
@@ -91,13 +91,13 @@ class Footprint:
             count += config.max_expert_lora_rank * experts * sum(map(sum, shapes))
         return (config.max_loras or DEFAULT_MAX_LORAS) * count * self.dtype.itemsize
 
-    def own_head(self, head: ModelConfig) -> int:
+    def mtp_head(self, head: ModelConfig) -> int:
         """Counts a checkpoint's own draft head as unquantized, without the tables it borrows."""
         itemsize, hidden = self.dtype.itemsize, head.hidden_size
         layer = weight_bytes(replace(head, vocab_size=0), None, itemsize, None, self.on_gpu, False)
-        return layer + 2 * hidden * hidden * itemsize  # That matrix makes the layer's input.
+        return layer + 2 * hidden * hidden * itemsize  # The second term is the head's `fc`.
 
-    def drafting(self, gpu_bytes: int) -> int:
+    def draft_buffers(self, gpu_bytes: int) -> int:
         """Counts a head's copy of the LM head, and the drafts' pending updates and logits."""
         model, slots = self._model, self._draft_slots
         copy = lm_head_copy_bytes(model, gpu_bytes) if self._keeps_fp8 else 0

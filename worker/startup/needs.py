@@ -42,7 +42,7 @@ def take_survey(questions: list[Question]) -> Survey:
             need = _estimate(question, footprint, names)
             if footprint.on_gpu and question.draft and question.draft.head:
                 # This counts a copy of the LM head even for a head that turns out to have its own.
-                need.working += footprint.drafting(found.devices[names[0]].total)
+                need.working += footprint.draft_buffers(found.devices[names[0]].total)
         found.needs.append(need)
     return found
 
@@ -87,7 +87,7 @@ def _estimate(question: Question, footprint: Footprint, devices: list[str]) -> N
     config, model = question.config, question.model
     weights = footprint.weights() if model.native else _stored_bytes(model, footprint.dtype)
     weights += footprint.tower() + _draft_bytes(question, footprint) + footprint.adapters()
-    need = Need(devices, weights, footprint.most_working() + weights // 64)
+    need = Need(devices, weights, footprint.working_upper_bound() + weights // 64)
     if model.encoder:
         return need
     sizes = footprint.cache_sizes()
@@ -150,7 +150,7 @@ def _draft_bytes(question: Question, footprint: Footprint) -> int:
         return 0
     if draft.head:
         is_own = draft.folder == question.model.folder
-        return footprint.own_head(draft) if is_own else _stored_bytes(draft, dtype)
+        return footprint.mtp_head(draft) if is_own else _stored_bytes(draft, dtype)
     return weight_bytes(draft, None, dtype.itemsize, None, footprint.on_gpu, False)
 
 

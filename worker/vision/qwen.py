@@ -35,7 +35,7 @@ def encode_picture(visual: Any, picture: Tensor) -> list[Tensor]:
         x, residual = add_norm(x, residual, block.norm1)
         x = block.attn.proj(attend(block.attn.qkv(x)))
         x, residual = add_norm(x, residual, block.norm2)
-        x = block.mlp.linear_fc2(_widen(block.mlp, x, visual.config.hidden_act))
+        x = block.mlp.linear_fc2(_up_projection(block.mlp, x, visual.config.hidden_act))
         if index in deepstack:
             features.append(deepstack[index](x + residual))
     return [visual.merger(x + residual), *features]
@@ -72,9 +72,8 @@ def _plan_attention(ops: Ops, visual: Any, rows: int, columns: int) -> Callable[
     axes = (torch.arange(count, device=device) for count in (rows, columns))
     grid = torch.stack(torch.meshgrid(*axes, indexing="ij"), 2)
     # Half of a head's frequencies follow the patch's row, and half its column.
-    angles = (_in_token_order(grid, visual.spatial_merge_size)[..., None] * rope.inv_freq).flatten(
-        1
-    )
+    positions = _in_token_order(grid, visual.spatial_merge_size)
+    angles = (positions[..., None] * rope.inv_freq).flatten(1)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
     # To the op, the queries and keys are all queries, and each patch has a position of its own.
     index = torch.arange(patches, dtype=torch.int32, device=device)
@@ -96,10 +95,10 @@ def _plan_attention(ops: Ops, visual: Any, rows: int, columns: int) -> Callable[
     return attend
 
 
-def _widen(mlp: Any, x: Tensor, activation: str) -> Tensor:
+def _up_projection(mlp: Any, x: Tensor, activation: str) -> Tensor:
     """Runs an MLP's first matmul and its activation, inside cuBLAS if that has the activation."""
     first = mlp.linear_fc1
     if x.is_cuda and activation == "gelu_pytorch_tanh":
         return torch._addmm_activation(first.bias, x, first.weight.T, use_gelu=True)
-    widened: Tensor = mlp.act_fn(first(x))
-    return widened
+    activated: Tensor = mlp.act_fn(first(x))
+    return activated

@@ -347,6 +347,6 @@ def expert_matmul(
 ) -> None:
     """Writes each pair's product to `out`. `max_tiles` is a bound on the tiles of pairs."""
     most_items = max_tiles * triton.cdiv(stack.shape[1], tiling.block_n)
-    # Where items' times differ much, the GPU deals them out more evenly than turns would.
+    # Only tiles of 64 pairs gain from a persistent grid. Others balance better with a program each.
     num_programs = min(most_items, gpu().num_sms) if tiling.block_m == 64 else most_items
     _launch(x, stack, out[None], tiling, gating, lists, num_programs)

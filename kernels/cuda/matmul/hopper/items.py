@@ -1,4 +1,4 @@
-"""Divides the work of `gemm.py` into items, which all of a program's jobs go through in order."""
+"""Divides `gemm.py`'s work into items, each a tile or one split of it, for all of its warps."""
 
 import triton.language as tl
 from triton.experimental import gluon

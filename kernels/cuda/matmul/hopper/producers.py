@@ -1,15 +1,10 @@
-"""Holds the two jobs of `gemm.py` that copy the weights and the tokens into its ring."""
+"""Holds the producer warps of `gemm.py`, which copy weights and tokens into shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from headrace.kernels.cuda.launching import (
-    wait_for_inputs,
-)
+from headrace.kernels.cuda.launching import wait_for_inputs
 from headrace.kernels.cuda.matmul.hopper.items import (
     copy_layout,
     count_items,
