@@ -18,3 +18,18 @@ def new_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def wait_until_full(barriers, n):
+    """Waits until tile number `n` has been copied into its buffer."""
+    STAGES: gl.constexpr = barriers.shape[0]
+    mbarrier.wait(barriers.index(n % STAGES), n // STAGES % 2)
+
+
+@gluon.jit
+def wait_until_free(barriers, n):
+    """Waits until the consumers have finished with the buffer that tile number `n` goes into."""
+    STAGES: gl.constexpr = barriers.shape[0]
+    # In the first lap, this is the phase before the first, which counts as complete.
+    mbarrier.wait(barriers.index(n % STAGES), (n // STAGES + 1) % 2)

@@ -7,6 +7,7 @@ import torch
 
 from headrace.kernels.cuda import invariant
 from headrace.kernels.cuda.encoder.picture import attend_picture
+from headrace.kernels.cuda.launching import gpu
 from headrace.kernels.state import Batch, LayerNorm, SlotOrder
 from tests.support.twins import DEVICE, ON_GPU, assert_close, cpu, cuda, integers, randn, reference
 
@@ -46,7 +47,10 @@ def test_a_text_attends_both_ways_and_only_to_itself(ops, dtype, head_dim, reach
     assert_close(got[kept], expected[kept])
 
 
-@pytest.mark.parametrize(("head_dim", "patches"), [(72, 4), (72, 128), (72, 204), (64, 140)])
+@pytest.mark.skipif(not gpu().is_hopper, reason="the kernel runs only on a Hopper GPU")
+@pytest.mark.parametrize(
+    ("head_dim", "patches"), [(72, 4), (72, 128), (72, 204), (72, 1540), (64, 140), (64, 768)]
+)
 def test_every_patch_of_a_picture_attends_to_all(head_dim, patches):
     qkv = randn(patches + 1, 3, 2, head_dim, dtype=HALF)
     qkv[-1] = torch.nan  # This lies beyond the picture.

@@ -27,7 +27,7 @@ from headrace.config.server_config import ServerConfig
 from headrace.kernels import cuda
 from headrace.kernels.backends import ops_for
 from headrace.kernels.cuda.encoder.layers import activate
-from headrace.kernels.cuda.encoder.picture import attend_picture
+from headrace.kernels.cuda.encoder.picture import attend_picture, can_attend
 from headrace.kernels.cuda.launching import compiling
 from headrace.kernels.cuda.matmul.expert_gemm import PairLists
 from headrace.kernels.cuda.matmul.routing import route
@@ -198,7 +198,8 @@ def compile_encoder():
             norm = LayerNorm(torch.ones(1024), torch.ones(1024), 1e-5, dtype)
             cuda.add_layer_norm(x, x, norm, keep_sum=bool(reach))
             activate(torch.zeros(2, 16, 2048), "geglu" if reach else "gelu", dtype)
-        attend_picture(torch.zeros(4, 3 * 1152, dtype=torch.bfloat16), 72)  # For Qwen's tower.
+        if can_attend(qkv := torch.zeros(4, 3 * 1152, dtype=torch.bfloat16), 72):  # Qwen's tower.
+            attend_picture(qkv, 72)
 
 
 def compile_all(arch, dense, windowed, hybrid, gemma, gpt_oss, eagle3):

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.cuda.attention import decode, hopper, hopper_plan, latent, prefill
+from headrace.kernels.cuda.attention import decode, latent, prefill
+from headrace.kernels.cuda.attention.hopper import kernel as hopper
+from headrace.kernels.cuda.attention.hopper import work as hopper_work
 from headrace.kernels.cuda.attention.merge import merge
 from headrace.kernels.cuda.attention.shared_prefix import CascadeGroups, find_cascade_groups
 from headrace.kernels.cuda.launching import launch
@@ -120,11 +122,11 @@ def plan_attention(
             batch.order, batch.positions, block_table, group_size, cascade_tiling.block_n
         )
     use_hopper = batch.has_prefills and not cap and hopper.supports(cache, window)
-    block_m = hopper_plan.BLOCK_M.value if use_hopper else prefill_tiling.block_m
+    block_m = hopper_work.BLOCK_M.value if use_hopper else prefill_tiling.block_m
     work = count_work(batch, groups, queries_per_kv, window, decode_tiling.block_n, block_m)
     items = None
     if use_hopper:
-        items = hopper_plan.plan_items(
+        items = hopper_work.plan_items(
             batch, work.seq_lens, work.prefill_ends, cache.keys.shape[1], queries_per_kv
         )
     # The Hopper kernel is only causal, so the other one redoes the tiles with two-way tokens.

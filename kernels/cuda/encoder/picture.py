@@ -1,130 +1,193 @@
-"""Computes the attention of Qwen's vision tower, in which every patch attends to every other.
+"""Computes the attention of Qwen's vision tower on Hopper GPUs. Every patch attends to all.
 
 A head has 64 or 72 elements. Padding 72 to 128 would waste nearly half of the arithmetic, so a head
-is split into 64 elements and a tail that is padded to 16. cuDNN is about as fast, but builds a plan
-for each new number of patches, which stalls every stream for longer than the tower runs.
+is split into a body of 64 elements and a tail of 16. The tail reaches into the next head. Those
+extra elements are zero in the queries, and are dropped from the output. With heads of 64, the
+compiler removes most of the tail's arithmetic.
+
+As in `attention/hopper/kernel.py`, a producer warp copies KV tiles into a ring of buffers with
+TMA. Three consumer warpgroups each have queries of their own. The softmax of such small heads takes
+about as long as their matmuls, so two consumers would leave the tensor cores idle at times.
+
+Triton's interpreter cannot run Gluon, so only a GPU tests this file's results.
 """
 
 import math
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from headrace.kernels.cuda.attention.hopper.softmax import (
+    ROWS,
+    as_left_operand,
+    mma_layout,
+    rescale,
+    scale_rows,
+    softmax_step,
+)
+from headrace.kernels.cuda.attention.paging import MIN_SCORE
 from headrace.kernels.cuda.launching import gpu, launch
+from headrace.kernels.cuda.rings import (
+    SHARED_LAYOUT,
+    new_barriers,
+    tma_load,
+    wait_until_free,
+    wait_until_full,
+)
 
-_WIDE, _TAIL = tl.constexpr(64), tl.constexpr(16)
-_BLOCK_M, _BLOCK_N = 128, 64  # queries per program, and keys per iteration
-
-
-@triton.jit
-def _load_heads(
-    head,  # the head's part of the first patch
-    start,
-    patches,
-    STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    MASKED: tl.constexpr,  # False only if all ROWS patches from `start` on exist
-):
-    """Returns the two parts of a head for ROWS patches."""
-    patch = start + tl.arange(0, ROWS)[:, None]
-    first = head + patch * STRIDE
-    wide, tail = tl.arange(0, _WIDE)[None, :], _WIDE + tl.arange(0, _TAIL)[None, :]
-    if MASKED:
-        exists = patch < patches
-        wides = tl.load(first + wide, exists, other=0.0)
-        tails = tl.load(first + tail, exists & (tail < HEAD_DIM), other=0.0)
-    else:
-        wides, tails = tl.load(first + wide), tl.load(first + tail, tail < HEAD_DIM, other=0.0)
-    return wides, tails
+_BODY, _TAIL = gl.constexpr(64), gl.constexpr(16)
+_BLOCK_N = gl.constexpr(128)  # patches per KV tile
+_STAGES, _CONSUMERS = gl.constexpr(4), gl.constexpr(3)
+_TAIL_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(32, 16, rank=2))
 
 
-@triton.jit
-def _attend_tile(
-    state,  # the two parts of `acc`, and `m_i` and `l_i` of the online softmax
-    queries,  # the two parts
-    head,  # the head's part of the first query
-    start,
-    patches,
-    qk_scale,
-    SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    MASKED: tl.constexpr,
-):
-    """Attends to BLOCK_N patches from `start` on, and returns the updated state."""
+@gluon.jit
+def _tile_start(n, patches):
+    """Returns the first patch of KV tile `n`. The order is reversed, so only tile 0 is partial."""
+    return (gl.cdiv(patches, _BLOCK_N) - 1 - n) * _BLOCK_N
+
+
+@gluon.jit
+def _produce(bodies, tails, ring, patches, SIZE: gl.constexpr, HEAD_DIM: gl.constexpr):
+    """Copies this head's KV into the ring. TMA writes zeros for what lies outside `qkv`."""
+    keys, key_tails, values, value_tails, full, free = ring
+    k_column = SIZE + gl.program_id(1) * HEAD_DIM
+    v_column = SIZE + k_column
+    for n in range(gl.cdiv(patches, _BLOCK_N)):
+        stage, start = n % _STAGES, _tile_start(n, patches)
+        wait_until_free(free, n)
+        landed = full.index(stage)
+        mbarrier.expect(landed, 2 * (bodies.block_type.nbytes + tails.block_type.nbytes))
+        tma_load(bodies, [start, k_column], landed, keys.index(stage))
+        tma_load(tails, [start, k_column + _BODY], landed, key_tails.index(stage))
+        tma_load(bodies, [start, v_column], landed, values.index(stage))
+        tma_load(tails, [start, v_column + _BODY], landed, value_tails.index(stage))
+
+
+@gluon.jit
+def _attend_tile(state, queries, ring, n, patches, qk_scale, MASKED: gl.constexpr):
+    """Attends to KV tile `n`, and returns the updated state."""
     acc, acc_tail, m_i, l_i = state
     q, q_tail = queries
-    k, k_tail = _load_heads(head + SIZE, start, patches, 3 * SIZE, HEAD_DIM, BLOCK_N, MASKED)
-    scores = tl.dot(q, tl.trans(k))
-    if HEAD_DIM > _WIDE:
-        scores = tl.dot(q_tail, tl.trans(k_tail), scores)
-    if MASKED:
-        scores = tl.where(start + tl.arange(0, BLOCK_N)[None, :] < patches, scores, float("-inf"))
-    m_new = tl.maximum(m_i, tl.max(scores, 1) * qk_scale)
-    p = tl.exp2(scores * qk_scale - m_new[:, None])
-    alpha = tl.exp2(m_i - m_new)
-    v, v_tail = _load_heads(head + 2 * SIZE, start, patches, 3 * SIZE, HEAD_DIM, BLOCK_N, MASKED)
-    l_i = l_i * alpha + tl.sum(p, 1)
-    acc, acc_tail, p = acc * alpha[:, None], acc_tail * alpha[:, None], p.to(v.dtype)
-    acc = tl.dot(p, v, acc)
-    if HEAD_DIM > _WIDE:
-        acc_tail = tl.dot(p, v_tail, acc_tail)
-    return acc, acc_tail, m_new, l_i
+    keys, key_tails, values, value_tails, full, free = ring
+    stage = n % _STAGES
+    wait_until_full(full, n)
+
+    k, k_tail = keys.index(stage).permute((1, 0)), key_tails.index(stage).permute((1, 0))
+    unused = gl.zeros([ROWS, _BLOCK_N], gl.float32, mma_layout(_BLOCK_N))
+    scores = warpgroup_mma(q, k, unused, use_acc=False, is_async=True)
+    scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(q_tail, k_tail, scores, is_async=True)])
+    start, last = _tile_start(n, patches), gl.full([ROWS], patches - 1, gl.int32, m_i.type.layout)
+    p, m_i, l_i, alpha = softmax_step(scores, m_i, l_i, qk_scale, start, last, MASKED)
+
+    acc, acc_tail = rescale(acc, alpha), scale_rows(acc_tail, alpha)
+    p = as_left_operand(p, acc, q.dtype)
+    same_p = gl.convert_layout(p, gl.DotOperandLayout(0, acc_tail.type.layout, 2))
+    acc = warpgroup_mma(p, values.index(stage), acc, is_async=True)
+    acc_tail = warpgroup_mma(same_p, value_tails.index(stage), acc_tail, is_async=True)
+    acc, acc_tail, p = warpgroup_mma_wait(0, deps=[acc, acc_tail, p])
+    mbarrier.arrive(free.index(stage))
+    return acc, acc_tail, m_i, l_i
 
 
-@triton.jit(do_not_specialize=["patches"])
+@gluon.jit
+def _locate(
+    rows,  # the first patch of ROWS, and the number of all patches
+    STRIDE: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    START: gl.constexpr,
+    WIDTH: gl.constexpr,
+    LAYOUT: gl.constexpr,
+):
+    """Returns the offsets and the mask of WIDTH elements from START on, in this program's head."""
+    first, patches = rows
+    patch = first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    dim = START + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    return patch * STRIDE + gl.program_id(1) * HEAD_DIM + dim, (patch < patches) & (dim < HEAD_DIM)
+
+
+@gluon.jit
+def _consume(inputs, ring, CONSUMER: gl.constexpr, SIZE: gl.constexpr, HEAD_DIM: gl.constexpr):
+    """Writes the output of this consumer's ROWS patches."""
+    qkv, out, patches, qk_scale = inputs
+    rows = (gl.program_id(0) * _CONSUMERS + CONSUMER) * ROWS, patches
+    Q_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, mma_layout(_BLOCK_N), 2)
+    body, in_body = _locate(rows, 3 * SIZE, HEAD_DIM, 0, _BODY, Q_LAYOUT)
+    tail, in_tail = _locate(rows, 3 * SIZE, HEAD_DIM, _BODY, _TAIL, Q_LAYOUT)
+    queries = gl.load(qkv + body, in_body, 0.0), gl.load(qkv + tail, in_tail, 0.0)
+
+    m_i = gl.full([ROWS], MIN_SCORE, gl.float32, gl.SliceLayout(1, mma_layout(_BLOCK_N)))
+    acc = gl.zeros([ROWS, _BODY], gl.float32, mma_layout(_BODY))
+    acc_tail = gl.zeros([ROWS, _TAIL], gl.float32, mma_layout(_TAIL))
+    state = acc, acc_tail, m_i, gl.zeros_like(m_i)
+    state = _attend_tile(state, queries, ring, 0, patches, qk_scale, True)
+    for n in range(1, gl.cdiv(patches, _BLOCK_N)):
+        state = _attend_tile(state, queries, ring, n, patches, qk_scale, False)
+
+    acc, acc_tail, _, l_i = state
+    body, in_body = _locate(rows, SIZE, HEAD_DIM, 0, _BODY, mma_layout(_BODY))
+    tail, in_tail = _locate(rows, SIZE, HEAD_DIM, _BODY, _TAIL, mma_layout(_TAIL))
+    gl.store(out + body, scale_rows(acc, 1 / l_i), in_body)
+    gl.store(out + tail, scale_rows(acc_tail, 1 / l_i), in_tail)
+
+
+@gluon.jit(do_not_specialize=["patches"])
 def _attend_picture(
-    qkv,  # [patches, 3, SIZE]
+    qkv,  # [patches, 3 * SIZE]
+    bodies,  # This and the next describe `qkv` to TMA.
+    tails,
     out,  # [patches, SIZE]
     patches,
     qk_scale,  # log2(e) / sqrt(HEAD_DIM)
-    SIZE: tl.constexpr,  # of all heads together
-    HEAD_DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    SIZE: gl.constexpr,  # of all heads together
+    HEAD_DIM: gl.constexpr,
 ):
-    """Writes one head's output for BLOCK_M patches. The grid is (tiles of queries, heads)."""
-    first, head_offset = tl.program_id(0) * BLOCK_M, tl.program_id(1) * HEAD_DIM
-    head = qkv + head_offset
-    queries = _load_heads(head, first, patches, 3 * SIZE, HEAD_DIM, BLOCK_M, True)
-    state = (
-        tl.zeros((BLOCK_M, _WIDE), tl.float32),
-        tl.zeros((BLOCK_M, _TAIL), tl.float32),
-        tl.full((BLOCK_M,), -1e30, tl.float32),
-        tl.zeros((BLOCK_M,), tl.float32),
+    """Writes one head's output for a tile of queries. The grid is (tiles of queries, heads)."""
+    dtype: gl.constexpr = qkv.dtype.element_ty
+    keys = gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK_N, _BODY], SHARED_LAYOUT)
+    values = gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK_N, _BODY], SHARED_LAYOUT)
+    key_tails = gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK_N, _TAIL], _TAIL_LAYOUT)
+    value_tails = gl.allocate_shared_memory(dtype, [_STAGES, _BLOCK_N, _TAIL], _TAIL_LAYOUT)
+    # A stage is "full" once its copies have landed, and "free" once every consumer has used it.
+    full, free = new_barriers(_STAGES, 1), new_barriers(_STAGES, _CONSUMERS)
+    ring = keys, key_tails, values, value_tails, full, free
+    inputs = qkv, out, patches, qk_scale
+    gl.warp_specialize(
+        [
+            (_consume, (inputs, ring, 0, SIZE, HEAD_DIM)),
+            (_consume, (inputs, ring, 1, SIZE, HEAD_DIM)),
+            (_consume, (inputs, ring, 2, SIZE, HEAD_DIM)),
+            (_produce, (bodies, tails, ring, patches, SIZE, HEAD_DIM)),
+        ],
+        [4, 4, 1],  # the warps of all jobs but the first
+        [160, 160, 32],  # their registers per thread; the first job gets the 160 that are left
     )
-    whole = patches // BLOCK_N * BLOCK_N
-    for start in range(0, whole, BLOCK_N):
-        state = _attend_tile(
-            state, queries, head, start, patches, qk_scale, SIZE, HEAD_DIM, BLOCK_N, False
-        )
-    acc, acc_tail, _, l_i = _attend_tile(
-        state, queries, head, whole, patches, qk_scale, SIZE, HEAD_DIM, BLOCK_N, True
-    )
-    patch = first + tl.arange(0, BLOCK_M)[:, None]
-    row, tail = out + patch * SIZE + head_offset, _WIDE + tl.arange(0, _TAIL)[None, :]
-    tl.store(row + tl.arange(0, _WIDE)[None, :], acc / l_i[:, None], patch < patches)
-    if HEAD_DIM > _WIDE:
-        tl.store(row + tail, acc_tail / l_i[:, None], (patch < patches) & (tail < HEAD_DIM))
 
 
 def can_attend(qkv: Tensor, head_dim: int) -> bool:
     fits_offsets = qkv.numel() <= torch.iinfo(torch.int32).max
-    return qkv.itemsize == 2 and head_dim in (64, 72) and fits_offsets
+    return gpu().is_hopper and qkv.itemsize == 2 and head_dim in (64, 72) and fits_offsets
 
 
 def attend_picture(qkv: Tensor, head_dim: int) -> Tensor:
     """Returns [patches, size] for a contiguous `qkv` [patches, 3 * size] that `can_attend`."""
     patches, size = len(qkv), qkv.shape[1] // 3
     out = qkv.new_empty(patches, size)
-    # With so few registers, two programs share an SM and hide each other's softmax.
-    options = {"maxnreg": 128} if gpu().is_hopper else {}
+    bodies = TensorDescriptor.from_tensor(qkv, [_BLOCK_N.value, _BODY.value], SHARED_LAYOUT.value)
+    tails = TensorDescriptor.from_tensor(qkv, [_BLOCK_N.value, _TAIL.value], _TAIL_LAYOUT.value)
+    grid = triton.cdiv(patches, _CONSUMERS.value * ROWS.value), size // head_dim
+    # `maxnreg` is the mean of the consumers' and the producer's registers per thread.
     launch(
-        _attend_picture, (triton.cdiv(patches, _BLOCK_M), size // head_dim), qkv, out, patches,
-        math.log2(math.e) / math.sqrt(head_dim), size, head_dim, _BLOCK_M, _BLOCK_N, num_warps=8,
-        num_stages=3, **options,
+        _attend_picture, grid, qkv, bodies, tails, out, patches,
+        math.log2(math.e) / math.sqrt(head_dim), size, head_dim, num_warps=4, maxnreg=128,
     )  # fmt: skip
     return out

@@ -128,11 +128,11 @@ def test_two_way_tiles_can_be_redone_after_a_causal_kernel(monkeypatch):
     torch.manual_seed(0)
     batch, table, cache = two_way_step(1, 16, None, torch.float32)
     causal = reference.plan_attention(replace(batch, lookahead=None), table, None, 2, cache)
-    attention = cuda.attention
-    monkeypatch.setattr(attention.hopper, "supports", lambda *_: True)
-    monkeypatch.setattr(attention.hopper_plan, "plan_items", lambda *_: "a plan")
+    hopper = cuda.attention.hopper
+    monkeypatch.setattr(hopper.kernel, "supports", lambda *_: True)
+    monkeypatch.setattr(hopper.work, "plan_items", lambda *_: "a plan")
     monkeypatch.setattr(
-        attention.hopper, "attend", lambda q, kv, out, *_: out.copy_(causal(q, kv).view_as(out))
+        hopper.kernel, "attend", lambda q, kv, out, *_: out.copy_(causal(q, kv).view_as(out))
     )
     compare_attention(2, None, batch, table, cache, 2 * randn(len(batch.positions), 2, 16))
 

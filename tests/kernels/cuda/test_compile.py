@@ -19,8 +19,8 @@ from tests.support.vision import TWO_WAY, vision_checkpoint
 pytest.importorskip("triton", reason="Triton is only built for Linux")
 
 BF16 = {"dtype": "bfloat16"}
-HOPPER_ONLY = {"hopper._hopper_prefill", "hopper_plan._plan_tiles", "hopper_plan._merge_splits"}
-HOPPER_ONLY |= {"gemm._hopper_gemm", "packed_matvec._packed_matvec"}
+HOPPER_ONLY = {"kernel._hopper_prefill", "work._plan_tiles", "work._merge_splits"}
+HOPPER_ONLY |= {"gemm._hopper_gemm", "packed_matvec._packed_matvec", "picture._attend_picture"}
 NEED_FP8 = {"fp8._quantize", "fp8_matvec._fp8_matvec"}
 NEED_LARGE_SHARED_MEMORY = {"large_batch._large_batch_gemm"}
 

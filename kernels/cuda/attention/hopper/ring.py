@@ -1,4 +1,4 @@
-"""Copies KV tiles into a ring of buffers in shared memory, for the consumers in `hopper.py`.
+"""Copies KV tiles into a ring of buffers in shared memory, for the consumers in `kernel.py`.
 
 The tensor memory accelerator (TMA) does the copying. Under sustained load, which holds the GPU at
 its power limit, that is faster than the threads' own copies.
@@ -19,9 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from headrace.kernels.cuda.attention.hopper_plan import count_turns, find_item
+from headrace.kernels.cuda.attention.hopper.work import count_turns, find_item
 from headrace.kernels.cuda.attention.paging import BLOCK_SIZE, kv_offset
-from headrace.kernels.cuda.rings import SHARED_LAYOUT, async_load, tma_load
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, async_load, tma_load, wait_until_free
 
 STAGES = gl.constexpr(2)
 _PRODUCER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
@@ -31,12 +31,6 @@ def describe(cache: Tensor) -> TensorDescriptor:
     """Describes keys or values to TMA, as one row for each position of each head of each block."""
     box = [BLOCK_SIZE.value, cache.shape[3]]  # One copy moves one head of one block.
     return TensorDescriptor.from_tensor(cache.view(-1, cache.shape[3]), box, SHARED_LAYOUT.value)
-
-
-@gluon.jit
-def _wait_until_free(barriers, n):
-    # In the first lap, this is the phase before the first, which counts as complete.
-    mbarrier.wait(barriers.index(n % STAGES), (n // STAGES + 1) % 2)
 
 
 @gluon.jit
@@ -91,9 +85,9 @@ def produce(
                 for i in gl.static_range(BLOCK_N // BLOCK_SIZE):
                     block = gl.load(row_blocks + tile_start // BLOCK_SIZE + i)
                     rows += ((block * KV_HEADS + kv_head) * BLOCK_SIZE,)
-                _wait_until_free(k_free, n)
+                wait_until_free(k_free, n)
                 _copy_whole_tile(k_boxes, rows, keys.index(stage), k_full.index(stage))
-                _wait_until_free(v_free, n)
+                wait_until_free(v_free, n)
                 _copy_whole_tile(v_boxes, rows, values.index(stage), v_full.index(stage))
             else:
                 position = tile_start + gl.arange(0, BLOCK_N, gl.SliceLayout(1, _PRODUCER_LAYOUT))
@@ -101,13 +95,8 @@ def produce(
                 blocks = gl.load(row_blocks + position // BLOCK_SIZE, position < seq_len, 0)
                 offsets = kv_offset(blocks, kv_head, position, KV_HEADS, HEAD_DIM)[:, None] + dim
                 mask = (position < seq_len)[:, None]
-                _wait_until_free(k_free, n)
+                wait_until_free(k_free, n)
                 _copy_last_tile(k_cache + offsets, mask, keys.index(stage), k_full.index(stage))
-                _wait_until_free(v_free, n)
+                wait_until_free(v_free, n)
                 _copy_last_tile(v_cache + offsets, mask, values.index(stage), v_full.index(stage))
             n += 1
-
-
-@gluon.jit
-def wait_until_full(barriers, n):
-    mbarrier.wait(barriers.index(n % STAGES), n // STAGES % 2)

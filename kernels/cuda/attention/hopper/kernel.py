@@ -2,7 +2,7 @@
 
 `prefill.py` leaves the tensor cores idle during the softmax. This kernel is written in Gluon,
 Triton's lower-level language, in which a matmul can run in the background and warps can have
-different jobs. One producer warp copies KV tiles into shared memory (see `hopper_ring.py`). Two
+different jobs. One producer warp copies KV tiles into shared memory (see `ring.py`). Two
 consumer warpgroups each take half of a query tile. Each starts the scores of one KV tile together
 with the previous tile's product with its values, so the tensor cores have work while the other
 consumer computes its softmax.
@@ -23,20 +23,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from headrace.kernels.cuda.attention import hopper_plan
-from headrace.kernels.cuda.attention.hopper_plan import BLOCK_M, count_turns, find_item
-from headrace.kernels.cuda.attention.hopper_ring import (
-    STAGES,
-    describe,
-    produce,
-    wait_until_full,
+from headrace.kernels.cuda.attention.hopper import work
+from headrace.kernels.cuda.attention.hopper.ring import STAGES, describe, produce
+from headrace.kernels.cuda.attention.hopper.softmax import (
+    ROWS,
+    as_left_operand,
+    mma_layout,
+    rescale,
+    scale_rows,
+    softmax_step,
 )
+from headrace.kernels.cuda.attention.hopper.work import BLOCK_M, count_turns, find_item
 from headrace.kernels.cuda.attention.paging import MIN_SCORE, add_sinks
 from headrace.kernels.cuda.launching import gpu, launch_early, wait_for_inputs
-from headrace.kernels.cuda.rings import SHARED_LAYOUT, new_barriers
+from headrace.kernels.cuda.rings import SHARED_LAYOUT, new_barriers, wait_until_full
 from headrace.kernels.state import LayerCache
 
-_ROWS = gl.constexpr(64)  # queries per consumer
 # Each thread of a warpgroup moves 16 bytes at a time between global and shared memory.
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -48,19 +50,13 @@ def supports(cache: LayerCache, window: int | None) -> bool:
     return gpu().is_hopper and fits and not (window or cache.rope_dim)
 
 
-@gluon.constexpr_function
-def _mma_layout(columns):
-    """Returns the register layout of a warpgroup matmul's result, [_ROWS, columns]."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
 @gluon.jit
 def _start_scores(q_tile, ring, n):
     """Starts `q @ k.T` for KV tile `n`."""
     keys, _, k_full, _, _, _ = ring
     BLOCK_N: gl.constexpr = keys.shape[1]
     wait_until_full(k_full, n)
-    unused = gl.zeros([_ROWS, BLOCK_N], gl.float32, _mma_layout(BLOCK_N))
+    unused = gl.zeros([ROWS, BLOCK_N], gl.float32, mma_layout(BLOCK_N))
     k = keys.index(n % STAGES).permute((1, 0))
     return warpgroup_mma(q_tile, k, unused, use_acc=False, is_async=True)
 
@@ -74,77 +70,19 @@ def _start_values(p, acc, ring, n):
 
 
 @gluon.jit
-def _softmax(scores, m_i, l_i, qk_scale, tile_start, q_positions, MASKED: gl.constexpr):
-    """Takes one step of the online softmax. Returns `p`, `m_i`, `l_i` and the factor for `acc`."""
-    if MASKED:
-        position = tile_start + gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(position[None, :] <= q_positions[:, None], scores, float("-inf"))
-    m_new = gl.maximum(m_i, gl.max(scores, 1) * qk_scale)
-    p = gl.exp2(scores * qk_scale - m_new[:, None])
-    alpha = gl.exp2(m_i - m_new)
-    return p, m_new, l_i * alpha + gl.sum(p, 1), alpha
-
-
-@gluon.jit
-def _scale_rows(acc, factors):
-    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
-
-
-@gluon.constexpr_function
-def _rescale_assembly(count):
-    """Returns PTX that multiplies a thread's `count` sums by their factors, and its constraints.
-
-    The sums alternate in pairs between two rows, so factors 0 and 2 stand for all.
-    """
-    factor = [f"${2 * count + i}" for i in range(count)]
-    products = " ".join(f"mul.f32 ${i}, ${i}, {factor[i]};" for i in range(count))
-    changed = f"setp.neu.f32 p, {factor[0]}, 1.0; setp.neu.or.f32 p, {factor[2]}, 1.0, p;"
-    skip = "vote.sync.any.pred p, p, -1; @!p bra.uni DONE;"
-    constraints = ["=f"] * count + [str(i) for i in range(count)] + ["f"] * count
-    return f"{{ .reg .pred p; {changed} {skip} {products} DONE: }}", ",".join(constraints)
-
-
-@gluon.jit
-def _rescale(acc, alpha):
-    """Runs `_scale_rows`, unless all of a warp's factors are 1.
-
-    In a long context they nearly always are. Gluon cannot branch for one warp, so this is assembly.
-    """
-    COUNT: gl.constexpr = acc.shape[1] // 2
-    ASSEMBLY: gl.constexpr = _rescale_assembly(COUNT)
-    factors = gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return gl.inline_asm_elementwise(
-        ASSEMBLY[0], ASSEMBLY[1], [acc, factors], gl.float32, is_pure=False, pack=COUNT
-    )
-
-
-@gluon.jit
-def _as_left_operand(p, acc, dtype: gl.constexpr):
-    """Rounds `p` to the cache's type, ready to be multiplied into `acc`. No data moves.
-
-    The compiler would put off a plain conversion until the next scores need `p`'s registers too.
-    """
-    TYPE: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
-    p = gl.inline_asm_elementwise(
-        "cvt.rn." + TYPE + ".f32 $0, $2, $1;", "=r,r,r", [p], dtype.value, is_pure=False, pack=2
-    )
-    return gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2))
-
-
-@gluon.jit
 def _advance(state, q_tile, ring, n, qk_scale, tile_start, q_positions, MASKED: gl.constexpr):
     """Computes the softmax of KV tile `n`, and adds tile `n - 1` to `acc`."""
     acc, last_p, m_i, l_i = state
     _, _, _, _, k_free, v_free = ring
-    last_p = _as_left_operand(last_p, acc, q_tile.dtype)
+    last_p = as_left_operand(last_p, acc, q_tile.dtype)
     scores = _start_scores(q_tile, ring, n)
     acc = _start_values(last_p, acc, ring, n - 1)
     scores = warpgroup_mma_wait(1, deps=[scores])
     mbarrier.arrive(k_free.index(n % STAGES))
-    p, m_i, l_i, alpha = _softmax(scores, m_i, l_i, qk_scale, tile_start, q_positions, MASKED)
+    p, m_i, l_i, alpha = softmax_step(scores, m_i, l_i, qk_scale, tile_start, q_positions, MASKED)
     acc, last_p = warpgroup_mma_wait(0, deps=[acc, last_p])
     mbarrier.arrive(v_free.index((n - 1) % STAGES))
-    return _rescale(acc, alpha), p, m_i, l_i
+    return rescale(acc, alpha), p, m_i, l_i
 
 
 @gluon.jit
@@ -157,12 +95,14 @@ def _attend_item(q_tile, ring, n, qk_scale, start, end, first_position, q_positi
     BLOCK_N: gl.constexpr = keys.shape[1]
     HEAD_DIM: gl.constexpr = keys.shape[2]
     # Queries stay in registers if there is room, which spares shared memory's bandwidth.
-    q = q_tile.load(gl.DotOperandLayout(0, _mma_layout(BLOCK_N), 2)) if HEAD_DIM <= 128 else q_tile
+    q = q_tile.load(gl.DotOperandLayout(0, mma_layout(BLOCK_N), 2)) if HEAD_DIM <= 128 else q_tile
     scores = warpgroup_mma_wait(0, deps=[_start_scores(q, ring, n)])
     mbarrier.arrive(k_free.index(n % STAGES))
-    m_i = gl.full([_ROWS], MIN_SCORE, gl.float32, q_positions.type.layout)
-    p, m_i, l_i, _ = _softmax(scores, m_i, gl.zeros_like(m_i), qk_scale, start, q_positions, True)
-    state = gl.zeros([_ROWS, HEAD_DIM], gl.float32, _mma_layout(HEAD_DIM)), p, m_i, l_i
+    m_i = gl.full([ROWS], MIN_SCORE, gl.float32, q_positions.type.layout)
+    p, m_i, l_i, _ = softmax_step(
+        scores, m_i, gl.zeros_like(m_i), qk_scale, start, q_positions, True
+    )
+    state = gl.zeros([ROWS, HEAD_DIM], gl.float32, mma_layout(HEAD_DIM)), p, m_i, l_i
 
     # Every query sees the tiles before `full_end` whole. The rest are on the causal diagonal.
     full_end = gl.maximum(gl.minimum(first_position + 1, end) // BLOCK_N * BLOCK_N, start + BLOCK_N)
@@ -174,11 +114,11 @@ def _attend_item(q_tile, ring, n, qk_scale, start, end, first_position, q_positi
         state = _advance(state, q, ring, n, qk_scale, tile_start, q_positions, True)
 
     acc, p, m_i, l_i = state
-    p = _as_left_operand(p, acc, q_tile.dtype)
+    p = as_left_operand(p, acc, q_tile.dtype)
     acc, p = warpgroup_mma_wait(0, deps=[_start_values(p, acc, ring, n), p])
     mbarrier.arrive(v_free.index(n % STAGES))
     l_i = gl.where(l_i == 0, 1.0, l_i)  # A query that lies before this split has seen nothing.
-    return _scale_rows(acc, 1 / l_i), m_i + gl.log2(l_i), n + 1
+    return scale_rows(acc, 1 / l_i), m_i + gl.log2(l_i), n + 1
 
 
 @gluon.jit
@@ -190,7 +130,7 @@ def _consume(
     counts,
     tiles,
     ring,
-    q_tile,  # [_ROWS, HEAD_DIM] in shared memory: holds the queries, and then their output
+    q_tile,  # [ROWS, HEAD_DIM] in shared memory: holds the queries, and then their output
     FIRST_ROW: gl.constexpr,  # of this consumer's half of each query tile
     KV_HEADS: gl.constexpr,
     QUERIES_PER_KV: gl.constexpr,
@@ -198,7 +138,7 @@ def _consume(
     """Computes one half of the query tile of each of this program's items."""
     q, out, partial_outputs, partial_lse = tensors
     HEAD_DIM: gl.constexpr = q_tile.shape[1]
-    SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, _mma_layout(ring[0].shape[1]))
+    SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, mma_layout(ring[0].shape[1]))
     dim = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, _COPY_LAYOUT))[None, :]
     n = 0
     for turn in range(count_turns(counts, KV_HEADS)):
@@ -206,14 +146,14 @@ def _consume(
         _, first_token, first_query, num_queries, context_len, kv_end, split_len = tile
         if start < end:
             first_query += FIRST_ROW
-            query = first_query + gl.arange(0, _ROWS, gl.SliceLayout(1, _COPY_LAYOUT))[:, None]
+            query = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY_LAYOUT))[:, None]
             token = (first_token + query // QUERIES_PER_KV).to(gl.int64)
             column = (kv_head * QUERIES_PER_KV + query % QUERIES_PER_KV) * HEAD_DIM + dim
             q_tile.store(gl.load(q + token * q_stride + column, query < num_queries, 0.0))
             fence_async_shared()
             tl.debug_barrier()
 
-            row = gl.arange(0, _ROWS, SCORE_ROWS)
+            row = gl.arange(0, ROWS, SCORE_ROWS)
             first_position = context_len + first_query // QUERIES_PER_KV
             q_positions = context_len + (first_query + row) // QUERIES_PER_KV
             output, lse, n = _attend_item(
@@ -223,7 +163,7 @@ def _consume(
             if kv_end > split_len:
                 first_partial = item * BLOCK_M + FIRST_ROW
                 gl.store(partial_lse + first_partial + row, lse)
-                out_row = gl.arange(0, _ROWS, gl.SliceLayout(1, output.type.layout))[:, None]
+                out_row = gl.arange(0, ROWS, gl.SliceLayout(1, output.type.layout))[:, None]
                 out_dim = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, output.type.layout))[None, :]
                 partial_ptrs = partial_outputs + (first_partial + out_row) * HEAD_DIM + out_dim
                 gl.store(partial_ptrs, output, first_query + out_row < num_queries)
@@ -231,7 +171,7 @@ def _consume(
                 if sinks is not None:
                     head = kv_head * QUERIES_PER_KV + (first_query + row) % QUERIES_PER_KV
                     # The output is normalized, so its denominator is 1 at the maximum `lse`.
-                    output = _scale_rows(output, 1 / add_sinks(1.0, lse, gl.load(sinks + head)))
+                    output = scale_rows(output, 1 / add_sinks(1.0, lse, gl.load(sinks + head)))
                 q_tile.store(output.to(q_tile.dtype))
                 out_ptrs = out + token * (KV_HEADS * QUERIES_PER_KV * HEAD_DIM) + column
                 gl.store(out_ptrs, q_tile.load(_COPY_LAYOUT), query < num_queries)
@@ -246,10 +186,10 @@ def _hopper_prefill(
     v_boxes,
     sinks,  # [heads], or None
     out,  # [tokens, heads, HEAD_DIM]
-    partial_outputs,  # This and the next come from `hopper_plan.new_partials`.
+    partial_outputs,  # This and the next come from `work.new_partials`.
     partial_lse,
     block_table,  # [rows, table_stride]
-    counts,  # This and the next are from `hopper_plan.Plan`.
+    counts,  # This and the next are from `work.Plan`.
     tiles,
     q_stride,
     table_stride,
@@ -265,8 +205,8 @@ def _hopper_prefill(
     The grid is (SMs,). One program takes one item in each turn, until none are left.
     """
     dtype: gl.constexpr = q.dtype.element_ty
-    first_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], SHARED_LAYOUT)
-    second_q = gl.allocate_shared_memory(dtype, [_ROWS, HEAD_DIM], SHARED_LAYOUT)
+    first_q = gl.allocate_shared_memory(dtype, [ROWS, HEAD_DIM], SHARED_LAYOUT)
+    second_q = gl.allocate_shared_memory(dtype, [ROWS, HEAD_DIM], SHARED_LAYOUT)
     keys = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
     values = gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, HEAD_DIM], SHARED_LAYOUT)
     # The producer arrives at a "full" barrier, and each of the two consumers at "free".
@@ -278,7 +218,7 @@ def _hopper_prefill(
         [
             (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, first_q, 0,
                         KV_HEADS, QUERIES_PER_KV)),
-            (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, second_q, _ROWS,
+            (_consume, (tensors, sinks, q_stride, qk_scale, counts, tiles, ring, second_q, ROWS,
                         KV_HEADS, QUERIES_PER_KV)),
             (produce, ((k_cache, v_cache, k_boxes, v_boxes), block_table, table_stride, counts,
                         tiles, ring, KV_HEADS, QUERIES_PER_KV)),
@@ -293,13 +233,13 @@ def attend(
     cache: LayerCache,
     out: Tensor,
     block_table: Tensor,
-    plan: hopper_plan.Plan,
+    plan: work.Plan,
     sinks: Tensor | None,
 ) -> None:
     """Writes to `out` the attention of the prefills in `plan`."""
     _, num_heads, head_dim = q.shape
     kv_heads = cache.keys.shape[1]
-    partials = hopper_plan.new_partials(plan, q)
+    partials = work.new_partials(plan, q)
     qk_scale = math.log2(math.e) / math.sqrt(head_dim)
     block_n = 128 if head_dim <= 128 else 64
     launch_early(
@@ -308,4 +248,4 @@ def attend(
         q.stride(0), block_table.stride(0), qk_scale, kv_heads, num_heads // kv_heads, head_dim,
         block_n, num_warps=4, maxnreg=168,
     )  # fmt: skip
-    hopper_plan.merge_splits(plan, partials, sinks, out, kv_heads)
+    work.merge_splits(plan, partials, sinks, out, kv_heads)
