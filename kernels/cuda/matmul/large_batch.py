@@ -53,6 +53,10 @@ def _large_batch_gemm(
     n_start = index_in_group // group_size * BLOCK_N
     split = tl.program_id(1)
     k_start, k_end = split_k_range(in_features, split, tl.num_programs(1))
+    # If the loop might not run, Triton 3.6's ptxas makes each tensor-core instruction wait for the
+    # one before. A split that lies past the end reads zeros.
+    k_end = tl.maximum(k_end, k_start + 1)
+    tl.assume(k_start < k_end)
     wait_for_inputs(USE_PDL)
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

@@ -8,9 +8,9 @@ from headrace.kernels.state import Linear, Norm
 from tests.support.paged import paged_step, random_sinks
 from tests.support.twins import ON_GPU, assert_close, each_dtype, randn, reference
 
-SHAPES = (
-    [(4096, 4096), (28672, 4096), (1024, 14336), (576, 1536)] if ON_GPU else [(76, 300), (300, 296)]
-)
+# On a GPU, 296 input features leave the last of four splits empty.
+SHAPES = [(4096, 4096), (28672, 4096), (1024, 14336), (576, 1536)] if ON_GPU else [(76, 300)]
+SHAPES += [(300, 296)]
 
 
 @each_dtype
