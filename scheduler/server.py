@@ -19,6 +19,7 @@ import zmq
 
 from headrace.ipc.control_messages import Control, RankDone
 from headrace.ipc.curve import secure_server
+from headrace.ipc.frames import encode_frames, receive_message, send_frames
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.payloads import Adapter, DropAdapter
 from headrace.ipc.pixel_table import PixelTable
@@ -57,7 +58,7 @@ from headrace.scheduler.stats.totals import map_totals
 logger = logging.getLogger(__name__)
 
 # These are plain integers, since arithmetic on pyzmq's enums costs as much as a socket call.
-_POLLIN, _EVENTS, _SNDMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)
+_POLLIN, _EVENTS = int(zmq.POLLIN), int(zmq.EVENTS)
 
 
 def serve(process_config: ProcessConfig) -> None:
@@ -145,7 +146,6 @@ class Server:
             ],
             restarts={"worker": ready.restarts, "scheduler": process_config.restarts},
         )
-        self._encode = msgspec.msgpack.Encoder().encode
         self._decode_from_frontend = msgspec.msgpack.Decoder(ToScheduler).decode
         if ready.tower:
             self._send_to_worker(AwaitTower())
@@ -237,7 +237,7 @@ class Server:
         socket, scheduler = self._frontends, self._scheduler
         while socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             frontend = socket.recv()
-            match self._decode_from_frontend(socket.recv(copy=False).buffer):
+            match receive_message(socket, self._decode_from_frontend):
                 case Hello():
                     self._greeted[frontend] = PixelTable()
                     self._send_to_frontend(frontend, self._info)
@@ -288,12 +288,10 @@ class Server:
 
     def _send(self, socket: zmq.Socket[bytes], peer: bytes, message: msgspec.Struct) -> bool:
         """Sends a message through a ROUTER. Returns False if the peer is no longer connected."""
-        frame = self._encode(message)
         try:
-            socket.send(peer, _SNDMORE)
+            send_frames(socket, [peer, *encode_frames(message)])
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
-        socket.send(frame, copy=False)  # pyzmq still copies a small frame.
         return True

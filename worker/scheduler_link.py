@@ -7,6 +7,7 @@ import msgspec
 import zmq
 
 from headrace.ipc.curve import secure_client
+from headrace.ipc.frames import receive_message
 from headrace.ipc.launcher_messages import ProcessConfig
 from headrace.ipc.process import keep_alive, make_lossless, watch_disconnects
 from headrace.ipc.worker_messages import FromWorker, StepResult, ToWorker, WorkerReady
@@ -43,7 +44,7 @@ class StepLink:
             self._socket.send(self._encode(ready))
             # The disconnects are listed last, so they win over steps that the old scheduler left.
             while zmq.zmq_poll(sockets)[-1][0] is self._socket:
-                yield decode(self._socket.recv(copy=False).buffer)
+                yield receive_message(self._socket, decode)
 
     def send_all(self, results: Iterable[StepResult]) -> None:
         for result in results:

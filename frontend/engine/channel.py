@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import zmq
 
+from headrace.ipc.frames import send_frames
+
 _BURST = 64  # After reading this many messages, a drain lets the loop's other work run.
 # These are plain integers, since arithmetic on pyzmq's enums costs as much as a send.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
 class Channel:
@@ -28,15 +29,13 @@ class Channel:
         self._loop.add_reader(socket.fileno(), self._drain)
         self._drain_soon()
 
-    def send(self, frame: bytes, to: bytes | None = None) -> None:
-        """Sends one frame, on a ROUTER to the peer `to`.
+    def send(self, *frames: bytes | memoryview) -> None:
+        """Sends one message. On a ROUTER, its first frame names the peer.
 
         A ROUTER raises `zmq.ZMQError` if that peer is gone or its queue is full.
         """
         self._drain_soon()
-        if to is not None:
-            self._socket.send(to, _MORE)
-        self._socket.send(frame, _NOBLOCK, copy=False)  # pyzmq still copies a small frame.
+        send_frames(self._socket, frames, _NOBLOCK)
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())

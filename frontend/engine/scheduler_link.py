@@ -10,6 +10,7 @@ import msgspec
 import zmq
 
 from headrace.frontend.engine.channel import Channel
+from headrace.ipc.frames import encode_frames
 from headrace.ipc.process import make_lossless, watch_disconnects
 from headrace.ipc.scheduler_messages import FromScheduler, Hello, ToScheduler
 
@@ -32,12 +33,11 @@ class SchedulerLink:
         self._address = address
         self._on_message = on_message
         self._on_disconnect = on_disconnect
-        self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(FromScheduler).decode
         self._connect()
 
     def send(self, message: ToScheduler) -> None:
-        self._channel.send(self._encode(message))
+        self._channel.send(*encode_frames(message))
 
     def close(self) -> None:
         self._socket.disable_monitor()

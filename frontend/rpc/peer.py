@@ -80,7 +80,7 @@ class Peer:
     def _try_send(self, frame: bytes) -> bool:
         """Returns False if the frame has to wait for room. A client that is gone is dropped."""
         try:
-            self._channel.send(frame, self._identity)
+            self._channel.send(self._identity, frame)
         except zmq.Again:
             return False
         except zmq.ZMQError as error:

@@ -94,10 +94,7 @@ class Pixels(Struct, frozen=True, tag=True, weakref=True):
     height: int
     width: int
     data: memoryview
-    """These are RGB bytes of shape [height, width, 3]. The worker normalizes them.
-
-    Once decoded, they are a view of their message, and keep all of it in memory.
-    """
+    """These are RGB bytes of shape [height, width, 3]. The worker normalizes them."""
     data_size: tuple[int, int] | None = None
     """If `data` has this height and width instead, the worker resizes it, bicubically."""
 

@@ -11,7 +11,8 @@ from headrace.byte_cache import ByteCache
 from headrace.ipc.payloads import Embeds, Pixels, Span
 
 MAX_BYTES = 512 << 20
-_MAX_OVERHEAD = 1.1  # The most bytes of a message that stay in memory for each byte of pixels.
+# Each picture counts this much more, because a small frame keeps ZeroMQ's whole receive buffer.
+OVERHEAD_BYTES = 16 << 10
 
 
 class PixelTable:
@@ -26,7 +27,7 @@ class PixelTable:
         if isinstance(span.data, Pixels):
             if self._pictures.get(span.digest):
                 return replace(span, data=None)
-            self._pictures.put(span.digest, True, len(span.data.data))
+            self._pictures.put(span.digest, True, len(span.data.data) + OVERHEAD_BYTES)
         return span
 
     def restore(self, span: Span) -> Span:
@@ -34,17 +35,8 @@ class PixelTable:
         if isinstance(span.data, Embeds):
             return span
         if span.data is not None:
-            own = _detached(span.data)
-            self._pictures.put(span.digest, own, len(own.data))
-            return replace(span, data=own)
+            self._pictures.put(span.digest, span.data, len(span.data.data) + OVERHEAD_BYTES)
+            return span
         pixels = self._pictures.get(span.digest)
         assert isinstance(pixels, Pixels)
         return replace(span, data=pixels)
-
-
-def _detached(pixels: Pixels) -> Pixels:
-    """Copies a picture out of its message, unless the message holds little else."""
-    message_bytes = memoryview(pixels.data.obj).nbytes
-    if message_bytes <= len(pixels.data) * _MAX_OVERHEAD:
-        return pixels
-    return replace(pixels, data=memoryview(bytes(pixels.data)))

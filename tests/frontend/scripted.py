@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from headrace.checkpoint.model_config import read_model_config
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.client_messages import ToClient
+from headrace.ipc.frames import receive_message
 from headrace.ipc.launcher_messages import ProcessConfig, ReplicaReady, ToLauncher
 from headrace.ipc.process import make_lossless
 from headrace.ipc.scheduler_messages import (
@@ -108,8 +109,8 @@ class ScriptedFrontend(ExitStack):
 
     def receive(self):
         """Returns the frontend's next message to the scheduler."""
-        self._identity, frame = self._scheduler.recv_multipart()
-        return msgspec.msgpack.decode(frame, type=ToScheduler)
+        self._identity = self._scheduler.recv()
+        return receive_message(self._scheduler, msgspec.msgpack.Decoder(ToScheduler).decode)
 
     def expect(self, kind):
         """Returns the next message to the scheduler, which must be of this type."""

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from msgspec.structs import replace
 
 from headrace.ipc.payloads import Pixels, Sampling, Span
-from headrace.ipc.pixel_table import PixelTable
+from headrace.ipc.pixel_table import OVERHEAD_BYTES, PixelTable
 from headrace.ipc.scheduler_messages import Submit
 from headrace.ipc.worker_messages import HostMemory, TowerLimits, TowerLoaded
 from headrace.scheduler.scheduler import Scheduler
@@ -167,9 +167,10 @@ def test_random_traffic_keeps_every_limit_and_completes():
 
 
 def test_both_ends_of_a_connection_remember_the_same_pictures():
-    rng, sender, receiver = random.Random(0), PixelTable(100), PixelTable(100)
+    rng, sender, receiver = random.Random(0), PixelTable(10**6), PixelTable(10**6)
     pictures = [
-        Span(0, 1, bytes([n]), Pixels(1, 1, memoryview(bytes([n]) * 15 * n))) for n in range(1, 9)
+        Span(0, 1, bytes([n]), Pixels(1, 1, memoryview(bytes([n]) * 140_000 * n)))
+        for n in range(1, 9)
     ]
     stripped = 0
     for span in rng.choices(pictures, k=300):
@@ -180,12 +181,11 @@ def test_both_ends_of_a_connection_remember_the_same_pictures():
     assert 30 < stripped < 270
 
 
-def test_a_remembered_picture_keeps_no_large_message_in_memory():
-    message = memoryview(bytes(range(100)))
-    for size, is_view in (30, False), (99, True):
-        span = Span(0, 1, b"", Pixels(1, 1, message[:size]))
-        restored = PixelTable().restore(span)
-        assert restored == span and (restored.data.data.obj is message.obj) == is_view
+def test_tiny_pictures_fill_the_table_too():
+    table = PixelTable(10 * OVERHEAD_BYTES)
+    spans = [Span(0, 1, bytes([n]), Pixels(1, 1, memoryview(bytes(3)))) for n in range(11)]
+    assert [table.strip(span) for span in spans] == spans
+    assert table.strip(spans[-1]).data is None and table.strip(spans[0]) == spans[0]
 
 
 def test_a_cache_reset_has_pictures_encoded_again():

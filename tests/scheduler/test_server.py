@@ -14,6 +14,7 @@ from headrace.checkpoint.model_config import read_model_config
 from headrace.config.server_config import ServerConfig
 from headrace.ipc.control_messages import Control, RankControl, Residency
 from headrace.ipc.curve import secure_client
+from headrace.ipc.frames import encode_frames, receive_message, send_frames
 from headrace.ipc.launcher_messages import ChildFailed, ProcessConfig
 from headrace.ipc.payloads import Sampling
 from headrace.ipc.process import make_lossless, watch_disconnects
@@ -46,10 +47,10 @@ class Peer:
         dealer.connect(address)
 
     def send(self, message):
-        self.socket.send(msgspec.msgpack.encode(message))
+        send_frames(self.socket, encode_frames(message))
 
     def receive(self):
-        return msgspec.msgpack.decode(self.socket.recv(), type=self.incoming)
+        return receive_message(self.socket, msgspec.msgpack.Decoder(self.incoming).decode)
 
 
 class Cluster:
