@@ -24,6 +24,10 @@ def build_network(config_json: dict[str, Any]) -> nn.Module:
     config = transformers.AutoConfig.for_model(**deepcopy(config_json))  # It edits its arguments.
     config.vision_config._attn_implementation = "sdpa"
     network, prefix = _NETWORKS[config.model_type]
+    if network not in (_Gemma3, _Idefics3):  # Their pictures all have one size.
+        # cuDNN's attention makes a plan for each new size, which stalls every stream for longer
+        # than the tower runs. This switch holds for the whole process.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     module = import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
     with no_init_weights():
         return network(config, _Classes(module, prefix)).eval()
