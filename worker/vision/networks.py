@@ -20,13 +20,16 @@ from headrace.worker.vision.qwen import encode_picture
 
 
 def build_network(config_json: dict[str, Any]) -> nn.Module:
-    """Returns a model's tower, with its weights uninitialized and on the CPU."""
+    """Returns a model's tower, with its weights uninitialized and on the CPU.
+
+    If the tower's pictures vary in size, this also turns cuDNN's attention off in this process.
+    """
     config = transformers.AutoConfig.for_model(**deepcopy(config_json))  # It edits its arguments.
     config.vision_config._attn_implementation = "sdpa"
     network, prefix = _NETWORKS[config.model_type]
     if network not in (_Gemma3, _Idefics3):  # Their pictures all have one size.
         # cuDNN's attention makes a plan for each new size, which stalls every stream for longer
-        # than the tower runs. This switch holds for the whole process.
+        # than the tower runs.
         torch.backends.cuda.enable_cudnn_sdp(False)
     module = import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
     with no_init_weights():

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
@@ -11,6 +12,7 @@ from headrace.config.server_config import ServerConfig
 from headrace.errors import StartupError
 from headrace.frontend.inputs.adapter_reader import read_adapter
 from headrace.worker.startup import host_memory
+from headrace.worker.vision.networks import build_network
 from tests.support.adapters import perturbed
 from tests.support.engine import Engine
 from tests.support.heads import Mtp
@@ -160,3 +162,12 @@ def test_a_fine_tune_that_has_dropped_its_tower_is_a_text_model(tmp_path):
         index = {"weight_map": dict.fromkeys(names, "shard.safetensors")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         assert bool(resolve_model(config).vision) == sees
+
+
+@pytest.mark.parametrize(("name", "has_one_size"), [("qwen3_vl", False), ("gemma3", True)])
+def test_only_pictures_of_one_size_get_cudnns_attention(name, has_one_size, tmp_path):
+    config_json = json.loads((vision_checkpoint(tmp_path, name) / "config.json").read_text())
+    # This turns cuDNN's attention on, and restores the previous choice afterwards.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        build_network(config_json)
+        assert torch.backends.cuda.cudnn_sdp_enabled() == has_one_size
