@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.attention import decode, latent, prefill
-from headrace.kernels.cuda.attention.hopper import kernel as hopper
+from headrace.kernels.cuda.attention.hopper import kernel as hopper_kernel
 from headrace.kernels.cuda.attention.hopper import work as hopper_work
 from headrace.kernels.cuda.attention.merge import merge
 from headrace.kernels.cuda.attention.shared_prefix import CascadeGroups, find_cascade_groups
@@ -121,7 +121,7 @@ def plan_attention(
         groups = find_cascade_groups(
             batch.order, batch.positions, block_table, group_size, cascade_tiling.block_n
         )
-    use_hopper = batch.has_prefills and not cap and hopper.supports(cache, window)
+    use_hopper = batch.has_prefills and not cap and hopper_kernel.supports(cache, window)
     block_m = hopper_work.BLOCK_M.value if use_hopper else prefill_tiling.block_m
     work = count_work(batch, groups, queries_per_kv, window, decode_tiling.block_n, block_m)
     items = None
@@ -151,7 +151,7 @@ def plan_attention(
         # With one KV head, a few long decodes have so many splits that each head needs a program.
         merge(out, own, shared, groups, sinks, 1 if cache.rope_dim and num_tokens <= 8 else 4)
         if items:
-            hopper.attend(q, cache, out, block_table, items, sinks)
+            hopper_kernel.attend(q, cache, out, block_table, items, sinks)
             if redone:
                 tiles = redone.seq_lens, redone.prefill_ends, prefill_tiling
                 prefill.attend(*args, *tiles, sinks, only_two_way=True)

@@ -46,7 +46,8 @@ from headrace.kernels.cuda.rings import (
 
 _BODY, _TAIL = gl.constexpr(64), gl.constexpr(16)
 _BLOCK_N = gl.constexpr(128)  # patches per KV tile
-_STAGES, _CONSUMERS = gl.constexpr(4), gl.constexpr(3)
+_STAGES = gl.constexpr(4)
+_CONSUMERS = gl.constexpr(3)  # This must match the list of jobs in `_attend_picture`.
 _TAIL_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(32, 16, rank=2))
 
 
